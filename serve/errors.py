@@ -1,0 +1,25 @@
+"""Errors that reach the user. A message names the thing, the cause and the remedy."""
+
+
+class KilnError(Exception):
+    """Base of every expected failure; `exit_code` is what the command line exits with."""
+
+    exit_code = 1
+
+
+class GateError(KilnError):
+    """An artifact is broken, or has not been proven."""
+
+    exit_code = 1
+
+
+class InputError(KilnError):
+    """Bad usage, recipe or source."""
+
+    exit_code = 2
+
+
+class MachineError(KilnError):
+    """The device, disk, memory, network or credentials are at fault."""
+
+    exit_code = 3

@@ -1,0 +1,19 @@
+"""One model as the server runs it, whatever file it was configured in."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from serve.settings import Format, Serving
+
+
+class ModelSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    names: list[str]
+    """Every name that clients may send; the first is the one used in logs and metrics."""
+    format: Format
+    path: Path
+    """The GGUF file (the first part of a split one), or the IR folder."""
+    device: str
+    serving: Serving
