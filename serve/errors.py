@@ -1,10 +1,14 @@
 """Errors that reach the user. A message names the thing, the cause and the remedy."""
 
+from typing import Any
+
 
 class KilnError(Exception):
     """Base of every expected failure; `exit_code` is what the command line exits with."""
 
     exit_code = 1
+    report: Any = None
+    """The pipeline's `Report` of what was done before the failure, if anything was."""
 
 
 class GateError(KilnError):

@@ -150,3 +150,9 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     with path.open("rb") as file:
         return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(path))
+
+
+def plain_name_rank(manifest: Manifest) -> tuple[bool, float, str]:
+    """The lowest rank answers to the plain name: the newest default, else the first exported."""
+    age = -manifest.created.timestamp() if manifest.default else manifest.first_created.timestamp()
+    return not manifest.default, age, manifest.variant

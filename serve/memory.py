@@ -1,0 +1,137 @@
+"""The one calculation that sizes every config: weights, KV cache and working memory."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from serve.engines import device_memory
+from serve.engines.footprint import FOOTPRINTS
+from serve.errors import InputError
+from serve.host_memory import host_memory
+from serve.settings import MAX_PARALLEL, Format, ServeOptions
+from serve.shape import ModelShape
+from serve.sizes import format_size
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_PARALLEL = 8
+# The NPU pipeline is compiled for one request of a fixed length.
+_NPU_CONTEXT = 1024
+_CONTEXT_STEP = 64
+# Unset settings leave this share of a device's real memory to everything else.
+_HEADROOM = 0.2
+
+
+@dataclass(frozen=True)
+class Load:
+    """A model on a device, against a memory budget."""
+
+    format: Format
+    device: str
+    shape: ModelShape
+    weights: int
+    budget: int
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.shape.layers * FOOTPRINTS[self.format].token_bytes(self.shape, self.device)
+
+    def kv_cache(self, context: int, parallel: int) -> int:
+        footprint = FOOTPRINTS[self.format]
+        slots = footprint.cache_slots(self.shape, context) * parallel
+        return slots * footprint.token_bytes(self.shape, self.device)
+
+    def working(self, context: int, parallel: int) -> int:
+        return FOOTPRINTS[self.format].working_bytes(self.shape, self.weights, context, parallel)
+
+    def total(self, context: int, parallel: int) -> int:
+        return self.weights + self.kv_cache(context, parallel) + self.working(context, parallel)
+
+    def largest_context(self, parallel: int, share: float = 1) -> int:
+        """0 when not even the smallest fits."""
+        limit = self.shape.max_context
+        steps = range(_CONTEXT_STEP, limit + _CONTEXT_STEP, _CONTEXT_STEP)
+        fitting = bisect_right(steps, self.budget * share, key=lambda n: self.total(n, parallel))
+        return min(limit, fitting * _CONTEXT_STEP)
+
+    def largest_parallel(self, context: int, share: float = 1) -> int:
+        counts = range(1, MAX_PARALLEL + 1)
+        return bisect_right(counts, self.budget * share, key=lambda n: self.total(context, n))
+
+
+@dataclass(frozen=True)
+class Fit:
+    load: Load
+    context: int
+    parallel: int
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        return self.load.kv_cache(self.context, self.parallel)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.load.total(self.context, self.parallel)
+
+    @property
+    def fits(self) -> bool:
+        return self.total_bytes <= self.load.budget
+
+    def figures(self) -> dict[str, int]:
+        return {
+            "context": self.context,
+            "parallel": self.parallel,
+            "weight_bytes": self.load.weights,
+            "kv_bytes_per_token": self.load.kv_bytes_per_token,
+            "kv_cache_bytes": self.kv_cache_bytes,
+            "working_bytes": self.load.working(self.context, self.parallel),
+            "total_bytes": self.total_bytes,
+            "budget_bytes": self.load.budget,
+            "model_context": self.load.shape.max_context,
+            "largest_context": self.load.largest_context(self.parallel),
+            "largest_parallel": self.load.largest_parallel(self.context),
+        }
+
+    def describe(self) -> str:
+        load = self.load
+        needs = (
+            f"context {self.context} x {self.parallel} parallel needs "
+            f"{format_size(self.total_bytes)} (weights {format_size(load.weights)}, KV cache "
+            f"{format_size(self.kv_cache_bytes)}, working memory "
+            f"{format_size(load.working(self.context, self.parallel))})"
+        )
+        budget = f"{format_size(load.budget)} on {load.device}"
+        if self.fits:
+            return f"{needs} of {budget}"
+        return f"{needs}, over the budget of {budget}; {self._remedy()}"
+
+    def _remedy(self) -> str:
+        load, ways = self.load, []
+        if context := load.largest_context(self.parallel):
+            ways.append(f"the largest context that fits is {context} (serve.context)")
+        if parallel := load.largest_parallel(self.context):
+            ways.append(f"this context fits with serve.parallel {parallel}")
+        elif self.parallel > 1 and (alone := load.largest_context(1)):
+            ways.append(f"context {alone} fits with serve.parallel 1")
+        ways = ways or ["no context fits"]
+        return "; ".join([*ways, "a smaller quant or more memory (serve.memory) would also help"])
+
+
+def memory_budget(format: Format, device: str) -> int:
+    return device_memory(format, device) or host_memory()
+
+
+def fit_model(
+    format: Format, device: str, shape: ModelShape, weights: int, options: ServeOptions
+) -> Fit:
+    """Keeps what `options` sets, and chooses the rest to fit: concurrency gives way first."""
+    if options.context and options.context > shape.max_context:
+        raise InputError(
+            f"serve.context is {options.context}, and the model was trained for "
+            f"{shape.max_context} tokens; set it to that or less"
+        )
+    load = Load(format, device, shape, weights, options.memory or memory_budget(format, device))
+    share = 1 if options.memory else 1 - _HEADROOM
+    wanted, batch = (_NPU_CONTEXT, 1) if device == "NPU" else (DEFAULT_CONTEXT, DEFAULT_PARALLEL)
+    room = load.largest_context(options.parallel or 1, share) or _CONTEXT_STEP
+    context = options.context or min(wanted, room, shape.max_context)
+    parallel = options.parallel or max(1, min(batch, load.largest_parallel(context, share)))
+    return Fit(load, context, parallel)
