@@ -41,3 +41,5 @@ class Serving(BaseModel):
     """Tokens that end a reply, besides those that the model's own files name."""
     sampling: dict[str, float] = {}
     """The source's own defaults: temperature, top_p, top_k, min_p, repetition_penalty."""
+    parsers: dict[str, str] = {}
+    """OpenVINO Model Server's `tool_parser` and `reasoning_parser`, where the template needs one."""

@@ -1,0 +1,73 @@
+"""What every command returns, and prints with `--json`."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, Field
+
+from serve.errors import GateError, KilnError
+from serve.manifest import GateResult, Manifest
+
+
+class ArtifactReport(BaseModel):
+    name: str
+    variant: str
+    served_name: str
+    path: Path | None
+    """The artifact's folder; none when it did not enter the repository."""
+    bytes: int = 0
+    tensors: int = 0
+    gates: list[GateResult] = []
+    format: str | None = None
+    quant: str | None = None
+    device: str | None = None
+    bits_per_weight: float | None = None
+    verified: bool = False
+    published: list[str] = []
+    """The destinations that hold it and were read back."""
+    commands: dict[str, str] = {}
+    """For each server that can run it, the command line that does."""
+    kept: Path | None = None
+    """After a failed export, the folder with its report and log."""
+    plan: dict[str, Any] | None = None
+    lines: list[str] = Field(default=[], exclude=True)
+    """For the summary only: the same facts in words."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, path: Path | None) -> Self:
+        shared = {"name", "variant", "gates", "format", "quant", "device", "bits_per_weight"}
+        return cls(
+            **{key: getattr(manifest, key) for key in shared},
+            served_name=manifest.served_name,
+            path=path and path.absolute(),
+            bytes=manifest.total_bytes,
+            tensors=len(manifest.tensors),
+            verified=manifest.verified,
+        )
+
+
+class Report(BaseModel):
+    ok: bool = True
+    error: str | None = None
+    artifacts: list[ArtifactReport] = []
+    lines: list[str] = Field(default=[], exclude=True)
+    """For the summary only: the same facts in words."""
+
+    def failed_with(self, error: KilnError) -> KilnError:
+        """Marks this report as failed and hands it to `error`, for the caller to raise."""
+        self.ok, self.error = False, str(error)
+        error.report = self
+        return error
+
+    def checked(self) -> Self:
+        """This report, unless a gate in it failed."""
+        failures = [
+            f"{artifact.served_name} failed the {gate.gate} gate: {gate.message}"
+            + (f"\nIts report and log are in {artifact.kept}" if artifact.kept else "")
+            for artifact in self.artifacts
+            for gate in artifact.gates
+            if gate.status == "failed"
+        ]
+        if failures:
+            raise self.failed_with(GateError("\n".join(failures)))
+        return self

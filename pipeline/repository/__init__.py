@@ -1,0 +1,1 @@
+"""The repository on disk: artifacts, their manifests and cards, and the serving configs."""

@@ -1,0 +1,83 @@
+"""Writes llama-server's presets."""
+
+from pathlib import Path
+
+from pipeline.repository.ownership import is_derived, plain_name_holders, refuse_clashes
+from serve.configs.llama_server import (
+    PRESETS_FILE,
+    Section,
+    load_sections,
+    routed_name,
+    section_names,
+    setting_of,
+)
+from serve.manifest import Manifest
+
+_PREAMBLE = [
+    "; Start llama-server in this folder: it resolves paths from its working directory.",
+    "; modelkiln rewrites the keys that it set; sections and keys that you add are kept.",
+    "version = 1",
+]
+_DERIVED_KEYS = {"model", "alias", "ctx-size", "parallel", "n-predict", "n-gpu-layers"}
+_DERIVED_KEYS |= {"main-gpu", "split-mode"}
+
+
+def preset_settings(manifest: Manifest) -> dict[str, object]:
+    """llama-server's flags for one artifact, without their dashes."""
+    serving = manifest.serving
+    kind, _, index = manifest.device.partition(".")
+    settings: dict[str, object] = {
+        # llama-server divides ctx-size among its slots.
+        "ctx-size": serving.context * serving.parallel,
+        "parallel": serving.parallel,
+        "n-gpu-layers": 0 if kind == "CPU" else 999,
+    }
+    if index:
+        settings |= {"main-gpu": index, "split-mode": "none"}
+    if serving.max_tokens:
+        settings["n-predict"] = serving.max_tokens
+    return settings
+
+
+def _section(manifest: Manifest, holds_plain_name: bool, added_by_hand: list[str]) -> Section:
+    folder, served = f"{manifest.name}/{manifest.variant}", manifest.served_name
+    # Two variants could be rewritten to one name, so a header that would change has no colon.
+    header = served if routed_name(served) == served else folder
+    settings = {
+        "model": f"{folder}/{manifest.entrypoint}",
+        "alias": f"{served},{manifest.name}" if holds_plain_name else served,
+    } | preset_settings(manifest)
+    lines = [f"[{header}]", *(f"{key} = {value}" for key, value in settings.items())]
+    return Section(header, lines + added_by_hand)
+
+
+def _added_by_hand(section: Section) -> list[str]:
+    keyed = ((line, setting_of(line)) for line in section.lines[1:] if line.strip())
+    return [line for line, setting in keyed if not setting or setting[0] not in _DERIVED_KEYS]
+
+
+def render_presets(root: Path, manifests: list[Manifest]) -> dict[str, bytes]:
+    """The new presets file, if there is or should be one. Hand-written lines survive."""
+    path = root / PRESETS_FILE
+    manifests = [manifest for manifest in manifests if manifest.format == "gguf"]
+    if not manifests and not path.exists():
+        return {}
+    by_hand, additions = [], {}
+    for section in load_sections(path) if path.exists() else [Section(None, _PREAMBLE)]:
+        folder = section.settings.get("model", "").rpartition("/")[0]
+        if section.name and is_derived(root, section.name, folder):
+            additions[folder] = _added_by_hand(section)
+        else:
+            by_hand.append(section)
+    holders = plain_name_holders(manifests)
+    derived = [
+        _section(m, m.served_name in holders, additions.get(f"{m.name}/{m.variant}", []))
+        for m in manifests
+    ]
+    refuse_clashes(
+        path,
+        (name for section in by_hand for name in section_names(section)),
+        (name for section in derived for name in section_names(section)),
+    )
+    blocks = ("\n".join(section.lines).strip() for section in by_hand + derived)
+    return {PRESETS_FILE: ("\n\n".join(filter(None, blocks)) + "\n").encode()}

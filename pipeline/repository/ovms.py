@@ -1,0 +1,98 @@
+"""Writes OpenVINO Model Server's `config.json` and `graph.pbtxt`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from pipeline.repository.ownership import is_derived, plain_name_holders, refuse_clashes
+from serve.configs.ovms import CONFIG_FILE, GRAPH_LIST, MODEL_LIST, listed_items, load_config
+from serve.manifest import Manifest
+
+_GRAPH = """\
+# Written by modelkiln from modelkiln.json. Needs OpenVINO Model Server {release} or later.
+input_stream: "HTTP_REQUEST_PAYLOAD:input"
+output_stream: "HTTP_RESPONSE_PAYLOAD:output"
+node {{
+  name: "llm"
+  calculator: "HttpLLMCalculator"
+  input_side_packet: "LLM_NODE_RESOURCES:llm"
+  input_stream: "LOOPBACK:loopback"
+  input_stream: "HTTP_REQUEST_PAYLOAD:input"
+  output_stream: "LOOPBACK:loopback"
+  output_stream: "HTTP_RESPONSE_PAYLOAD:output"
+  input_stream_info {{
+    tag_index: "LOOPBACK:0"
+    back_edge: true
+  }}
+  input_stream_handler {{
+    input_stream_handler: "SyncSetInputStreamHandler"
+    options {{
+      [mediapipe.SyncSetInputStreamHandlerOptions.ext] {{
+        sync_set {{
+          tag_index: "LOOPBACK:0"
+        }}
+      }}
+    }}
+  }}
+  node_options {{
+    [type.googleapis.com/mediapipe.LLMCalculatorOptions] {{
+{options}
+    }}
+  }}
+}}
+"""
+
+
+def minimum_release(manifest: Manifest) -> str:
+    if manifest.serving.parsers:
+        return "2025.3"
+    return "2025.1" if manifest.device == "NPU" else "2024.5"
+
+
+def _graph_options(manifest: Manifest) -> dict[str, Any]:
+    serving = manifest.serving
+    options: dict[str, Any] = {"models_path": "./", "device": manifest.device}
+    if manifest.device == "NPU":
+        options["plugin_config"] = json.dumps({"MAX_PROMPT_LEN": serving.context})
+    else:
+        if manifest.device.startswith("HETERO"):
+            policy = {"MODEL_DISTRIBUTION_POLICY": "PIPELINE_PARALLEL"}
+            options["plugin_config"] = json.dumps(policy)
+        elif manifest.device == "CPU":
+            # Older releases default to a cache twice the size that the fit gate counted.
+            options["plugin_config"] = json.dumps({"KV_CACHE_PRECISION": "u8"})
+        options["cache_size"] = max(1, math.ceil(serving.kv_cache_bytes / 2**30))
+        options["max_num_seqs"] = serving.parallel
+        options["enable_prefix_caching"] = True
+    if serving.max_tokens:
+        options["max_tokens_limit"] = serving.max_tokens
+    return options | serving.parsers
+
+
+def render_graph(manifest: Manifest) -> bytes:
+    lines = (f"      {key}: {json.dumps(value)}" for key, value in _graph_options(manifest).items())
+    return _GRAPH.format(release=minimum_release(manifest), options="\n".join(lines)).encode()
+
+
+def render_config(root: Path, manifests: list[Manifest]) -> dict[str, bytes]:
+    """The new `config.json`, if there is or should be one. Hand-written entries survive."""
+    path = root / CONFIG_FILE
+    manifests = [manifest for manifest in manifests if manifest.format == "openvino"]
+    if not manifests and not path.exists():
+        return {}
+    config = load_config(path) if path.exists() else {MODEL_LIST: []}
+    config[GRAPH_LIST] = [
+        item
+        for item in config.get(GRAPH_LIST, [])
+        if not is_derived(root, item["name"], item.get("base_path", ""))
+    ]
+    # This server has no aliases, and a second entry would load the model twice.
+    holders = plain_name_holders(manifests)
+    derived = {
+        m.name if m.served_name in holders else m.served_name: f"{m.name}/{m.variant}"
+        for m in manifests
+    }
+    refuse_clashes(path, (item["name"] for item in listed_items(config)), derived)
+    config[GRAPH_LIST] += [{"name": name, "base_path": base} for name, base in derived.items()]
+    return {CONFIG_FILE: (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()}
