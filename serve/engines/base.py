@@ -1,0 +1,137 @@
+"""The contract that every engine implements, and the values that cross it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+
+class RefusedError(Exception):
+    """A request that this model or engine cannot honour. It becomes a 400."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """What is needed to render a chat. Small and picklable, unlike a vocabulary."""
+
+    template: str | None
+    tool_template: str | None = None
+    """The template named `tool_use`, which replaces the default when there are tools."""
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """Template variables: `bos_token`, `eos_token` and the like."""
+
+
+class Vocabulary(ABC):
+    """An artifact's own tokenizer, as its runtime reads it."""
+
+    size: int
+    stop_ids: frozenset[int]
+    chat_format: ChatFormat
+    longest_token_bytes: int
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_format.template
+
+    @cached_property
+    def adds_leading_space(self) -> bool:
+        """Whether a text's first word gets a space that is not the text's own (SentencePiece)."""
+        return b"".join(map(self.piece, self.encode("a", add_special=False))).startswith(b" ")
+
+    @abstractmethod
+    def encode(self, text: str, *, add_special: bool) -> list[int]:
+        """The text of a special token becomes that token. `add_special` adds BOS and the like."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str:
+        """Special tokens are written out."""
+
+    @abstractmethod
+    def piece(self, token: int) -> bytes:
+        """What the token adds in the middle of a text; it can be a part of a character."""
+
+    @abstractmethod
+    def is_special(self, token: int) -> bool:
+        """Whether the token is a marker that a reply leaves out."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are picked. Every default leaves the model's distribution as it is."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """None: no log-probabilities. 0: the chosen token's. More: that many alternatives too."""
+    json_schema: dict[str, Any] | None = None
+    ignore_eos: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        # Dividing by a tiny temperature overflows, and the outcome is the greedy one anyway.
+        return self.temperature < 1e-4 or self.top_k == 1 or self.top_p == 0 or self.min_p == 1
+
+
+class Token(NamedTuple):
+    sequence: int
+    id: int
+    logprob: float = 0.0
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Failure(NamedTuple):
+    """One sequence cannot go on; the others are unharmed."""
+
+    sequence: int
+    message: str
+
+
+class Engine(ABC):
+    """Decodes many sequences together. One thread drives it.
+
+    The caller ends a sequence with `release`, at the latest on a stop token, a `Failure` or its
+    `max_tokens`-th token. An exception from `step` ends the process.
+    """
+
+    vocabulary: Vocabulary
+    stop_ids: frozenset[int]
+
+    @abstractmethod
+    def check(self, sampling: Sampling) -> None:
+        """Raises RefusedError for whatever `start` could not honour."""
+
+    @abstractmethod
+    def has_room(self) -> bool:
+        """Whether the KV cache can take one more sequence and let it grow to the full context."""
+
+    @abstractmethod
+    def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
+        """Adds a sequence; `sampling.seed` is set."""
+
+    @abstractmethod
+    def step(self) -> list[Token | Failure]:
+        """One forward pass: a token for each decoding sequence, and a chunk of waiting prompts."""
+
+    @abstractmethod
+    def release(self, sequence: int) -> None:
+        """Frees the sequence's room. What it computed may stay, for prefix reuse."""
+
+    @abstractmethod
+    def kv_usage(self) -> float:
+        """The share of the KV cache that running sequences hold, from 0 to 1."""
+
+    def cached_tokens(self, sequence: int) -> int | None:
+        """Prompt tokens that were reused instead of computed, if the runtime tells."""
+        return None

@@ -1,0 +1,172 @@
+"""Continuous batching over `llama_decode`."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import llama_cpp
+import numpy as np
+
+from serve.engines.base import Engine, Failure, Sampling, Token
+from serve.engines.cores import usable_cores
+from serve.engines.llamacpp.loading import load_model, take_errors
+from serve.engines.llamacpp.sampler import Floats, Sampler, log_softmax, top_indices
+from serve.engines.llamacpp.slots import Slot, Slots
+from serve.engines.llamacpp.vocabulary import GgufVocabulary
+from serve.errors import MachineError
+from serve.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from serve.engines.llamacpp.grammar import Constraint, Grammars
+
+# Tokens in one forward pass. It bounds how long a new prompt holds up the running replies.
+STEP_TOKENS = 512
+
+
+@dataclass(eq=False)
+class _Sequence:
+    id: int
+    slot: Slot
+    pending: list[int]
+    """Tokens that the model has yet to see: the rest of the prompt, then the last pick."""
+    sampler: Sampler
+    constraint: "Constraint | None"
+    logprobs: int | None
+    cached_tokens: int | None = None
+    """None until the prompt's first chunk is scheduled."""
+    decoding: bool = False
+
+
+def create_context(model: Any, spec: ModelSpec, threads: int | None) -> Any:
+    serving = spec.serving
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = serving.context * serving.parallel
+    params.n_seq_max = params.n_outputs_max = serving.parallel
+    params.n_batch = params.n_ubatch = STEP_TOKENS
+    params.n_threads = params.n_threads_batch = threads or usable_cores()
+    # Separate pools could not share a prefix, and would split a batch at every idle slot.
+    params.kv_unified = True
+    # A sliding-window layer that forgets old tokens could not go back to a prefix.
+    params.swa_full = True
+    params.no_perf = True
+    context = llama_cpp.llama_init_from_model(model, params)
+    if not context:
+        raise MachineError(
+            f"llama.cpp cannot make a context of {serving.context} tokens for "
+            f"{serving.parallel} requests: {take_errors()}; lower serve.context or serve.parallel"
+        )
+    return context
+
+
+class LlamaEngine(Engine):
+    vocabulary: GgufVocabulary
+
+    def __init__(self, spec: ModelSpec, threads: int | None) -> None:
+        model = load_model(spec.path, spec.device)
+        self.vocabulary = GgufVocabulary(model)
+        self.stop_ids = self.vocabulary.stop_ids | set(spec.serving.stop_token_ids)
+        self._context = create_context(model, spec, threads)
+        self._capacity = spec.serving.context * spec.serving.parallel
+        self._step_tokens: int = llama_cpp.llama_n_batch(self._context)
+        self._batch = llama_cpp.llama_batch_init(self._step_tokens, 0, 1)
+        self._logits_type = ctypes.c_float * self.vocabulary.size
+        # A recurrent state cannot be cut back to a prefix.
+        recurrent = llama_cpp.llama_model_is_recurrent(model)
+        reusable = not (recurrent or llama_cpp.llama_model_is_hybrid(model))
+        memory = llama_cpp.llama_get_memory(self._context)
+        self._slots = Slots(memory, spec.serving.parallel, reusable=reusable)
+        self._sequences: dict[int, _Sequence] = {}
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from serve.engines.llamacpp.grammar import Grammars
+
+        return Grammars(self.vocabulary, self.stop_ids)
+
+    def check(self, sampling: Sampling) -> None:
+        if sampling.json_schema is not None:
+            self._grammars.constraint(sampling.json_schema)
+
+    def has_room(self) -> bool:
+        return bool(self._slots.free)
+
+    def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
+        schema = sampling.json_schema
+        constraint = None if schema is None else self._grammars.constraint(schema)
+        slot, sampler = self._slots.take(prompt), Sampler(sampling, prompt)
+        self._sequences[sequence] = _Sequence(
+            sequence, slot, prompt, sampler, constraint, sampling.logprobs
+        )
+
+    def step(self) -> list[Token | Failure]:
+        chunks = self._schedule()
+        last_rows = self._fill_batch(chunks)
+        if status := llama_cpp.llama_decode(self._context, self._batch):
+            raise RuntimeError(f"llama_decode failed with status {status}: {take_errors()}")
+        for sequence, chunk in chunks.items():
+            sequence.slot.tokens += chunk
+        return [self._sample(sequence, self._logits(row)) for sequence, row in last_rows.items()]
+
+    def release(self, sequence: int) -> None:
+        self._slots.give_back(self._sequences.pop(sequence).slot)
+
+    def kv_usage(self) -> float:
+        return sum(len(one.slot.tokens) for one in self._sequences.values()) / self._capacity
+
+    def cached_tokens(self, sequence: int) -> int | None:
+        return self._sequences[sequence].cached_tokens
+
+    def _schedule(self) -> dict[_Sequence, list[int]]:
+        """The tokens of the next pass: running replies first, then prompts by age."""
+        chunks = {}
+        room = self._step_tokens
+        for sequence in sorted(self._sequences.values(), key=lambda one: not one.decoding):
+            if room == 0:
+                break
+            if sequence.cached_tokens is None:
+                # As late as possible, so that prompts that came together can share their start.
+                self._slots.reuse_prefix(sequence.slot, sequence.pending)
+                sequence.cached_tokens = len(sequence.slot.tokens)
+                sequence.pending = sequence.pending[sequence.cached_tokens :]
+            chunks[sequence], sequence.pending = sequence.pending[:room], sequence.pending[room:]
+            room -= len(chunks[sequence])
+        return chunks
+
+    def _fill_batch(self, chunks: dict[_Sequence, list[int]]) -> dict[_Sequence, int]:
+        """Returns the row of the logits of each sequence that has no token left to read."""
+        batch, row, last_rows = self._batch, 0, {}
+        for sequence, chunk in chunks.items():
+            for position, token in enumerate(chunk, len(sequence.slot.tokens)):
+                batch.token[row] = token
+                batch.pos[row] = position
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = sequence.slot.id
+                batch.logits[row] = False
+                row += 1
+            if not sequence.pending:
+                batch.logits[row - 1] = True
+                last_rows[sequence] = row - 1
+        batch.n_tokens = row
+        return last_rows
+
+    def _logits(self, row: int) -> Floats:
+        pointer = llama_cpp.llama_get_logits_ith(self._context, row)
+        array = self._logits_type.from_address(ctypes.addressof(pointer.contents))
+        return np.frombuffer(array, np.float32)
+
+    def _sample(self, sequence: _Sequence, logits: Floats) -> Token | Failure:
+        logprobs = None if sequence.logprobs is None else log_softmax(logits)
+        if sequence.constraint:
+            sequence.constraint.mask(logits)
+        token = sequence.sampler.pick(logits)
+        if token is None:
+            return Failure(sequence.id, "the logits are not finite, or no token is allowed")
+        if sequence.constraint and (error := sequence.constraint.advance(token)):
+            return Failure(sequence.id, f"the JSON schema could not be followed: {error[:300]}")
+        sequence.pending, sequence.decoding = [token], True
+        if logprobs is None:
+            return Token(sequence.id, token)
+        best = top_indices(logprobs, sequence.logprobs) if sequence.logprobs else ()
+        alternatives = tuple((int(other), float(logprobs[other])) for other in best)
+        return Token(sequence.id, token, float(logprobs[token]), alternatives)

@@ -1,0 +1,66 @@
+"""Slots: llama.cpp's sequence ids, and the tokens that the KV cache holds for each.
+
+All slots share one pool of cells. No slot outgrows the context and the pool has that much for
+each, so the pool cannot run out. A released slot keeps its tokens until it is taken again.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import llama_cpp
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    tokens: list[int] = field(default_factory=list)
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of the common prefix. Bisection lets slices compare at C speed."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Slots:
+    def __init__(self, memory: Any, count: int, *, reusable: bool) -> None:
+        self._memory = memory
+        self._reusable = reusable
+        self._all = [Slot(index) for index in range(count)]
+        self.free = list(self._all)
+        """Longest unused first."""
+
+    def take(self, prompt: list[int]) -> Slot:
+        """The free slot whose tokens are the smallest loss."""
+        # A prompt that holds most of a slot's tokens is that conversation's next turn.
+        continued = (
+            slot for slot in self.free if 2 * shared_length(slot.tokens, prompt) > len(slot.tokens)
+        )
+        slot = next(continued, self.free[0])
+        self.free.remove(slot)
+        return slot
+
+    def give_back(self, slot: Slot) -> None:
+        self.free.append(slot)
+
+    def reuse_prefix(self, slot: Slot, prompt: list[int]) -> None:
+        """Leaves in `slot` the longest start of `prompt` that any slot has computed."""
+        source, length = slot, 0
+        if self._reusable:
+            # The last token is always computed, for its logits.
+            wanted = prompt[:-1]
+            lengths = {other: shared_length(other.tokens, wanted) for other in [slot, *self._all]}
+            source, length = max(lengths.items(), key=lambda item: item[1])
+        if source is slot:
+            llama_cpp.llama_memory_seq_rm(self._memory, slot.id, length, -1)
+        else:
+            llama_cpp.llama_memory_seq_rm(self._memory, slot.id, 0, -1)
+            # In one pool this shares the cells and copies nothing.
+            llama_cpp.llama_memory_seq_cp(self._memory, source.id, slot.id, 0, length)
+        slot.tokens = prompt[:length]

@@ -1,0 +1,1 @@
+"""OpenVINO IR models, through OpenVINO GenAI."""

@@ -1,0 +1,22 @@
+"""The `Runtime` of OpenVINO models."""
+
+from pathlib import Path
+
+from serve.engines.base import Engine, Vocabulary
+from serve.engines.openvino.batching import BatchingEngine
+from serve.engines.openvino.devices import device_memory, list_devices, require_device
+from serve.engines.openvino.sequential import SequentialEngine
+from serve.engines.openvino.vocabulary import IrVocabulary
+from serve.spec import ModelSpec
+
+__all__ = ["device_memory", "list_devices", "load_engine", "load_vocabulary", "require_device"]
+
+
+def load_vocabulary(path: Path) -> Vocabulary:
+    return IrVocabulary(path)
+
+
+def load_engine(spec: ModelSpec, threads: int | None) -> Engine:
+    if spec.device.startswith("NPU"):
+        return SequentialEngine(spec)
+    return BatchingEngine(spec, threads)
