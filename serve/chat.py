@@ -68,7 +68,8 @@ def render(
 ) -> str:
     """The prompt for the assistant's next turn. Raises RefusedError if the template does."""
     template = choose_template(chat_format, with_tools=bool(tools))
-    context = {"documents": None, "add_generation_prompt": True, **chat_format.special_tokens}
+    context: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
+    context |= chat_format.special_tokens
     context |= {**(variables or {}), "messages": messages, "tools": tools or None}
     parts, length = [], 0
     try:

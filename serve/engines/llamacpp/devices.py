@@ -41,8 +41,8 @@ def _devices() -> dict[str, Device]:
         for handle in map(_get, range(_count()))
     ]
     gpus = [one for kind in (_DISCRETE_GPU, _INTEGRATED_GPU) for one in found if one.kind == kind]
-    cpu = {"CPU": device for device in found if device.kind == _CPU}
-    return cpu | {f"GPU.{index}": gpu for index, gpu in enumerate(gpus)}
+    cpu = next(device for device in found if device.kind == _CPU)
+    return {"CPU": cpu} | {f"GPU.{index}": gpu for index, gpu in enumerate(gpus)}
 
 
 def list_devices() -> dict[str, str]:

@@ -153,7 +153,7 @@ class LlamaEngine(Engine):
     def _logits(self, row: int) -> Floats:
         pointer = llama_cpp.llama_get_logits_ith(self._context, row)
         array = self._logits_type.from_address(ctypes.addressof(pointer.contents))
-        return np.frombuffer(array, np.float32)
+        return np.frombuffer(memoryview(array), np.float32)
 
     def _sample(self, sequence: _Sequence, logits: Floats) -> Token | Failure:
         logprobs = None if sequence.logprobs is None else log_softmax(logits)

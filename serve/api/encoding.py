@@ -1,0 +1,19 @@
+"""JSON on the wire."""
+
+import json
+from typing import Any
+
+from starlette.responses import Response
+
+# ASCII only: clients that split a stream at U+2028 or U+0085 then find none.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+END_OF_STREAM = b"data: [DONE]\n\n"
+
+
+def json_response(document: Any, status: int = 200) -> Response:
+    return Response(_encode(document), status, media_type="application/json")
+
+
+def stream_event(document: Any) -> bytes:
+    return f"data: {_encode(document)}\n\n".encode()

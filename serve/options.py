@@ -1,0 +1,40 @@
+"""The settings of the server as a whole. Those of one model are in `serve.settings`."""
+
+import os
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from serve.sizes import Size
+
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+
+class ServerOptions(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    """0 takes any free port."""
+    api_key: str | None = Field(
+        default_factory=lambda: os.environ.get("MODELKILN_API_KEY") or None,
+        min_length=1,
+        repr=False,
+    )
+    """The Bearer token of every route but the health checks."""
+    max_queue: int = Field(128, ge=0)
+    """Choices that may wait for each model, besides those that run. More get a 429."""
+    max_body: Size = 8 * 2**20
+    threads: int | None = Field(None, ge=1, le=1024)
+    """CPU threads of each engine. Unset: one for each physical core that may be used."""
+    stream_interval: float = Field(0.03, ge=0, le=0.25)
+    """Seconds over which the tokens of a stream are gathered; its first and last never wait."""
+    load_timeout: Seconds = 1800
+    hang_timeout: Seconds = Field(120, ge=1)
+    """An engine that finishes no step for this long is killed and started again."""
+    client_timeout: Seconds = 60
+    """How long a client may stall while it sends a request or reads a reply."""
+    drain_timeout: Seconds = 30
+    """How long running requests get to finish after SIGTERM."""

@@ -1,0 +1,1 @@
+"""Finds reasoning and tool calls in the text of a reply, as it streams."""

@@ -1,0 +1,1 @@
+"""The process that runs one model: it tokenizes, schedules, decodes and detokenizes."""

@@ -1,0 +1,60 @@
+"""An engine process: loads one model, proves that it answers, then steps it for ever."""
+
+import os
+import time
+import traceback
+
+from serve.engines import load_engine
+from serve.engines.base import Sampling
+from serve.errors import GateError, KilnError
+from serve.messages import Cancel, Crashed, Job, JobError, Load, Ready
+from serve.worker.channel import Channel
+from serve.worker.scheduler import Scheduler
+
+HEARTBEAT_SECONDS = 0.25
+_WARM_UP = Job(["Hello"], Sampling(temperature=0, ignore_eos=True), max_tokens=2)
+
+
+def serve(channel: Channel, load: Load) -> None:
+    engine = load_engine(load.spec, load.threads)
+    scheduler = Scheduler(engine, load.spec.serving)
+    warm_up(scheduler)
+    channel.send(Ready(engine.vocabulary.chat_format))
+    reported = time.monotonic()
+    while True:
+        for message in channel.receive(0 if scheduler.busy else HEARTBEAT_SECONDS):
+            if isinstance(message, Cancel):
+                scheduler.cancel(message.job_id)
+            else:
+                scheduler.submit(message.job_id, message.job)
+        if scheduler.busy:
+            scheduler.step()
+        # Each report wakes the front and the clients, which take a core from the engine.
+        interval = load.stream_interval if scheduler.has_news else HEARTBEAT_SECONDS
+        if scheduler.urgent or time.monotonic() - reported >= interval:
+            channel.send(scheduler.take_report())
+            reported = time.monotonic()
+
+
+def warm_up(scheduler: Scheduler) -> None:
+    scheduler.submit(-1, _WARM_UP)
+    while scheduler.busy:
+        scheduler.step()
+    for event in scheduler.take_report().events:
+        if isinstance(event, JobError):
+            raise GateError(f"the model loaded, but produced no token. {event.message}")
+
+
+def main() -> None:
+    channel = Channel()
+    try:
+        while not (messages := channel.receive(HEARTBEAT_SECONDS)):
+            pass
+        serve(channel, messages[0])
+    except KilnError as error:
+        channel.send(Crashed(str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        channel.send(Crashed(f"{type(error).__name__}: {' '.join(str(error).split())[-1000:]}"))
+    # A broken runtime can hang in its destructors.
+    os._exit(1)
