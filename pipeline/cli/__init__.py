@@ -2,7 +2,7 @@
 
 import click
 
-from pipeline.cli import checks, exporting, managing, serving
+from pipeline.cli import checks, exporting, managing, publishing, serving
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -17,6 +17,8 @@ for command in (
     checks.validate,
     checks.smoke,
     serving.serve,
+    publishing.publish,
+    publishing.pull,
     managing.list_artifacts,
     managing.remove,
     managing.doctor,

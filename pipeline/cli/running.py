@@ -1,4 +1,4 @@
-"""What all verbs share: `--json`, `--debug`, exit codes, and a standard output kept clean."""
+"""What all verbs share: `--json`, `--debug`, report files, exit codes, a clean standard output."""
 
 import errno
 import functools
@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -17,8 +18,10 @@ from serve.errors import InputError, KilnError, MachineError
 
 if TYPE_CHECKING:
     from pipeline.report import Report
+    from pipeline.reports import ReportFiles
 
 _INTERRUPTED = 130
+_FILE = click.Path(path_type=Path, readable=False)
 
 
 class Verb(click.Command):
@@ -42,16 +45,30 @@ def verb(name: str) -> Callable[[Callable[..., "Report"]], click.Command]:
         @click.command(name, cls=Verb)
         @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and no more.")
         @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+        @click.option("--junit", type=_FILE, metavar="FILE", help="Write a JUnit XML report.")
+        @click.option("--html", type=_FILE, metavar="FILE", help="Write a one-page HTML report.")
+        @click.option(
+            "--summary",
+            type=_FILE,
+            metavar="FILE",
+            envvar="GITHUB_STEP_SUMMARY",
+            help="Append a Markdown report. Default: GitHub's step summary, in its jobs.",
+        )
         @functools.wraps(function)
         def command(as_json: bool, debug: bool, **options: Any) -> None:
-            _run(functools.partial(function, **options), as_json, debug)
+            from pipeline.reports import ReportFiles
+
+            files = ReportFiles(*(options.pop(key) for key in ("junit", "html", "summary")))
+            _run(name, functools.partial(function, **options), as_json, debug, files)
 
         return command
 
     return decorate
 
 
-def _run(call: Callable[..., "Report"], as_json: bool, debug: bool) -> NoReturn:
+def _run(
+    name: str, call: Callable[..., "Report"], as_json: bool, debug: bool, files: "ReportFiles"
+) -> NoReturn:
     from pipeline.cli.console import ConsoleProgress, print_error, print_report
     from pipeline.report import Report
 
@@ -59,6 +76,7 @@ def _run(call: Callable[..., "Report"], as_json: bool, debug: bool) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     exit_code = 0
     try:
+        files.prepare()
         with _output_to_stderr():
             report = call(progress=ConsoleProgress())
     except KeyboardInterrupt:
@@ -68,6 +86,11 @@ def _run(call: Callable[..., "Report"], as_json: bool, debug: bool) -> NoReturn:
             traceback.print_exc()
         error = _explained(raised)
         report, exit_code = error.report or Report(ok=False, error=str(error)), error.exit_code
+    try:
+        files.write(name, report)
+    except KilnError as error:
+        # The command's own failure matters more.
+        exit_code = exit_code or report.failed_with(error).exit_code
     if as_json:
         click.echo(json.dumps(report.model_dump(mode="json"), indent=1))
     else:

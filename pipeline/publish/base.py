@@ -1,4 +1,4 @@
-"""The contract of a destination. Everything that crosses it is named by its path in the artifact."""
+"""The contract of a destination. Files cross it under their paths in the artifact."""
 
 import hashlib
 from abc import ABC, abstractmethod

@@ -1,11 +1,161 @@
-"""The model card: an artifact's README.md, made from its manifest."""
+"""The model card: an artifact's README.md, made from its manifest alone."""
 
-from serve.manifest import Manifest
+import io
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from pipeline.repository import llama_server, ovms
+from pipeline.repository.figures import measurements
+from pipeline.repository.markdown import code_block, table, text
+from serve.manifest import GateResult, Manifest, SourceRecord
+from serve.sizes import format_size
+
+_HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+_-]*")
+_LICENCE_LINK = re.compile(r"https?://[^\s<>\"]+|(?:\./)?\w[\w.-]*")
+_FORMAT_NAMES = {"openvino": "OpenVINO IR", "gguf": "GGUF"}
 
 
 def render_card(manifest: Manifest) -> str:
-    lines = [f"# {manifest.served_name}", "", "| Gate | Result | Detail |", "|---|---|---|"]
-    for gate in manifest.gates:
-        detail = " ".join([gate.message, *(f"Warning: {text}" for text in gate.warnings)])
-        lines.append(f"| {gate.gate} | {gate.status} | {' '.join(detail.split())} |")
-    return "\n".join(lines) + "\n"
+    blocks = [
+        f"# {text(manifest.served_name)}",
+        introduction([manifest]),
+        overview([manifest]),
+        "## Run it",
+        *_commands(manifest),
+        *results(manifest, heading="##"),
+        "## Licence",
+        licence(manifest),
+    ]
+    return front_matter(metadata([manifest])) + "\n" + "\n\n".join(blocks) + "\n"
+
+
+def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
+    """The Hub's keys. The Hub refuses a commit whose card breaks its rules for them."""
+    formats = {manifest.format for manifest in manifests}
+    keys = _licence_keys(manifests[0].source)
+    if bases := sorted(filter(None, {_base_model(manifest.source) for manifest in manifests})):
+        keys["base_model"] = bases[0] if len(bases) == 1 else bases
+        keys["base_model_relation"] = "quantized"
+    tags = {"modelkiln", *formats, *(manifest.quant for manifest in manifests)}
+    if any(manifest.task == "chat" for manifest in manifests):
+        tags.add("conversational")
+    library = "openvino" if "openvino" in formats else "gguf"
+    return keys | {"library_name": library, "pipeline_tag": "text-generation", "tags": sorted(tags)}
+
+
+def front_matter(keys: Mapping[str, Any]) -> str:
+    yaml, out = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = False, 4096
+    yaml.dump(dict(keys), out)
+    return f"---\n{out.getvalue()}---\n"
+
+
+def introduction(manifests: Sequence[Manifest]) -> str:
+    origins = " and ".join(sorted({_origin(manifest.source) for manifest in manifests}))
+    if all(manifest.verified for manifest in manifests):
+        proof = "Each variant below has answered real requests on the device that is named for it."
+    else:
+        proof = "**Not proven yet:** run `modelkiln smoke` on a machine that has its device."
+    return f"Made by modelkiln from {origins}. {proof}"
+
+
+def overview(manifests: Sequence[Manifest]) -> str:
+    header = ["Variant", "Format", "Size", "Bits per weight", "KL from source", "Proven on"]
+    return table(header, map(_overview_row, manifests))
+
+
+def results(manifest: Manifest, heading: str) -> list[str]:
+    blocks = [f"{heading} Gates", gate_table(manifest.gates)]
+    if measured := measurements(manifest.gates):
+        blocks += [f"{heading} Measured", table(["Figure", "Value"], measured)]
+    if tools := ", ".join(f"{name} {version}" for name, version in manifest.tools.items()):
+        blocks.append(f"Built with {text(tools)}.")
+    return blocks
+
+
+def gate_table(gates: Sequence[GateResult]) -> str:
+    rows = []
+    for gate in gates:
+        rows.append([gate.gate, gate.status, gate.device or "", gate.message])
+        rows += [["", "warning", "", warning] for warning in gate.warnings]
+    return table(["Gate", "Result", "Device", "Detail"], rows)
+
+
+def licence(manifest: Manifest) -> str:
+    source = manifest.source
+    if name := source.license_name or source.license:
+        return f"The source's licence, {text(name)}, applies to these files too."
+    return "The source's card names no licence. Find out its terms before you use or share this."
+
+
+def llama_server_flags(manifest: Manifest) -> list[str]:
+    settings = {"alias": manifest.served_name} | llama_server.preset_settings(manifest)
+    flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+    return [*flags, "--port", "8080"]
+
+
+def _commands(manifest: Manifest) -> list[str]:
+    blocks = [
+        f"From this folder; clients ask for the model {text(manifest.served_name)}.",
+        code_block("modelkiln serve .", "sh"),
+    ]
+    if manifest.format == "openvino":
+        return [
+            *blocks,
+            f"With OpenVINO Model Server {ovms.minimum_release(manifest)} or later, from the root "
+            "of the repository that holds this folder; its `config.json` gives the model's name:",
+            code_block("ovms --config_path config.json --rest_port 8000", "sh"),
+        ]
+    llama = ["llama-server", "--model", manifest.entrypoint, *llama_server_flags(manifest)]
+    model = re.sub(r"[^a-z0-9_.-]", "_", manifest.name.rpartition("/")[2].lower())[:80]
+    tag = re.sub(r"[^A-Za-z0-9_.-]", "_", manifest.variant)[:80]
+    return [
+        *blocks,
+        "With llama-server:",
+        code_block(shlex.join(llama), "sh"),
+        "With Ollama; releases before 0.30 may put a chat template of their own in its place:",
+        code_block(f"ollama create {model}:{tag} -f Modelfile\nollama run {model}:{tag}", "sh"),
+    ]
+
+
+def _overview_row(manifest: Manifest) -> list[str]:
+    quality, smoke = manifest.gate("quality"), manifest.gate("smoke")
+    kl = quality.figures.get("kl") if quality else None
+    # The card is one of the artifact's files, so it cannot state their total.
+    size = manifest.weight_bytes or max((entry.size for entry in manifest.files), default=0)
+    return [
+        manifest.variant,
+        f"{_FORMAT_NAMES[manifest.format]} {manifest.quant}",
+        format_size(size),
+        f"{manifest.bits_per_weight:.2f}" if manifest.bits_per_weight else "not measured",
+        f"{kl:.3g}" if isinstance(kl, int | float) else "not measured",
+        (smoke.device or manifest.device) if smoke and smoke.status == "passed" else "not yet",
+    ]
+
+
+def _base_model(source: SourceRecord) -> str | None:
+    return source.model if source.model and _HUB_ID.fullmatch(source.model) else None
+
+
+def _origin(source: SourceRecord) -> str:
+    if not (model := _base_model(source)):
+        return "a local checkpoint"
+    commit = f" at commit {text(source.commit[:12])}" if source.commit else ""
+    return f"[{text(model)}](https://huggingface.co/{model}){commit}"
+
+
+def _licence_keys(source: SourceRecord) -> dict[str, Any]:
+    given = (source.license or "unknown").strip().lower()
+    is_id = _LICENCE_ID.fullmatch(given) is not None
+    keys: dict[str, Any] = {"license": given if is_id else "other"}
+    name = (source.license_name or ("" if is_id else given)).lower()
+    if slug := re.sub(r"[^a-z0-9.]+", "-", name).strip("-."):
+        keys["license_name"] = slug
+    if source.license_link and _LICENCE_LINK.fullmatch(source.license_link):
+        keys["license_link"] = source.license_link
+    return keys
