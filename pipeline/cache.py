@@ -1,5 +1,6 @@
 """The cache folder: toolchains and reference results. Anything in it can be deleted."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable
@@ -30,3 +31,22 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return entry
+
+
+def cached_file(name: str, key: str, write: Callable[[Path], object]) -> Path:
+    """A one-file entry. One whose bytes have changed since it was written is made again."""
+
+    def digest(file: Path) -> str:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
+
+    def fill(folder: Path) -> None:
+        write(folder / name)
+        (folder / digest(folder / name)).touch()
+
+    kind = Path(name).stem
+    file = cached_folder(kind, key, fill) / name
+    if not file.is_file() or not file.with_name(digest(file)).exists():
+        shutil.rmtree(file.parent, ignore_errors=True)
+        cached_folder(kind, key, fill)
+    return file

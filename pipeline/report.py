@@ -1,5 +1,7 @@
 """What every command returns, and prints with `--json`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -58,6 +60,16 @@ class Report(BaseModel):
         self.ok, self.error = False, str(error)
         error.report = self
         return error
+
+    @contextmanager
+    def kept_on_failure(self) -> Iterator[None]:
+        """An error in the block carries what this report holds by then."""
+        try:
+            yield
+        except KilnError as error:
+            if self.artifacts and not error.report:
+                self.failed_with(error)
+            raise
 
     def checked(self) -> Self:
         """This report, unless a gate in it failed."""

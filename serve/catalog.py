@@ -1,5 +1,6 @@
 """Turns a path into the models to serve: a repository, an artifact, or another tool's files."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +32,10 @@ def discover(
         )
     if name:
         entries = [_named(entries, name)]
+    if sound := [entry for entry in entries if not entry.fault]:
+        for fault in filter(None, (entry.fault for entry in entries)):
+            logging.getLogger("modelkiln").warning("not served: %s", fault)
+        entries = sound
     return [resolve(entry, options or ServeOptions(), device) for entry in entries]
 
 
@@ -47,10 +52,10 @@ def find_entries(path: Path) -> list[ConfigEntry]:
     for graph in (path / ovms.GRAPH_FILE, path / "1" / ovms.GRAPH_FILE):
         if graph.is_file() and (entry := ovms.read_graph(graph, name)):
             return [entry]
-    if model := recognise(path):
-        return [ConfigEntry([name], *model)]
-    if any(path.glob("[0-9]*/openvino_model.xml")):
-        return [ovms.graphless_entry(path, name)]
+    if recognised := recognise(path):
+        return [ConfigEntry([name], *recognised)]
+    if any(path.glob("[0-9]*/*.xml")) and (entry := ovms.graphless_entry(path, name)):
+        return [entry]
     raise InputError(
         f"{path} is not a repository, an artifact, a GGUF file or an OpenVINO IR folder; "
         "make one with `modelkiln export`"
@@ -119,7 +124,7 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         settings["context"] = min(context, facts.shape.max_context)
     if parallel := settings.get("parallel"):
         settings["parallel"] = min(parallel, MAX_PARALLEL)
-    options = ServeOptions.model_construct(**settings | chosen)
+    options = options.model_copy(update=settings | chosen)
     fit = fit_model(entry.format, device, facts.shape, facts.weight_bytes, options)
     if not fit.fits:
         raise MachineError(f"{entry.names[0]} does not fit: {fit.describe()}")

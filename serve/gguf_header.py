@@ -95,7 +95,9 @@ class _Cursor:
             return [self.value(kind) for _ in range(length)]
         if kind == _STRING:
             for _ in range(length):
-                self.skip(8 + int.from_bytes(self.data[self.position : self.position + 8], "little"))
+                self.skip(
+                    8 + int.from_bytes(self.data[self.position : self.position + 8], "little")
+                )
         elif kind in _SCALARS:
             self.skip(length * struct.calcsize(_SCALARS[kind]))
         else:

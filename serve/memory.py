@@ -116,11 +116,17 @@ class Fit:
 
 
 def memory_budget(format: Format, device: str) -> int:
-    return device_memory(format, device) or host_memory()
+    # Asking about the CPU would load the runtime into the caller for nothing.
+    return (device != "CPU" and device_memory(format, device)) or host_memory()
 
 
 def fit_model(
-    format: Format, device: str, shape: ModelShape, weights: int, options: ServeOptions
+    format: Format,
+    device: str,
+    shape: ModelShape,
+    weights: int,
+    options: ServeOptions,
+    device_bytes: int | None = None,
 ) -> Fit:
     """Keeps what `options` sets, and chooses the rest to fit: concurrency gives way first."""
     if options.context and options.context > shape.max_context:
@@ -128,7 +134,8 @@ def fit_model(
             f"serve.context is {options.context}, and the model was trained for "
             f"{shape.max_context} tokens; set it to that or less"
         )
-    load = Load(format, device, shape, weights, options.memory or memory_budget(format, device))
+    budget = options.memory or device_bytes or memory_budget(format, device)
+    load = Load(format, device, shape, weights, budget)
     share = 1 if options.memory else 1 - _HEADROOM
     wanted, batch = (_NPU_CONTEXT, 1) if device == "NPU" else (DEFAULT_CONTEXT, DEFAULT_PARALLEL)
     room = load.largest_context(options.parallel or 1, share) or _CONTEXT_STEP

@@ -18,11 +18,11 @@ class ServeOptions(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    context: Annotated[int, Field(ge=64, le=2**24, strict=True)] | None = None
+    context: Annotated[int, Field(ge=64, le=2**24)] | None = None
     """Tokens that one request may hold, prompt and reply together."""
-    parallel: Annotated[int, Field(ge=1, le=MAX_PARALLEL, strict=True)] | None = None
+    parallel: Annotated[int, Field(ge=1, le=MAX_PARALLEL)] | None = None
     """Requests that are decoded together."""
-    max_tokens: Annotated[int, Field(ge=1, strict=True)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
     """The reply limit of a request that sets none. Unset: the context that is left."""
     memory: Size | None = None
     """The device's memory budget. Unset: what the device really has."""
@@ -42,4 +42,4 @@ class Serving(BaseModel):
     sampling: dict[str, float] = {}
     """The source's own defaults: temperature, top_p, top_k, min_p, repetition_penalty."""
     parsers: dict[str, str] = {}
-    """OpenVINO Model Server's `tool_parser` and `reasoning_parser`, where the template needs one."""
+    """OpenVINO Model Server's `tool_parser` and `reasoning_parser`, if the template has them."""

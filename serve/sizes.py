@@ -12,6 +12,9 @@ def parse_size(value: object) -> object:
     """Bytes for text such as `92MB` or `1.5 GiB`; other values are left to the validator."""
     if not isinstance(value, str):
         return value
+    # A small bare number was surely meant in some unit.
+    if re.fullmatch(r"[1-9]\d{6,17}", value.strip()):
+        return int(value)
     match = _SIZE.fullmatch(value.strip())
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 92MB, 1.5GB or 8GiB")

@@ -1,3 +1,3 @@
-from pipeline.cli import main
+from pipeline.cli.main import main
 
 main(prog_name="modelkiln")

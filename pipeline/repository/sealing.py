@@ -5,13 +5,23 @@ from collections.abc import Mapping
 
 from pipeline.repository.artifact import CARD_FILE, SIGNATURE_FILE, Artifact
 from pipeline.repository.card import render_card
+from pipeline.repository.store import Repository
 from pipeline.repository.transaction import commit
 from serve.manifest import MANIFEST_FILE, FileEntry
 
 
-def seal(artifact: Artifact, rewritten: Mapping[str, bytes | None] | None = None) -> None:
-    """Writes the card and the manifest, with any `rewritten` files (None deletes), all at once."""
+def seal(
+    artifact: Artifact,
+    rewritten: Mapping[str, bytes | None] | None = None,
+    repository: Repository | None = None,
+) -> None:
+    """Writes the card, the manifest and any `rewritten` files (None deletes), all at once.
+
+    For an artifact that lies in `repository`, the configs change in the same commit.
+    """
     manifest = artifact.manifest
+    # A manifest that was edited to match changed files must not come out of here bound to them.
+    bound = manifest.gated_digest in ("", manifest.files_digest())
     changes = {**(rewritten or {}), CARD_FILE: render_card(manifest).encode()}
     entries = [entry for entry in manifest.files if entry.path not in changes] + [
         FileEntry(path=path, size=len(data), sha256=hashlib.sha256(data).hexdigest())
@@ -19,6 +29,11 @@ def seal(artifact: Artifact, rewritten: Mapping[str, bytes | None] | None = None
         if data is not None
     ]
     manifest.files = sorted(entries, key=lambda entry: entry.path)
-    manifest.gated_digest = manifest.files_digest()
+    if bound:
+        manifest.gated_digest = manifest.files_digest()
     # A signature covers the manifest, so it cannot outlive it.
-    commit(artifact.folder, changes | {SIGNATURE_FILE: None, MANIFEST_FILE: manifest.to_bytes()})
+    changes |= {SIGNATURE_FILE: None, MANIFEST_FILE: manifest.to_bytes()}
+    if repository:
+        repository.rewrite(artifact, changes)
+    else:
+        commit(artifact.folder, changes)

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 from pipeline.repository import llama_server, ovms, transaction
 from pipeline.repository.artifact import Artifact
 from pipeline.repository.transaction import Change
+from serve.configs.llama_server import PRESETS_FILE
+from serve.configs.ovms import CONFIG_FILE
 from serve.errors import InputError
 from serve.manifest import MANIFEST_FILE, Manifest
 
@@ -35,7 +37,7 @@ class Repository:
         if folder.parts[-len(location.parts) :] != location.parts:
             return None
         root = folder.parents[len(location.parts) - 1]
-        marks = (WORK_FOLDER, ovms.CONFIG_FILE, llama_server.PRESETS_FILE)
+        marks = (WORK_FOLDER, CONFIG_FILE, PRESETS_FILE)
         return cls(root) if any((root / mark).exists() for mark in marks) else None
 
     @contextmanager
@@ -89,9 +91,8 @@ class Repository:
         manifest, folder = staged.manifest, self.root / staged.location
         with self.locked():
             self._check_place(staged.location)
-            served = self._served(without=staged.location) + [manifest] * manifest.verified
             changes: dict[str, Change] = {staged.location: staged.folder}
-            transaction.commit(self.root, changes | render_configs(self.root, served))
+            transaction.commit(self.root, changes | self._configs_with(staged))
         return Artifact(folder, manifest)
 
     def remove(self, folder: Path) -> None:
@@ -103,12 +104,18 @@ class Repository:
                 with suppress(OSError):
                     (self.root / parent).rmdir()
 
-    def refresh_configs(self) -> None:
+    def rewrite(self, artifact: Artifact, files: Mapping[str, Change]) -> None:
+        """Changes files of an artifact that is here, whose new manifest is `artifact`'s."""
+        changes = {f"{artifact.location}/{name}": change for name, change in files.items()}
         with self.locked():
-            transaction.commit(self.root, render_configs(self.root, self._served(without=None)))
+            transaction.commit(self.root, changes | self._configs_with(artifact))
 
-    def _served(self, without: str | None) -> list[Manifest]:
-        folders = [f for f in self.artifact_folders() if not without or f != self.root / without]
+    def _configs_with(self, artifact: Artifact) -> dict[str, bytes]:
+        own = [artifact.manifest] if artifact.manifest.verified else []
+        return render_configs(self.root, self._served(without=artifact.location) + own)
+
+    def _served(self, without: str) -> list[Manifest]:
+        folders = [f for f in self.artifact_folders() if f != self.root / without]
         artifacts = map(Artifact.open, folders)
         # A copy that someone made under another folder name is not served.
         placed = (a.manifest for a in artifacts if a.folder == self.root / a.location)

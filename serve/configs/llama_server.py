@@ -71,7 +71,9 @@ def read_presets(path: Path) -> list[ConfigEntry]:
         absent = f"[{section.name}] points at {model}, which does not exist"
         fault = None if model.is_file() else absent
         names = section_names(section)
-        entries.append(ConfigEntry(names, "gguf", model, _device(settings), _limits(settings), fault))
+        entries.append(
+            ConfigEntry(names, "gguf", model, _device(settings), _limits(settings), fault)
+        )
     return entries
 
 

@@ -60,6 +60,8 @@ def listed_items(config: dict[str, Any]) -> list[Any]:
 def read_config(path: Path) -> list[ConfigEntry]:
     entries = []
     for item in listed_items(load_config(path)):
+        if "://" in item.get("base_path", ""):
+            continue
         base = path.parent / (item.get("base_path") or item["name"])
         graphs = [base / item.get("graph_path", GRAPH_FILE), base / "1" / GRAPH_FILE]
         graph = next((graph for graph in graphs if graph.is_file()), None)
@@ -68,8 +70,17 @@ def read_config(path: Path) -> list[ConfigEntry]:
     return entries
 
 
-def graphless_entry(base: Path, name: str) -> ConfigEntry:
-    versions = sorted(xml.parent for xml in base.glob("*/*.xml") if xml.parent.name.isdigit())
+def _generates_text(xml: Path) -> bool:
+    with xml.open("rb") as file:
+        inputs = file.read(16384)
+    return any(name in inputs for name in (b"beam_idx", b"past_key_values"))
+
+
+def graphless_entry(base: Path, name: str) -> ConfigEntry | None:
+    """None for a classic model that is rightly one, such as an image classifier."""
+    versions = sorted(xml.parent for xml in base.glob("[0-9]*/*.xml") if _generates_text(xml))
+    if not versions and any(base.glob("[0-9]*/*")):
+        return None
     if not base.is_dir():
         fault = f"{name!r} points at {base}, which does not exist"
     elif versions:

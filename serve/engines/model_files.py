@@ -20,6 +20,9 @@ _GGUF_SAMPLING_KEYS = ("temp", "top_p", "top_k", "min_p", "penalty_repeat")
 class ModelFacts:
     shape: ModelShape
     weight_bytes: int
+    """The size of the weight files."""
+    stored_bytes: int
+    """The same without a GGUF's header, which holds the vocabulary."""
     sampling: dict[str, float]
 
 
@@ -55,6 +58,7 @@ def read_facts(format: Format, path: Path) -> ModelFacts:
         return ModelFacts(
             shape_from_config(read_json(path / "config.json")),
             weights.stat().st_size,
+            weights.stat().st_size,
             sampling_defaults(read_optional_json(path / "generation_config.json")),
         )
     header = read_gguf(path)
@@ -62,5 +66,6 @@ def read_facts(format: Format, path: Path) -> ModelFacts:
     return ModelFacts(
         shape_from_gguf(header),
         sum(part.stat().st_size for part in gguf_parts(path)),
+        sum(tensor.size for tensor in header.tensors),
         sampling_defaults(dict(zip(_SAMPLING_KEYS, values, strict=True))),
     )

@@ -1,0 +1,114 @@
+"""The functions of `import modelkiln`, one for each verb.
+
+Each returns a `Report`, or raises a `KilnError` whose `report` holds what was done by then.
+"""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from pipeline.export import export_recipe
+from pipeline.listing import list_artifacts as list_path
+from pipeline.listing import remove_artifact
+from pipeline.plan import plan_recipe
+from pipeline.progress import SILENT, Progress
+from pipeline.recipe.loading import Overrides, load_recipe
+from pipeline.report import Report
+from pipeline.smoke import smoke_path
+from pipeline.smoke_url import smoke_url
+from pipeline.subjects import Choices
+from pipeline.validate import validate_path
+from serve.errors import InputError
+
+Place = str | PathLike[str]
+Settings = Mapping[str, Any] | None
+
+
+def export(
+    source: Place,
+    *,
+    format: str | None = None,
+    quant: str | None = None,
+    device: str | None = None,
+    effort: str | None = None,
+    name: str | None = None,
+    out: Place = "models",
+    settings: Settings = None,
+    publish: Place | Sequence[Place] | None = None,
+    defer_smoke: bool = False,
+    progress: Progress = SILENT,
+) -> Report:
+    """Converts a recipe file, Hub id, Hub URL or model folder, and proves each artifact.
+
+    `settings` takes any recipe key by its dotted path, such as {"serve.context": 2048}.
+    `publish` adds to the recipe's destinations.
+    """
+    overrides = Overrides(format, quant, device, effort, name, settings or {})
+    recipe = load_recipe(fspath(source), overrides)
+    destinations = [publish] if isinstance(publish, str | PathLike) else publish or []
+    if destinations and defer_smoke:
+        raise InputError("a deferred artifact cannot be published; run `smoke`, then `publish`")
+    recipe.publish = [*recipe.publish, *(fspath(place) for place in destinations)]
+    return export_recipe(recipe, Path(out), defer_smoke=defer_smoke, progress=progress)
+
+
+def plan(
+    source: Place,
+    *,
+    format: str | None = None,
+    quant: str | None = None,
+    device: str | None = None,
+    effort: str | None = None,
+    name: str | None = None,
+    out: Place = "models",
+    settings: Settings = None,
+    progress: Progress = SILENT,
+) -> Report:
+    """What `export` would need, in each artifact's `plan`. Downloads no weights."""
+    overrides = Overrides(format, quant, device, effort, name, settings or {})
+    return plan_recipe(load_recipe(fspath(source), overrides), Path(out), progress)
+
+
+def validate(
+    path: Place,
+    *,
+    source: Place | None = None,
+    name: str | None = None,
+    device: str | None = None,
+    settings: Settings = None,
+    progress: Progress = SILENT,
+) -> Report:
+    """The static gates, on anything that `serve` takes; with `source`, `quality` too."""
+    own = {k: v for k, v in (settings or {}).items() if k.startswith("source.")}
+    choices = Choices(name, device, {k: v for k, v in (settings or {}).items() if k not in own})
+    options = load_recipe(fspath(source), Overrides(settings=own)).source if source else None
+    return validate_path(Path(path), options, choices, progress)
+
+
+def smoke(
+    path: Place | None = None,
+    *,
+    url: str | None = None,
+    name: str | None = None,
+    device: str | None = None,
+    settings: Settings = None,
+    progress: Progress = SILENT,
+) -> Report:
+    """Proves the models at `path` on their devices; with `url`, probes that server instead."""
+    choices = Choices(name, device, settings or {})
+    if url:
+        return smoke_url(url, Path(path) if path else None, choices, progress)
+    if not path:
+        raise InputError("give the PATH of a model or repository, or the --url of a server")
+    return smoke_path(Path(path), choices, progress)
+
+
+def list_artifacts(path: Place = "models") -> Report:
+    """The artifacts of a repository, with their recorded gate results."""
+    return list_path(Path(path))
+
+
+def remove(path: Place, name: str) -> Report:
+    """Takes `name:variant` out of a repository and its configs."""
+    return remove_artifact(Path(path), name)

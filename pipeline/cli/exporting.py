@@ -1,0 +1,31 @@
+"""`export` and `plan`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import modelkiln
+from pipeline.cli.options import recipe_options
+from pipeline.cli.running import verb
+
+if TYPE_CHECKING:
+    from pipeline.report import Report
+
+
+@verb("export")
+@recipe_options
+@click.option("--publish", multiple=True, metavar="DEST", help="Publish there once proven.")
+@click.option("--defer-smoke", is_flag=True, help="Leave the device's gates to `modelkiln smoke`.")
+def export(**options: Any) -> "Report":
+    """Convert a model, prove that it serves, and add it to a repository.
+
+    SOURCE is a recipe file, a Hub id or URL, or a model folder.
+    """
+    return modelkiln.export(**options)
+
+
+@verb("plan")
+@recipe_options
+def plan(**options: Any) -> "Report":
+    """Show the size, disk and memory that an export needs. Downloads no weights."""
+    return modelkiln.plan(**options)

@@ -1,0 +1,41 @@
+"""`list`, `remove`, `doctor` and `prefetch`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+import modelkiln
+from pipeline.cli.options import PATH
+from pipeline.cli.running import verb
+from pipeline.progress import Progress
+
+if TYPE_CHECKING:
+    from pipeline.report import Report
+
+
+@verb("list")
+@click.argument("path", type=PATH, default="models")
+def list_artifacts(path: Path, progress: Progress) -> "Report":
+    """Show the artifacts of a repository, with their recorded gate results."""
+    return modelkiln.list_artifacts(path)
+
+
+@verb("remove")
+@click.argument("path", type=PATH)
+@click.argument("name")
+def remove(path: Path, name: str, progress: Progress) -> "Report":
+    """Take the artifact NAME (name:variant) out of a repository and its configs."""
+    return modelkiln.remove(path, name)
+
+
+@verb("doctor")
+def doctor(progress: Progress) -> "Report":
+    """Show versions, devices, CPU features, and free disk and memory."""
+    return modelkiln.doctor(progress=progress)
+
+
+@verb("prefetch")
+def prefetch(progress: Progress) -> "Report":
+    """Get the converters into the cache now, for a machine that will be offline."""
+    return modelkiln.prefetch(progress=progress)

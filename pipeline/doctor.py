@@ -1,0 +1,81 @@
+"""`doctor`: what this machine has to convert and serve with."""
+
+import platform
+import shutil
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pipeline.cache import cache_dir
+from pipeline.formats import FORMATS, get_format
+from pipeline.progress import SILENT, Progress
+from pipeline.report import Report
+from pipeline.runs import start_run
+from serve.engines import require_library
+from serve.errors import KilnError
+from serve.host_memory import host_memory
+from serve.sizes import format_size
+
+_PACKAGES = (
+    "modelkiln",
+    "openvino",
+    "openvino-genai",
+    "optimum-intel",
+    "nncf",
+    "transformers",
+    "torch",
+    "llama-cpp-python",
+)
+
+
+class DoctorReport(Report):
+    machine: dict[str, Any] = {}  # noqa: RUF012  (pydantic copies it)
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def doctor(progress: Progress = SILENT) -> DoctorReport:
+    versions = {"python": platform.python_version()} | {p: _installed(p) for p in _PACKAGES}
+    lines = [f"{name:<18}{found or 'not installed'}" for name, found in versions.items()]
+    runtimes: dict[str, Any] = {}
+    with start_run(progress) as run:
+        for format in FORMATS:
+            try:
+                require_library(format)
+                job, what = get_format(format).describe_job, f"the {format} runtime"
+                runtimes[format] = run.workers.run(job, what=what, fresh=True, timeout=120)
+            except KilnError as error:
+                runtimes[format] = {"error": str(error)}
+            for key, value in runtimes[format].items():
+                text = (
+                    ", ".join(f"{k} ({v})" for k, v in value.items()) if key == "devices" else value
+                )
+                lines.append(f"{f'{format} {key}':<18}{text}")
+    disks = {"here": Path.cwd(), "cache": cache_dir()}
+    free = {name: shutil.disk_usage(path).free for name, path in disks.items()}
+    memory, available = host_memory(), min(host_memory(), psutil.virtual_memory().available)
+    lines.append(f"{'memory':<18}{format_size(available)} available of {format_size(memory)}")
+    lines += [f"{f'disk ({n})':<18}{format_size(free[n])} free at {disks[n]}" for n in disks]
+    machine = {"platform": platform.platform(), "versions": versions, "runtimes": runtimes}
+    sizes = {"memory_bytes": memory, "available_bytes": available, "free_disk_bytes": free}
+    return DoctorReport(machine=machine | sizes, lines=lines)
+
+
+def prefetch(progress: Progress = SILENT) -> Report:
+    """Gets every toolchain into the cache, for a machine that will have no network."""
+    with start_run(progress) as run:
+        for format in FORMATS:
+            try:
+                require_library(format)
+            except KilnError as error:
+                progress.note(f"Skipping {format}: {error}")
+            else:
+                get_format(format).prefetch(run)
+    return Report(lines=[f"The toolchains are in {cache_dir()}"])

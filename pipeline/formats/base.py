@@ -1,0 +1,134 @@
+"""The contract between the flow and a format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.gates.findings import Findings
+from pipeline.runs import Run
+from pipeline.source.checkout import Source
+from pipeline.source.reference import Blueprint
+from serve.manifest import Manifest, TensorEntry
+from serve.settings import Format
+
+if TYPE_CHECKING:
+    from pipeline.recipe.model import Target
+
+
+@dataclass(frozen=True)
+class Build:
+    """One target's conversion."""
+
+    source: Source
+    blueprint: Blueprint
+    target: "Target"
+    name: str
+    folder: Path
+    """The artifact's folder, which exists and is empty."""
+    scratch: Path
+    """For intermediate files, on the same disk."""
+    run: Run
+
+
+@dataclass
+class RuntimeView:
+    """What the real runtime made of an artifact's tensors."""
+
+    error: str | None = None
+    unconsumed: list[str] = field(default_factory=list)
+    non_finite: list[str] = field(default_factory=list)
+
+
+class Backend(ABC):
+    """`path` is always what the format's engine opens: the GGUF file, or the IR folder."""
+
+    name: Format
+    quants: Mapping[str, float]
+    """Each quant's label, with its nominal bits per weight."""
+    inspect_job: str
+    """A job `(path) -> RuntimeView`."""
+    describe_job: str
+    """A job that gives the runtime's devices and features, for `doctor`."""
+    logits_module: str
+    """Has `window_logits(path, device, windows)`: one [tokens, vocabulary] array a window."""
+
+    def quant_named(self, text: str) -> str | None:
+        return next((q for q in self.quants if q.lower() == text.strip().lower()), None)
+
+    def logits_device(self, device: str) -> str:
+        """Where `quality` can be scored for this device."""
+        return device
+
+    # Before any weight is downloaded.
+
+    @abstractmethod
+    def check_target(self, target: "Target") -> None:
+        """Raises OptionError for keys that this format cannot honour; settles `target.quant`."""
+
+    @abstractmethod
+    def fit_to_model(self, target: "Target", blueprint: Blueprint) -> "Target":
+        """The target with its unset keys chosen for this model. Raises InputError."""
+
+    @abstractmethod
+    def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
+        """Why the converter cannot take this architecture, with versions."""
+
+    @abstractmethod
+    def estimate_bytes(self, target: "Target", blueprint: Blueprint) -> int:
+        """The size of the weight files."""
+
+    @abstractmethod
+    def prefetch(self, run: Run) -> None:
+        """Gets whatever converting would download."""
+
+    # Making the artifact.
+
+    @abstractmethod
+    def build(self, build: Build) -> str:
+        """Converts and quantizes into `build.folder`, and returns the entrypoint's name."""
+
+    @abstractmethod
+    def tools(self, source: Source) -> dict[str, str]:
+        """The versions of what `build` used."""
+
+    @abstractmethod
+    def serving_files(self, manifest: Manifest) -> dict[str, bytes]:
+        """The serving configs that lie inside the artifact."""
+
+    @abstractmethod
+    def server_commands(self, manifest: Manifest, root: Path) -> dict[str, str]:
+        """Commands that serve the repository at `root` with other servers."""
+
+    # Looking at an artifact, whichever tool made it. Damage is a GateError.
+
+    @abstractmethod
+    def check_layout(self, path: Path, findings: Findings) -> None: ...
+
+    @abstractmethod
+    def check_serving_files(self, folder: Path, manifest: Manifest, findings: Findings) -> None: ...
+
+    @abstractmethod
+    def inventory(self, path: Path) -> list[TensorEntry]: ...
+
+    @abstractmethod
+    def check_structure(self, path: Path, findings: Findings) -> None:
+        """Whether the tensors agree with the artifact's own description of the model."""
+
+    @abstractmethod
+    def stated_quants(self, path: Path) -> list[str]:
+        """The precisions that the file's own metadata and name claim."""
+
+    @abstractmethod
+    def check_precision(
+        self, quant: str, ratio: float | None, tensors: list[TensorEntry], findings: Findings
+    ) -> None: ...
+
+    @abstractmethod
+    def check_against_source(self, path: Path, blueprint: Blueprint, findings: Findings) -> None:
+        """Tensors by name and shape, and the RoPE settings."""
+
+    @abstractmethod
+    def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
+        """The first values of each matrix, up to scale and offset, by the source's names."""

@@ -1,0 +1,1 @@
+"""GGUF, through llama.cpp's converter and quantizer."""

@@ -1,0 +1,145 @@
+"""The GGUF format."""
+
+import shlex
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.formats.base import Backend, Build
+from pipeline.formats.gguf import comparison, options, precision, toolchain
+from pipeline.formats.gguf.types import FILE_TYPES, FLOAT_TYPES, bits_of
+from pipeline.gates.findings import Findings
+from pipeline.repository.ollama import MODELFILE, render_modelfile
+from pipeline.runs import Run
+from pipeline.source.checkout import Source
+from pipeline.source.reference import Blueprint
+from serve.configs.llama_server import PRESETS_FILE
+from serve.documents import read_text
+from serve.gguf_header import gguf_parts, read_gguf
+from serve.manifest import Manifest, TensorEntry
+
+if TYPE_CHECKING:
+    from pipeline.recipe.model import Target
+
+_CONVERT = "pipeline.formats.gguf.convert"
+
+
+class GgufBackend(Backend):
+    name = "gguf"
+    inspect_job = "pipeline.formats.gguf.inspection:inspect"
+    describe_job = "pipeline.formats.gguf.inspection:describe_runtime"
+    logits_module = "pipeline.formats.gguf.logits"
+
+    def __init__(self) -> None:
+        self.quants = {label: bits_of(kind.main) for label, kind in FILE_TYPES.items()}
+
+    def quant_named(self, text: str) -> str | None:
+        return options.quant_named(text)
+
+    def check_target(self, target: "Target") -> None:
+        options.check_target(target)
+
+    def fit_to_model(self, target: "Target", blueprint: Blueprint) -> "Target":
+        return target
+
+    def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
+        self.prefetch(run)
+        arguments = toolchain.converter_folder(), source.folder
+        if run.workers.run(f"{_CONVERT}:is_supported", *arguments, what="llama.cpp's converter"):
+            return None
+        converter = f"llama.cpp's converter (llama-cpp-python {toolchain.converter_version()})"
+        return f"{converter} does not support {blueprint.architecture}"
+
+    def estimate_bytes(self, target: "Target", blueprint: Blueprint) -> int:
+        return options.estimate_bytes(target.quant, blueprint)
+
+    def prefetch(self, run: Run) -> None:
+        with run.progress.stage("Getting llama.cpp's converter"):
+            toolchain.converter_folder()
+
+    def build(self, build: Build) -> str:
+        run, quant, model = build.run, build.target.quant, build.name.rpartition("/")[2]
+        output, number = build.folder / f"{model}-{quant}.gguf", FILE_TYPES[quant].number
+        floats = output if quant in FLOAT_TYPES else build.scratch / "floats.gguf"
+        with run.progress.stage("Converting to GGUF"):
+            run.workers.run(
+                f"{_CONVERT}:convert",
+                toolchain.converter_folder(),
+                build.source.folder,
+                floats,
+                number if quant in FLOAT_TYPES else None,
+                # The loader treats some architectures differently by this name.
+                build.source.folder.name,
+                build.blueprint.tokenizer,
+                build.target.pre_tokenizer,
+                what="llama.cpp's converter",
+            )
+        if floats != output:
+            with run.progress.stage(f"Quantizing to {quant}") as advance:
+                job, what = "pipeline.formats.gguf.quantize:quantize", "llama.cpp's quantizer"
+                run.workers.run(job, floats, output, number, what=what, fresh=True, advance=advance)
+        return output.name
+
+    def tools(self, source: Source) -> dict[str, str]:
+        versions = {name: version(name) for name in ("llama-cpp-python", "transformers", "torch")}
+        return versions | {"llama.cpp converter": toolchain.converter_version()}
+
+    def serving_files(self, manifest: Manifest) -> dict[str, bytes]:
+        return {MODELFILE: render_modelfile(manifest)}
+
+    def server_commands(self, manifest: Manifest, root: Path) -> dict[str, str]:
+        modelfile = root / manifest.name / manifest.variant / MODELFILE
+        presets = f"llama-server --models-preset {PRESETS_FILE} --port 8000"
+        return {
+            "llama-server": f"cd {shlex.quote(str(root))} && {presets}",
+            "Ollama": shlex.join(["ollama", "create", manifest.served_name, "-f", str(modelfile)]),
+        }
+
+    def check_layout(self, path: Path, findings: Findings) -> None:
+        header = read_gguf(path)
+        if not header.tensors:
+            findings.fail(f"{path.name} holds no tensors")
+        for key in ("general.architecture", "tokenizer.ggml.model", "tokenizer.ggml.tokens"):
+            if key not in header.metadata:
+                findings.fail(f"{path.name} has no {key} in its metadata")
+        if (stated := header.metadata.get("split.tensors.count")) not in (
+            None,
+            len(header.tensors),
+        ):
+            findings.fail(f"its parts should hold {stated} tensors, and hold {len(header.tensors)}")
+
+    def check_serving_files(self, folder: Path, manifest: Manifest, findings: Findings) -> None:
+        lines = [line.split() for line in read_text(folder / MODELFILE).splitlines()]
+        named = [" ".join(words[1:]) for words in lines if words and words[0].upper() == "FROM"]
+        # Ollama takes a path that does not exist for the name of a model to download.
+        for file in (name for name in named if not (folder / name).is_file()):
+            findings.fail(f"the {MODELFILE} points at {file}, which does not exist")
+        for part in gguf_parts(folder / manifest.entrypoint):
+            if part not in (folder / name for name in named):
+                findings.fail(f"the {MODELFILE} has no FROM line for {part.name}")
+        if ["PARAMETER", "num_ctx", str(manifest.serving.context)] not in lines:
+            findings.fail(f"the {MODELFILE} does not set num_ctx {manifest.serving.context}")
+
+    def inventory(self, path: Path) -> list[TensorEntry]:
+        tensors = read_gguf(path).tensors
+        return [TensorEntry(name=t.name, shape=list(t.shape), dtype=t.type) for t in tensors]
+
+    def check_structure(self, path: Path, findings: Findings) -> None:
+        comparison.check_block_count(read_gguf(path), findings)
+
+    def stated_quants(self, path: Path) -> list[str]:
+        return precision.stated_quants(path)
+
+    def check_precision(
+        self, quant: str, ratio: float | None, tensors: list[TensorEntry], findings: Findings
+    ) -> None:
+        precision.check_precision(quant, tensors, findings)
+
+    def check_against_source(self, path: Path, blueprint: Blueprint, findings: Findings) -> None:
+        comparison.check_against_source(path, blueprint, findings)
+
+    def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
+        return comparison.samples(path, blueprint)
+
+
+BACKEND = GgufBackend()

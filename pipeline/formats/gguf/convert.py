@@ -1,0 +1,84 @@
+"""Jobs that run llama.cpp's converter. Each has a process of its own to patch it in."""
+
+import importlib
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers  # noqa: F401  (imported here once, not in every forked job)
+
+from pipeline.source.reference import TokenizerFacts
+from serve.errors import InputError
+
+
+def _converter(toolchain: Path) -> Any:
+    # The converter's own gguf package is newer than the released one, which may be loaded.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+        del sys.modules[name]
+    sys.path[:0] = [str(toolchain), str(toolchain / "gguf-py")]
+    return importlib.import_module("conversion")
+
+
+def _model_class(conversion: Any, folder: Path) -> Any:
+    config = conversion.ModelBase.load_hparams(folder, False)
+    architecture = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
+    return conversion.get_model_class(architecture)
+
+
+def is_supported(toolchain: Path, folder: Path) -> bool:
+    try:
+        _model_class(_converter(toolchain), folder)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _add_stop_tokens(writer: Any, facts: TokenizerFacts) -> None:
+    """A GGUF has room for three stop tokens, and the converter fills in only the first."""
+    keys = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
+    written = writer.kv_data[0]
+    have = {written[key].value for key in keys if key in written}
+    ranked = sorted(facts.stop_ids, key=lambda token: token != facts.end_of_turn)
+    free = [key for key in keys if key not in written]
+    for key, token in zip(free, (token for token in ranked if token not in have), strict=False):
+        writer.add_uint32(key, token)
+
+
+def convert(
+    toolchain: Path,
+    folder: Path,
+    output: Path,
+    file_type: int | None,
+    name: str,
+    facts: TokenizerFacts,
+    pre_tokenizer: str | None,
+) -> None:
+    """Writes a GGUF of floats: of `file_type`, or else as precise as the source."""
+    logging.basicConfig(level=logging.INFO, force=True)
+    conversion = _converter(toolchain)
+    types = importlib.import_module("gguf").LlamaFileType
+    with torch.inference_mode():
+        kind = types.GUESSED if file_type is None else types(file_type)
+        model = _model_class(conversion, folder)(folder, kind, output, model_name=name)
+        set_vocab, recognise = model.set_vocab, model.get_vocab_base_pre
+
+        def vocabulary_with_stop_tokens() -> None:
+            set_vocab()
+            _add_stop_tokens(model.gguf_writer, facts)
+
+        def pre_tokenizer_name(tokenizer: Any) -> str:
+            try:
+                return pre_tokenizer or str(recognise(tokenizer))
+            except NotImplementedError as error:
+                raise InputError(
+                    "llama.cpp's converter does not recognise this tokenizer: it knows them by "
+                    "their output on a test text, which a retrained or extended vocabulary "
+                    "changes. Set the target's pre_tokenizer to that of the base model (such as "
+                    "llama-bpe, qwen2, smollm or gpt-2); it is accepted if the token ids then "
+                    "match. The openvino format needs no such name"
+                ) from error
+
+        model.set_vocab, model.get_vocab_base_pre = vocabulary_with_stop_tokens, pre_tokenizer_name
+        model.write()

@@ -1,0 +1,30 @@
+"""What a gate has to say, before it becomes a result."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Findings:
+    summary: str = ""
+    """What was proven; the message of a gate that passes."""
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+    device: str | None = None
+
+    def fail(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+
+class NotApplicableError(Exception):
+    """The gate has nothing to check here. It is reported as skipped, with this reason."""
+
+
+class UnusableError(Exception):
+    """The files cannot be opened, so the gates that follow have nothing to look at."""

@@ -1,0 +1,23 @@
+"""`fit`: weights, KV cache and working memory fit the device's budget."""
+
+from pipeline.gates.findings import Findings
+from pipeline.gates.subject import Subject
+from serve.engines.model_files import read_facts
+from serve.memory import fit_model
+
+_PLOT_POINTS = 8
+
+
+def check(subject: Subject, findings: Findings) -> None:
+    facts, options = read_facts(subject.format, subject.path), subject.serve
+    if subject.manifest:
+        served = subject.manifest.serving
+        options = options.model_copy(update=served.model_dump(include={"context", "parallel"}))
+    fit = fit_model(subject.format, subject.device, facts.shape, facts.weight_bytes, options)
+    contexts = (facts.shape.max_context * n // _PLOT_POINTS for n in range(1, _PLOT_POINTS + 1))
+    curve = [[context, fit.load.total(context, fit.parallel)] for context in contexts]
+    findings.device = subject.device
+    findings.figures = {**fit.figures(), "memory_by_context": curve}
+    findings.summary = fit.describe()
+    if not fit.fits:
+        findings.fail(fit.describe())

@@ -1,0 +1,80 @@
+"""Runs gates in order, and turns their findings into results."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from pipeline.gates import config, fit, layout, quality, smoke, source, tensors, tokenizer
+from pipeline.gates.findings import Findings, NotApplicableError, UnusableError
+from pipeline.gates.subject import Subject
+from pipeline.wording import some
+from serve.errors import GateError, InputError
+from serve.manifest import GateResult, GateStatus
+
+GATES: dict[str, Callable[[Subject, Findings], None]] = {
+    "source": source.check,
+    "layout": layout.check,
+    "tensors": tensors.check,
+    "tokenizer": tokenizer.check,
+    "config": config.check,
+    "fit": fit.check,
+    "quality": quality.check,
+    "smoke": smoke.check,
+}
+DEVICE_GATES = ("fit", "quality", "smoke")
+NOT_RUN = "not run"
+
+# Running a model is pointless, and can exhaust the machine, once one of these has failed.
+_NEEDED_FIRST = {"quality": ("tensors",), "smoke": ("layout", "tensors", "fit")}
+
+
+def run_gates(
+    subject: Subject, names: Iterable[str], deferred: Collection[str] = ()
+) -> list[GateResult]:
+    results: list[GateResult] = []
+    unusable: tuple[str, ...] = ()
+    for name in names:
+        needed = (*_NEEDED_FIRST.get(name, ()), *(unusable if name != "config" else ()))
+        blocker = next((r.gate for r in results if r.status == "failed" and r.gate in needed), None)
+        if name in subject.options.skip:
+            results.append(_bare(name, "skipped", "switched off by the recipe"))
+        elif blocker:
+            results.append(_bare(name, "skipped", f"{NOT_RUN}, since {blocker} failed"))
+        elif name in deferred:
+            where = f"run `modelkiln smoke` on a machine that has the device {subject.device}"
+            results.append(_bare(name, "deferred", where))
+        else:
+            result, usable = _run_gate(name, subject)
+            results.append(result)
+            unusable += () if usable else (name,)
+    return results
+
+
+def _bare(name: str, status: GateStatus, message: str) -> GateResult:
+    return GateResult(gate=name, status=status, message=message)
+
+
+def _run_gate(name: str, subject: Subject) -> tuple[GateResult, bool]:
+    findings, usable = Findings(), True
+    try:
+        with subject.run.progress.stage(f"Gate {name}"):
+            GATES[name](subject, findings)
+    except NotApplicableError as reason:
+        return _bare(name, "skipped", str(reason)), True
+    except UnusableError:
+        usable = False
+    except (GateError, InputError) as error:
+        findings.fail(str(error))
+    return as_result(name, findings, subject.options.strict), usable
+
+
+def as_result(name: str, findings: Findings, strict: bool) -> GateResult:
+    problems = findings.problems
+    if strict and not problems:
+        problems = [f"{warning} (a failure under gates.strict)" for warning in findings.warnings]
+    return GateResult(
+        gate=name,
+        status="failed" if problems else "passed",
+        message=some(problems, 8, "; ") if problems else findings.summary,
+        warnings=findings.warnings,
+        device=findings.device,
+        figures=findings.figures,
+    )

@@ -1,0 +1,57 @@
+"""What the gates look at: an artifact of ours, or a model that another tool made."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipeline.formats import get_format
+from pipeline.formats.base import Backend
+from pipeline.recipe.model import GateOptions
+from pipeline.repository.artifact import Artifact
+from pipeline.runs import Run
+from pipeline.source.reference import Reference
+from serve.configs.entry import ConfigEntry
+from serve.manifest import Manifest
+from serve.names import name_from
+from serve.settings import Format, ServeOptions
+
+
+@dataclass
+class Subject:
+    run: Run
+    format: Format
+    path: Path
+    """What the engine opens: the GGUF file, or the IR folder."""
+    device: str
+    options: GateOptions
+    serve: ServeOptions
+    artifact: Artifact | None = None
+    sealed: bool = True
+    """False while an export is still making the artifact."""
+    root: Path | None = None
+    """The repository whose configs should list it."""
+    entry: ConfigEntry | None = None
+    """For another tool's model, what its config says."""
+    client_name: str | None = None
+    """The name that the user says clients will ask for."""
+    reference: Reference | None = None
+    scores: Path | None = None
+    source_notices: list[str] = field(default_factory=list)
+
+    @property
+    def backend(self) -> Backend:
+        return get_format(self.format)
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.artifact.manifest if self.artifact else None
+
+    @property
+    def names(self) -> list[str]:
+        if self.manifest:
+            return [self.manifest.served_name, self.manifest.name]
+        return self.entry.names if self.entry else [name_from(self.path.name.removesuffix(".gguf"))]
+
+    @property
+    def quants(self) -> list[str]:
+        """Every precision that it is labelled with; there is one, unless a label is wrong."""
+        return [self.manifest.quant] if self.manifest else self.backend.stated_quants(self.path)

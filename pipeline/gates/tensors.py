@@ -1,0 +1,58 @@
+"""`tensors`: source, artifact and runtime agree by name and shape; the label is the precision."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from pipeline.formats.base import RuntimeView
+from pipeline.gates.findings import Findings
+from pipeline.gates.subject import Subject
+from pipeline.wording import grouped
+from serve.engines import require_library
+from serve.engines.model_files import read_facts
+from serve.manifest import TensorEntry
+
+
+def precision_figures(tensors: list[TensorEntry], weight_bytes: int) -> dict[str, Any]:
+    weights: Counter[str] = Counter()
+    for tensor in tensors:
+        weights[tensor.dtype] += math.prod(tensor.shape)
+    total = weights.total() or 1
+    return {
+        "types": {kind: round(count / total, 4) for kind, count in weights.most_common()},
+        "bits_per_weight": round(8 * weight_bytes / total, 2),
+    }
+
+
+def check(subject: Subject, findings: Findings) -> None:
+    backend, path = subject.backend, subject.path
+    tensors = backend.inventory(path)
+    backend.check_structure(path, findings)
+    if subject.reference:
+        backend.check_against_source(path, subject.reference.blueprint, findings)
+    _check_runtime(subject, findings)
+    findings.figures = precision_figures(tensors, read_facts(subject.format, path).stored_bytes)
+    ratio = subject.manifest.recipe.get("target", {}).get("ratio") if subject.manifest else None
+    for quant in subject.quants:
+        backend.check_precision(quant, ratio, tensors, findings)
+    against = "the source and the runtime" if subject.reference else "the runtime (no source given)"
+    bits = findings.figures["bits_per_weight"]
+    findings.summary = f"{len(tensors)} tensors reconcile with {against}; {bits} bits per weight"
+
+
+def _check_runtime(subject: Subject, findings: Findings) -> None:
+    require_library(subject.format)
+    view: RuntimeView = subject.run.workers.run(
+        subject.backend.inspect_job,
+        subject.path,
+        what="the runtime, loading the model,",
+        fresh=True,
+        timeout=subject.options.timeout,
+    )
+    if view.unconsumed:
+        count = len(view.unconsumed)
+        findings.fail(f"the runtime leaves {count} tensors unconsumed: {grouped(view.unconsumed)}")
+    if view.error:
+        findings.fail(f"the runtime refuses the model: {view.error}")
+    if view.non_finite:
+        findings.fail(f"infinity or NaN in {grouped(view.non_finite)}")

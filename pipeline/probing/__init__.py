@@ -1,0 +1,1 @@
+"""Asking a server real questions over HTTP: the work of the smoke gate."""

@@ -1,0 +1,168 @@
+"""What a recipe may say. The docstrings become the JSON Schema's descriptions."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from pipeline.formats import format_of_quant, get_format
+from pipeline.recipe.errors import OptionError
+from serve.names import Name, Variant, name_from
+from serve.settings import Format, ServeOptions
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Lower = BeforeValidator(_lower)
+Listed = BeforeValidator(_listed)
+OptionalGate = Literal["source", "layout", "tensors", "tokenizer", "config", "fit", "quality"]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        use_attribute_docstrings=True,
+        str_strip_whitespace=True,
+        allow_inf_nan=False,
+    )
+
+
+class SourceOptions(Strict):
+    model: str = Field(min_length=1)
+    """A Hub id, a Hub URL, or a model folder."""
+    revision: str | None = None
+    """A Hub branch, tag or commit."""
+    trust_remote_code: bool = False
+    """Run the model's own Python code, and open pickled weights that need code."""
+
+
+class GateOptions(Strict):
+    max_kl: float | None = Field(default=None, gt=0)
+    """The most mean KL divergence from the source. Unset: a limit that suits the precision."""
+    min_top1: float | None = Field(default=None, ge=0, le=1)
+    """The least share of tokens on which the artifact's first choice is the source's."""
+    max_perplexity_ratio: float | None = Field(default=None, gt=0)
+    """The most that perplexity may be, as a multiple of the source's."""
+    text: Path | None = None
+    """A text file for `quality` to score instead of the built-in text."""
+    strict: bool = False
+    """Warnings fail their gate."""
+    skip: Annotated[list[Annotated[OptionalGate, Lower]], Listed] = []
+    """Gates to switch off. `smoke` cannot be."""
+    timeout: float = Field(default=600, gt=0, le=86400)
+    """Seconds that a runtime may take to load, or to answer, before it counts as hung."""
+    server_command: list[str] = []
+    """The deployment's own server, smoked after the bundled one. It must hold {port}."""
+
+    @field_validator("server_command", mode="before")
+    @classmethod
+    def _split_command(cls, value: Any) -> Any:
+        return shlex.split(value) if isinstance(value, str) else value
+
+    @field_validator("server_command")
+    @classmethod
+    def _needs_port(cls, command: list[str]) -> list[str]:
+        if command and not any("{port}" in word for word in command):
+            raise ValueError("the command must listen on {port}, which modelkiln fills in")
+        return command
+
+
+class Target(Strict):
+    format: Annotated[Format, Lower] = "openvino"
+    """Unset: the format that has this quant, else openvino."""
+    quant: str = ""
+    """int4 (the default), int8 or fp16 for OpenVINO; Q4_K_M (the default) and others for GGUF."""
+    device: str = "CPU"
+    """An OpenVINO device string; for GGUF, CPU, GPU or GPU.<n>."""
+    effort: Annotated[Literal["fast", "best"], Lower] = "fast"
+    """How hard the quantizer works for accuracy."""
+    variant: Variant | None = None
+    """Unset: the quant, plus the device unless that is the CPU."""
+    default: bool = False
+    """This variant answers to the plain name."""
+    group_size: int | None = None
+    """OpenVINO int4: weights that share a scale; -1 for a whole row. Unset: one that suits."""
+    symmetric: bool | None = None
+    """OpenVINO int4 and int8: no zero points. Unset: true on an NPU, else false."""
+    ratio: float | None = Field(default=None, gt=0, le=1)
+    """OpenVINO int4: the share of weights in 4 bits; the rest get 8. Unset: 1."""
+    pre_tokenizer: str | None = Field(default=None, pattern=r"^[\w.-]+$")
+    """GGUF: llama.cpp's name for the pre-tokenizer, when its converter does not recognise it."""
+    serve: ServeOptions = ServeOptions()
+    """Overrides the recipe's `serve` keys."""
+    gates: GateOptions = GateOptions()
+    """Overrides the recipe's `gates` keys."""
+
+    @model_validator(mode="after")
+    def _suits_its_format(self) -> Self:
+        if "format" not in self.model_fields_set:
+            self.format = format_of_quant(self.quant) or self.format
+        self.device = self.device.upper().replace(" ", "")
+        get_format(self.format).check_target(self)
+        return self
+
+    @property
+    def variant_name(self) -> str:
+        suffix = "" if self.device == "CPU" else f"-{name_from(self.device.lower())}"
+        return self.variant or self.quant + suffix
+
+
+class Recipe(Strict):
+    """A modelkiln recipe: one source, and the artifacts to make from it."""
+
+    source: SourceOptions
+    """A Hub id, a Hub URL or a model folder; or a mapping with `model` and more."""
+    name: Name | None = None
+    """What clients send as "model". Unset: the Hub id, or the folder's name."""
+    targets: Annotated[list[Target], Listed] = Field(
+        default_factory=lambda: [Target()], min_length=1, max_length=64
+    )
+    """The artifacts to make. Unset: OpenVINO int4 for the CPU."""
+    serve: ServeOptions = ServeOptions()
+    """How every target is served."""
+    gates: GateOptions = GateOptions()
+    """What every target must pass."""
+    publish: Annotated[list[str], Listed] = []
+    """Where the artifacts go once every gate has passed."""
+
+    @field_validator("source", mode="before", json_schema_input_type=str | SourceOptions)
+    @classmethod
+    def _bare_source(cls, value: Any) -> Any:
+        return {"model": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _targets_are_distinct(self) -> Self:
+        # Some file systems ignore case, and llama-server does in a variant.
+        variants = [target.variant_name.lower() for target in self.targets]
+        defaults = [target.format if target.default else None for target in self.targets]
+        for index, target in enumerate(self.targets):
+            if variants[index] in variants[:index]:
+                problem = f"two targets have the variant {target.variant_name}; set `variant`"
+                raise OptionError(("targets", index), problem)
+            if target.default and target.format in defaults[:index]:
+                problem = f"two {target.format} targets are the default; keep one"
+                raise OptionError(("targets", index, "default"), problem)
+        return self
+
+    def merged_targets(self) -> list[Target]:
+        """The targets, each with the recipe's `serve` and `gates` keys under its own."""
+        return [
+            target.model_copy(
+                update={
+                    "serve": self.serve.model_copy(update=_set_keys(target.serve)),
+                    "gates": self.gates.model_copy(update=_set_keys(target.gates)),
+                }
+            )
+            for target in self.targets
+        ]
+
+
+def _set_keys(options: BaseModel) -> dict[str, Any]:
+    return {key: getattr(options, key) for key in options.model_fields_set}

@@ -1,0 +1,76 @@
+"""Runs the jobs that learn about a source, and keeps their results in the cache."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from pipeline.cache import cached_file
+from pipeline.runs import Run
+from pipeline.source.checkout import Source
+from pipeline.source.checkpoint import SourceError
+from pipeline.source.reference import Blueprint, Reference
+from pipeline.workers import JobError
+from serve.documents import read_text
+from serve.shape import shape_from_config
+
+_TEXTS = Path(__file__).parents[1] / "gates" / "texts"
+_MAX_TEXT_BYTES = 2_000_000
+
+
+@cache
+def _method_version() -> str:
+    """A result is stale once the code or the libraries that made it change."""
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return f"{hashlib.sha256(code).hexdigest()} {version('transformers')} {version('tokenizers')}"
+
+
+def _learned(kind: str, source: Source, inputs: object, write: Callable[[Path], object]) -> Path:
+    key = repr((inputs, source.trust_remote_code, _method_version()))
+    try:
+        return cached_file(kind, hashlib.sha256(key.encode()).hexdigest()[:32], write)
+    except JobError as error:
+        raise SourceError(str(error)) from error
+
+
+def learn_blueprint(source: Source, run: Run) -> Blueprint:
+    def write(path: Path) -> None:
+        with run.progress.stage("Studying the config and tokenizer"):
+            arguments = source.folder, source.trust_remote_code
+            job = "pipeline.source.study:study"
+            blueprint = run.workers.run(job, *arguments, what="building the model from its config")
+        path.write_bytes(blueprint.model_dump_json().encode())
+
+    file = _learned("blueprint.json", source, source.settings_fingerprint, write)
+    return Blueprint.model_validate_json(file.read_bytes())
+
+
+def learn_reference(source: Source, blueprint: Blueprint, run: Run) -> Reference:
+    def write(path: Path) -> None:
+        with run.progress.stage("Checking the source's weights") as advance:
+            arguments = source.folder, blueprint, source.trust_remote_code
+            job = "pipeline.source.weights:examine"
+            reference = run.workers.run(job, *arguments, what="running the source", advance=advance)
+        path.write_bytes(reference.model_dump_json().encode())
+
+    return Reference.read(_learned("reference.json", source, source.fingerprint, write))
+
+
+def quality_texts(own_text: Path | None) -> list[tuple[str, str]]:
+    if own_text:
+        return [("text", read_text(own_text, _MAX_TEXT_BYTES))]
+    return [(file.name.partition("-")[0], read_text(file)) for file in sorted(_TEXTS.iterdir())]
+
+
+def learn_scores(source: Source, own_text: Path | None, run: Run) -> Path:
+    texts = quality_texts(own_text)
+
+    def write(path: Path) -> None:
+        with run.progress.stage("Scoring the source") as advance:
+            context = shape_from_config(source.config).max_context
+            arguments = source.folder, texts, context, source.trust_remote_code, path
+            job = "pipeline.source.scoring:score"
+            run.workers.run(job, *arguments, what="scoring the source", advance=advance)
+
+    return _learned("scores.npz", source, (source.fingerprint, texts), write)

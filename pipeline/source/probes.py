@@ -1,0 +1,42 @@
+"""The texts and chats on which an artifact's tokenizer must equal the source's. Model-written."""
+
+from datetime import datetime
+
+COMMON_TEXTS = [
+    "The kiln reached its heat before dawn, and nobody opened the door.",
+    "It's 7 o'clock; we'll leave at 19:45 on 2031-04-09 (bring $1,250.75).",
+    "def total(items):\n    return sum(x.price * 2 for x in items)  # doubled\n",
+    'First line\nSecond line\n\nA new paragraph, with "quotes" and a dash - here.',
+    '{"name": "Ada", "tags": ["a", "b"], "url": "https://example.com/a?b=1&c=2"}',
+    "Où est la gare ? Die Straße führt über die Brücke. ¿Cuántos años tienes?",
+    "今天的天气很好。Мы идём домой.",
+    "unbelievably counterrevolutionary internationalization",
+]
+# Tokenizer implementations are known to disagree on text of these kinds.
+RARE_TEXTS = [
+    "x  1 and   22\t333",
+    " leading space, and trailing  ",
+    "line\r\nbreak \n \n\n",
+    "안녕하세요, 반갑습니다. مرحبا بالعالم. नमस्ते दुनिया. สวัสดี",
+    "cafe\u0301 \ufb01ne \u00a0 \U0001f9d1\u200d\U0001f680 \U0001f642",
+    "WE'VE SAID 1234567890123!!!???....",
+]
+CHATS = [
+    [{"role": "user", "content": "Name one colour."}],
+    [
+        {"role": "system", "content": "Answer in a word."},
+        {"role": "user", "content": "Is ice cold?"},
+    ],
+    [
+        {"role": "user", "content": "Hello!"},
+        {"role": "assistant", "content": "Hello. How can I help?"},
+        {"role": "user", "content": "Add two and two.\nShow the sum."},
+    ],
+]
+SHORT_QUESTION = "What is the capital of France? Answer in one short sentence."
+PLAIN_PROMPT = "The first three months of the year are"
+
+
+def fixed_date(pattern: str) -> str:
+    """Stands in for a template's `strftime_now`, so that a rendering does not age."""
+    return datetime(2030, 1, 2).strftime(pattern)

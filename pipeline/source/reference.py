@@ -1,0 +1,100 @@
+"""What the source is and does, in a form that needs neither torch nor the source to read.
+
+It travels with the artifact, so that the gates can run again on another machine.
+"""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from serve.documents import read_json
+from serve.errors import GateError, InputError
+
+REFERENCE_FILE = "modelkiln-reference.json"
+SCORES_FILE = "modelkiln-scores.npz"
+SAMPLE_VALUES = 32
+
+Shapes = dict[str, tuple[int, ...]]
+_MAX_REFERENCE_BYTES = 256 * 2**20
+
+
+class TextCase(BaseModel):
+    text: str
+    ids: list[list[int]]
+    """transformers' ids, then `tokenizer.json`'s if they differ. Either is right."""
+    add_special: bool = False
+    rare: bool = False
+
+
+class ChatCase(BaseModel):
+    messages: list[dict[str, Any]]
+    prompt: str
+    ids: list[list[int]]
+
+
+class TokenizerFacts(BaseModel):
+    size: int
+    texts: list[TextCase]
+    template: str | None
+    chats: list[ChatCase]
+    stop_ids: list[int]
+    """With `end_of_turn` among them, whether or not the source lists it."""
+    end_of_turn: int | None
+    unlisted_end_of_turn: str | None = None
+    """The end-of-turn token's text, if the source does not list it as a stop token."""
+
+
+class Rope(BaseModel):
+    type: str
+    base: float
+    factor: float | None = None
+
+
+class Blueprint(BaseModel):
+    """What the config and tokenizer imply. It is known before any weight is downloaded."""
+
+    architecture: str
+    saved_tensors: Shapes
+    """As transformers saves them, such as one tensor an expert."""
+    loaded_tensors: Shapes
+    """As it holds them in memory, such as stacked experts."""
+    tied: dict[str, str]
+    """Each tensor that is a copy, with its original."""
+    ignorable: list[str]
+    """Patterns of names that a checkpoint may have or lack."""
+    prefix: str
+    embedding: str
+    row_widths: list[int]
+    """The input widths of the linear layers, the head apart."""
+    rope: Rope | None
+    rope_frequencies: list[list[float]]
+    tokenizer: TokenizerFacts
+
+    def untied(self, tensors: Shapes) -> Shapes:
+        return {name: shape for name, shape in tensors.items() if name not in self.tied}
+
+
+class Turn(BaseModel):
+    """The source's greedy reply to one prompt."""
+
+    messages: list[dict[str, Any]] | None
+    prompt_ids: list[int]
+    reply_ids: list[int]
+    reply: str
+    ends: bool
+    """Whether the source then ends its turn, and is sure about it."""
+
+
+class Reference(BaseModel):
+    blueprint: Blueprint
+    samples: dict[str, list[float]]
+    """The first values of each matrix: enough to recognise it after quantization."""
+    turn: Turn
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_json(path, _MAX_REFERENCE_BYTES))
+        except (InputError, ValidationError) as error:
+            raise GateError(f"{path.name} is missing or damaged; export again") from error

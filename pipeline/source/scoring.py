@@ -1,0 +1,82 @@
+"""A job: scores a text with the source in float32, holding one module at a time in it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.source.scores import TOP_TOKENS, Scores
+from pipeline.source.tokenizer_study import load_tokenizer, render
+from pipeline.source.weights import load_model
+from pipeline.workers import report_progress
+from serve.errors import InputError
+
+_WINDOW_TOKENS = 256
+_FEWEST_TOKENS = 48
+_MOST_WINDOWS = 16
+
+
+def compute_in_float32(model: Any) -> None:
+    """A float32 copy of the whole model would need twice the checkpoint's memory."""
+    stored: dict[Any, Any] = {}
+
+    def widen(module: Any, _: Any) -> None:
+        for parameter in module.parameters(recurse=False):
+            stored[parameter], parameter.data = parameter.data, parameter.data.float()
+
+    def restore(module: Any, *_: Any) -> None:
+        for parameter in module.parameters(recurse=False):
+            parameter.data = stored.pop(parameter, parameter.data)
+
+    for module in model.modules():
+        module.register_forward_pre_hook(widen)
+        module.register_forward_hook(restore)
+
+
+def _windows(tokenizer: Any, kind: str, text: str, length: int) -> list[list[int]]:
+    if kind == "chat":
+        messages = json.loads(text)
+        if tokenizer.chat_template:
+            prompt = render(tokenizer, messages, reply_next=False)
+            return [tokenizer.encode(prompt, add_special_tokens=False)[:length]]
+        text = "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+    bos = tokenizer.bos_token_id
+    start = [bos] if tokenizer.encode("a")[0] == bos else []
+    ids, step = tokenizer.encode(text, add_special_tokens=False), length - len(start)
+    windows = [start + ids[i : i + step] for i in range(0, len(ids), step)]
+    windows = [window for window in windows if len(window) >= _FEWEST_TOKENS]
+    if not windows:
+        raise InputError(f"gates.text has {len(ids)} tokens; it needs at least {_FEWEST_TOKENS}")
+    if kind != "text":
+        return windows[:1]
+    return windows[:: -(-len(windows) // _MOST_WINDOWS)]
+
+
+def score(
+    folder: Path, texts: list[tuple[str, str]], max_context: int, trust_code: bool, output: Path
+) -> None:
+    """`texts` are pairs of kind and text. A built-in one gives one window."""
+    tokenizer, model = load_tokenizer(folder, trust_code), load_model(folder, trust_code)
+    compute_in_float32(model)
+    length = min(_WINDOW_TOKENS, max_context)
+    windows = [(kind, w) for kind, text in texts for w in _windows(tokenizer, kind, text, length)]
+    following, top_ids, top_logprobs = [], [], []
+    for number, (_, window) in enumerate(windows):
+        report_progress(number, len(windows))
+        ids = torch.tensor([window])
+        with torch.no_grad():
+            logprobs = model(ids, use_cache=False).logits[0].float().log_softmax(-1)
+        top = logprobs.topk(min(TOP_TOKENS, logprobs.shape[-1] - 1))
+        following.append(logprobs.gather(1, ids[0].roll(-1)[:, None])[:, 0].numpy())
+        top_ids.append(top.indices.int().numpy())
+        top_logprobs.append(top.values.numpy())
+    Scores(
+        kinds=np.array([kind for kind, _ in windows]),
+        lengths=np.array([len(window) for _, window in windows]),
+        tokens=np.array([token for _, window in windows for token in window], dtype=np.int32),
+        next_logprobs=np.concatenate(following),
+        top_ids=np.concatenate(top_ids),
+        top_logprobs=np.concatenate(top_logprobs),
+    ).save(output)

@@ -1,0 +1,28 @@
+"""Long lists of tensor names, made short enough for a message."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+def name_pattern(name: str) -> str:
+    return _INDEX.sub("*", name)
+
+
+def grouped(names: Iterable[str], most: int = 6) -> str:
+    """Names that differ only in their layer stand as one pattern, with a count."""
+    groups = defaultdict(list)
+    for name in sorted(names):
+        groups[name_pattern(name)].append(name)
+    parts = [
+        ", ".join(members) if len(members) < 3 else f"{pattern} (x{len(members)})"
+        for pattern, members in groups.items()
+    ]
+    return some(parts, most)
+
+
+def some(items: Sequence[str], most: int = 4, separator: str = ", ") -> str:
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])

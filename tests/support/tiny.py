@@ -1,0 +1,66 @@
+"""Tiny generated checkpoints: two layers, random weights, SmolLM2's tokenizer and template."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+DEFAULTS = {
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+
+
+@cache
+def smol_file(name):
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(SMOL, name))
+
+
+def make_tiny_model(folder, family="llama", seed=0, **config):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **DEFAULTS | config))
+    # The usual small weights give flat logits, which hide every error.
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() > 1:
+                is_table = parameter.shape[0] == model.config.vocab_size
+                parameter.normal_(std=0.25 if is_table else parameter.shape[-1] ** -0.5)
+            else:
+                parameter.add_(torch.randn_like(parameter) * (0.05 if "bias" in name else 0.1))
+    model.to(torch.bfloat16).save_pretrained(folder)
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(smol_file(name), Path(folder) / name)
+    return Path(folder)
+
+
+def edit_json(path, **changes):
+    """A value of None removes its key."""
+    document = json.loads(path.read_text()) | changes
+    kept = {key: value for key, value in document.items() if changes.get(key, 0) is not None}
+    path.write_text(json.dumps(kept))
+
+
+def edit_weights(folder, change):
+    """`change` edits the dict of tensors in place."""
+    from safetensors.torch import load, save_file
+
+    tensors = load((folder / "model.safetensors").read_bytes())
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
