@@ -9,6 +9,8 @@ from serve.errors import InputError
 
 FORMS = "a folder, hf://org/repo, oci://host/repo:tag or s3://bucket/prefix"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+(.*)")
+# A password may hold slashes; what looks the same is a port, and a digest after the repo.
+_CREDENTIALS = re.compile(r"[^/]*@|[^/]*:.*@(?!sha256:)")
 _MAX_LENGTH = 1024
 
 
@@ -23,7 +25,7 @@ def open_store(address: str | Path, *, plain_http: bool = False, public: bool = 
 
         return FolderStore(Path(text).expanduser())
     scheme, rest = url[1].lower(), url[2].rstrip("/")
-    if "@" in rest.partition("/")[0]:
+    if _CREDENTIALS.match(rest):
         raise InputError(
             f"the {scheme}:// address holds credentials, which would reach logs; take them out "
             "and log in with `hf auth login`, `docker login` or the AWS variables"

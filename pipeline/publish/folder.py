@@ -54,7 +54,9 @@ class FolderStore(Store):
                 folder = delivery.artifact.folder
                 manifest_bytes = b"".join(delivery.parts[-1].chunks())
                 receive(self, _slot(folder, str(folder)), manifest_bytes, repository, sent)
-        repository.refresh_configs()
+            else:
+                # Only the configs, in case someone deleted them.
+                repository.rewrite(delivery.artifact, {})
 
     def find(self, variant: str | None) -> list[Slot]:
         return [_slot(found.folder, str(found.folder)) for found in find_artifacts(self._root)]

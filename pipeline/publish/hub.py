@@ -10,6 +10,7 @@ from pipeline.publish.hub_card import merged_card
 from pipeline.publish.hub_repo import HubRepo, Snapshot
 from pipeline.publish.retry import Transient, scrubbed
 from pipeline.repository.artifact import CARD_FILE
+from pipeline.source.checkout import LICENCE_FILE
 from serve.errors import GateError, InputError
 from serve.manifest import MANIFEST_FILE, Manifest
 
@@ -103,8 +104,7 @@ class HubStore(Store):
             part.path: part
             for delivery in deliveries
             for part in delivery.parts
-            if part.path in layout.licence_paths(delivery.artifact.manifest)
-            and part.path not in files
+            if LICENCE_FILE.fullmatch(part.path) and part.path not in files
         }
         old = files[CARD_FILE].content(f"{CARD_FILE} of {self.url}") if CARD_FILE in files else b""
         manifests = [*self._staying, *(delivery.artifact.manifest for delivery in deliveries)]

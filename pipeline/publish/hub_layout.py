@@ -6,7 +6,6 @@ rest, which every variant has under the same names, is in `modelkiln/<variant>/`
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import PurePosixPath
 
 from pipeline.repository.artifact import CARD_FILE, SIGNATURE_FILE
 from serve.errors import InputError
@@ -53,12 +52,6 @@ def leftovers(manifest: Manifest, repo_paths: Collection[str]) -> set[str]:
         return own | {p for p in repo_paths if re.fullmatch(r"openvino_[^/]*\.(xml|bin)", p)}
     stem = _SHARD.sub("", place(manifest, manifest.entrypoint))
     return own | {p for p in repo_paths if p.endswith(".gguf") and _SHARD.sub("", p) == stem}
-
-
-def licence_paths(manifest: Manifest) -> list[str]:
-    paths = (PurePosixPath(entry.path) for entry in manifest.files)
-    prefixes = ("licen", "notice", "copying", "use_policy")
-    return [str(p) for p in paths if len(p.parts) == 1 and p.name.lower().startswith(prefixes)]
 
 
 def check_shared(

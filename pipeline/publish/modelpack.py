@@ -9,12 +9,13 @@ from pydantic import BaseModel, Field, ValidationError
 
 from pipeline.publish.base import Part
 from pipeline.publish.registry import MANIFEST_TYPE, digest_of
+from pipeline.repository.artifact import CARD_FILE
+from pipeline.source.checkout import LICENCE_FILE
 from serve.manifest import Manifest
 
 ARTIFACT_TYPE = "application/vnd.cncf.model.manifest.v1+json"
 CONFIG_TYPE = "application/vnd.cncf.model.config.v1+json"
 PATH_ANNOTATION = "org.cncf.model.filepath"
-_DOCUMENTS = ("readme", "licen", "notice", "copying", "use_policy")
 _SPDX = {"apache-2.0": "Apache-2.0", "mit": "MIT", "bsd-3-clause": "BSD-3-Clause"}
 _SPDX |= {name.lower(): name for name in ("CC-BY-4.0", "CC-BY-SA-4.0", "CC-BY-NC-4.0")}
 
@@ -67,11 +68,12 @@ def _encoded(document: dict[str, Any]) -> bytes:
 
 
 def _layer(part: Part) -> dict[str, Any]:
-    name = part.path.rpartition("/")[2].lower()
-    if name.endswith((".gguf", ".bin")):
+    if part.path.endswith((".gguf", ".bin")):
         kind = "weight"
+    elif part.path == CARD_FILE or LICENCE_FILE.fullmatch(part.path):
+        kind = "doc"
     else:
-        kind = "doc" if name.startswith(_DOCUMENTS) else "weight.config"
+        kind = "weight.config"
     return {
         "mediaType": f"application/vnd.cncf.model.{kind}.v1.raw",
         "digest": f"sha256:{part.sha256}",

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pipeline.listing import describe
 from pipeline.progress import SILENT, Progress
 from pipeline.publish.base import Slot, Store, is_variant
 from pipeline.publish.destinations import open_store
@@ -10,7 +11,7 @@ from pipeline.publish.meter import metered
 from pipeline.publish.receiving import receive
 from pipeline.publish.retry import retrying
 from pipeline.publish.signing import Verifier
-from pipeline.report import ArtifactReport, Report
+from pipeline.report import Report
 from pipeline.repository.artifact import SIGNATURE_FILE
 from serve.errors import InputError, KilnError
 from serve.manifest import Manifest
@@ -37,7 +38,7 @@ def pull(
                 artifact = receive(store, slot, data, repository, sent, verifier, progress)
         except KilnError as error:
             raise report.failed_with(error) from error.__cause__
-        entry = ArtifactReport.of(manifest, artifact.folder)
+        entry = describe(artifact)
         entry.lines = [f"Pulled from {slot.address}; every digest matches"]
         if verifier:
             entry.gates = [*entry.gates, verifier.passed()]
@@ -53,7 +54,9 @@ def _chosen(store: Store, variant: str | None) -> list[tuple[Slot, Manifest, byt
     if chosen := [item for item in found if is_variant(item[1], variant)]:
         return chosen
     if names := [slot.manifest()[0].served_name for slot in store.find(None)]:
-        raise InputError(f"{store.url} has no variant {variant!r}; it holds {', '.join(names)}")
+        raise InputError(
+            f"{store.url} has no variant {variant!r}; it holds {', '.join(sorted(names))}"
+        )
     raise InputError(
         f"{store.url} holds no artifact that modelkiln published; check the address, or make one "
         "with `modelkiln export`"
