@@ -15,7 +15,7 @@ from serve.errors import GateError, InputError, KilnError, MachineError
 if TYPE_CHECKING:
     from pipeline.api import export, list_artifacts, plan, remove, smoke, validate
     from pipeline.doctor import doctor, prefetch
-    from pipeline.publish import publish, pull
+    from pipeline.publish import Signer, Verifier, publish, pull
     from pipeline.report import ArtifactReport, Report
     from pipeline.serving import serve
 
@@ -27,6 +27,8 @@ __all__ = [
     "MachineError",
     "Progress",
     "Report",
+    "Signer",
+    "Verifier",
     "doctor",
     "export",
     "list_artifacts",
@@ -44,7 +46,7 @@ __all__ = [
 _HOMES = {
     "api": ("export", "list_artifacts", "plan", "remove", "smoke", "validate"),
     "doctor": ("doctor", "prefetch"),
-    "publish": ("publish", "pull"),
+    "publish": ("Signer", "Verifier", "publish", "pull"),
     "report": ("ArtifactReport", "Report"),
     "serving": ("serve",),
 }

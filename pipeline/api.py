@@ -13,6 +13,7 @@ from pipeline.listing import list_artifacts as list_path
 from pipeline.listing import remove_artifact
 from pipeline.plan import plan_recipe
 from pipeline.progress import SILENT, Progress
+from pipeline.publish import Signer, Verifier
 from pipeline.recipe.loading import Overrides, load_recipe
 from pipeline.report import Report
 from pipeline.smoke import smoke_path
@@ -36,6 +37,8 @@ def export(
     out: Place = "models",
     settings: Settings = None,
     publish: Place | Sequence[Place] | None = None,
+    plain_http: bool = False,
+    signer: Signer | None = None,
     defer_smoke: bool = False,
     progress: Progress = SILENT,
 ) -> Report:
@@ -47,10 +50,19 @@ def export(
     overrides = Overrides(format, quant, device, effort, name, settings or {})
     recipe = load_recipe(fspath(source), overrides)
     destinations = [publish] if isinstance(publish, str | PathLike) else publish or []
-    if destinations and defer_smoke:
-        raise InputError("a deferred artifact cannot be published; run `smoke`, then `publish`")
+    if (destinations or signer) and defer_smoke:
+        raise InputError(
+            "a deferred artifact cannot be published or signed; run `smoke`, then `publish`"
+        )
     recipe.publish = [*recipe.publish, *(fspath(place) for place in destinations)]
-    return export_recipe(recipe, Path(out), defer_smoke=defer_smoke, progress=progress)
+    return export_recipe(
+        recipe,
+        Path(out),
+        defer_smoke=defer_smoke,
+        plain_http=plain_http,
+        signer=signer,
+        progress=progress,
+    )
 
 
 def plan(
@@ -77,13 +89,14 @@ def validate(
     name: str | None = None,
     device: str | None = None,
     settings: Settings = None,
+    verifier: Verifier | None = None,
     progress: Progress = SILENT,
 ) -> Report:
     """The static gates, on anything that `serve` takes; with `source`, `quality` too."""
     own = {k: v for k, v in (settings or {}).items() if k.startswith("source.")}
     choices = Choices(name, device, {k: v for k, v in (settings or {}).items() if k not in own})
     options = load_recipe(fspath(source), Overrides(settings=own)).source if source else None
-    return validate_path(Path(path), options, choices, progress)
+    return validate_path(Path(path), options, choices, progress, verifier)
 
 
 def smoke(

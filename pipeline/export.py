@@ -13,7 +13,7 @@ from pipeline.listing import describe
 from pipeline.packaging import draft_manifest, package, write_trial_configs
 from pipeline.plan import Plan, artifact_stub, planned, shortages
 from pipeline.progress import SILENT, Progress
-from pipeline.publish import check_destination, publish_artifacts
+from pipeline.publish import Signer, check_destination, publish_artifacts
 from pipeline.recipe.model import Recipe, Target
 from pipeline.report import ArtifactReport, Report
 from pipeline.repository.artifact import Artifact, describe_files
@@ -29,13 +29,22 @@ from serve.manifest import MANIFEST_FILE, read_manifest
 
 
 def export_recipe(
-    recipe: Recipe, out: Path, *, defer_smoke: bool = False, progress: Progress = SILENT
+    recipe: Recipe,
+    out: Path,
+    *,
+    defer_smoke: bool = False,
+    plain_http: bool = False,
+    signer: Signer | None = None,
+    progress: Progress = SILENT,
 ) -> Report:
     repository, report = Repository(out), Report()
     destinations = [] if defer_smoke else recipe.publish
-    _check_machine(recipe, destinations, defer_smoke)
+    _check_machine(recipe, defer_smoke)
     with start_run(progress) as run, report.kept_on_failure(), planned(recipe, run) as plan:
         _check_room(plan, repository, defer_smoke)
+        drafts = [draft_manifest(plan, planned.target) for planned in plan.targets]
+        for destination in destinations:
+            check_destination(destination, plain_http=plain_http, manifests=drafts)
         plan.source.fetch_weights(run)
         plan.source.notices += check_headers(plan.source.tensors, plan.blueprint)
         reference = learn_reference(plan.source, plan.blueprint, run)
@@ -43,8 +52,7 @@ def export_recipe(
             made = _export_target(plan, target, reference, repository, run, defer_smoke)
             report.artifacts.append(made)
         report.checked()
-        for destination in destinations:
-            _publish(report, destination, progress)
+        _publish(report, destinations, plain_http, signer, progress)
     if defer_smoke and recipe.publish:
         progress.note("Not published: run `modelkiln smoke`, then `modelkiln publish`")
     return report
@@ -108,7 +116,7 @@ def _commit(artifact: Artifact, repository: Repository) -> Artifact:
         return repository.add(artifact)
 
 
-def _check_machine(recipe: Recipe, destinations: list[str], defer_smoke: bool) -> None:
+def _check_machine(recipe: Recipe, defer_smoke: bool) -> None:
     for target in recipe.targets:
         check_device(target.format, "CPU")
         try:
@@ -116,8 +124,6 @@ def _check_machine(recipe: Recipe, destinations: list[str], defer_smoke: bool) -
         except MachineError as error:
             remedy = "to convert here and prove it on another machine, add --defer-smoke"
             raise MachineError(f"{error}; {remedy}") from error
-    for destination in destinations:
-        check_destination(destination)
 
 
 def _check_room(plan: Plan, repository: Repository, defer_smoke: bool) -> None:
@@ -129,8 +135,14 @@ def _check_room(plan: Plan, repository: Repository, defer_smoke: bool) -> None:
         raise MachineError("\n".join(lacking))
 
 
-def _publish(report: Report, destination: str, progress: Progress) -> None:
+def _publish(
+    report: Report, places: list[str], plain_http: bool, signer: Signer | None, progress: Progress
+) -> None:
     artifacts = [Artifact.open(made.path) for made in report.artifacts if made.path]
-    publish_artifacts(artifacts, destination, progress=progress)
-    for made in report.artifacts:
-        made.published.append(destination)
+    if signer:
+        for artifact in artifacts:
+            signer.sign(artifact.folder)
+    for place in places:
+        deliveries = publish_artifacts(artifacts, place, plain_http=plain_http, progress=progress)
+        for made, delivery in zip(report.artifacts, deliveries, strict=True):
+            made.published.append(delivery.address)

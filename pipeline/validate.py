@@ -6,6 +6,7 @@ from pipeline.gates.running import GATES, run_gates
 from pipeline.gates.source import check_headers
 from pipeline.gates.subject import Subject
 from pipeline.progress import SILENT, Progress
+from pipeline.publish import Verifier
 from pipeline.recipe.model import SourceOptions
 from pipeline.report import Report
 from pipeline.runs import Run, start_run
@@ -16,7 +17,11 @@ from pipeline.subjects import Choices, find_subjects, report_on
 
 
 def validate_path(
-    path: Path, source: SourceOptions | None, choices: Choices, progress: Progress = SILENT
+    path: Path,
+    source: SourceOptions | None,
+    choices: Choices,
+    progress: Progress = SILENT,
+    verifier: Verifier | None = None,
 ) -> Report:
     """Changes nothing at `path`."""
     with start_run(progress) as run:
@@ -30,7 +35,9 @@ def validate_path(
             if isinstance(item, Subject):
                 elsewhere = item.device != "CPU" and not has_device(item.format, item.device)
                 deferred = ["fit", *(["quality"] if source else [])] if elsewhere else []
-                item = report_on(item, run_gates(item, names, deferred))
+                folder = item.artifact.folder if item.artifact else item.path
+                signature = [verifier.check(folder)] if verifier else []
+                item = report_on(item, run_gates(item, names, deferred) + signature)
             report.artifacts.append(item)
         return report.checked()
 

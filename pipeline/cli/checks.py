@@ -6,6 +6,7 @@ import click
 
 import modelkiln
 from pipeline.cli.options import PATH, settings_option
+from pipeline.cli.publishing import verifier_options
 from pipeline.cli.running import verb
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ _SETTINGS = "A gates or serve key of a recipe, such as gates.max_kl=0.3."
 @click.option("--name", help="The name that clients will ask for.")
 @click.option("--device", help="For another tool's model. [default: its config's, or CPU]")
 @settings_option(_SETTINGS)
+@verifier_options
 def validate(**options: Any) -> "Report":
     """Run the static gates on a repository, an artifact, or any tool's GGUF or IR."""
     return modelkiln.validate(**options)

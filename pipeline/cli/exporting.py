@@ -6,6 +6,7 @@ import click
 
 import modelkiln
 from pipeline.cli.options import recipe_options
+from pipeline.cli.publishing import plain_http_option, signer_options
 from pipeline.cli.running import verb
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 @recipe_options
 @click.option("--publish", multiple=True, metavar="DEST", help="Publish there once proven.")
 @click.option("--defer-smoke", is_flag=True, help="Leave the device's gates to `modelkiln smoke`.")
+@plain_http_option
+@signer_options
 def export(**options: Any) -> "Report":
     """Convert a model, prove that it serves, and add it to a repository.
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Body = Callable[..., "Report"]
 
-_plain_http = click.option(
+plain_http_option = click.option(
     "--plain-http", is_flag=True, help="Reach an OCI registry on another machine without TLS."
 )
 
@@ -63,7 +63,7 @@ def verifier_options(function: Body) -> Body:
 @click.option("--variant", help="Publish only this variant.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option("--public", is_flag=True, help="Make a new Hub repo public; else it is private.")
-@_plain_http
+@plain_http_option
 @signer_options
 def publish(**options: Any) -> "Report":
     """Publish a proven artifact or repository, and read it back.
@@ -79,7 +79,7 @@ def publish(**options: Any) -> "Report":
 @click.argument("source", metavar="SRC")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--variant", help="Pull only this variant.")
-@_plain_http
+@plain_http_option
 @verifier_options
 def pull(**options: Any) -> "Report":
     """Fetch published artifacts into a repository, checking every byte.
