@@ -42,7 +42,7 @@ def export_recipe(
     _check_machine(recipe, defer_smoke)
     with start_run(progress) as run, report.kept_on_failure(), planned(recipe, run) as plan:
         _check_room(plan, repository, defer_smoke)
-        drafts = [draft_manifest(plan, planned.target) for planned in plan.targets]
+        drafts = [draft_manifest(plan, target) for target in plan.targets]
         for destination in destinations:
             check_destination(destination, plain_http=plain_http, manifests=drafts)
         plan.source.fetch_weights(run)
