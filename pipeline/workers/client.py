@@ -51,7 +51,9 @@ def _host(paths: tuple[Path, ...], reuse: bool) -> "subprocess.Popen[bytes]":
             if (host := _idle_hosts[paths].pop()).poll() is None:
                 return host
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return start_module("pipeline.workers.host", *map(str, paths), **pipes)
+    # OpenMP's threads spin while they wait, which is ruinous on a CI runner's shared cores.
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    return start_module("pipeline.workers.host", *map(str, paths), env=environment, **pipes)
 
 
 def log_tail(log: Path, start: int = 0, lines: int = 12) -> str:
