@@ -17,6 +17,7 @@ from serve.sizes import format_size
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+_-]*")
 _LICENCE_LINK = re.compile(r"https?://[^\s<>\"]+|(?:\./)?\w[\w.-]*")
+_OVMS_COMMAND = "ovms --config_path config.json --rest_port 8000 --rest_bind_address 127.0.0.1"
 _FORMAT_NAMES = {"openvino": "OpenVINO IR", "gguf": "GGUF"}
 
 
@@ -65,7 +66,7 @@ def introduction(manifests: Sequence[Manifest]) -> str:
 
 
 def overview(manifests: Sequence[Manifest]) -> str:
-    header = ["Variant", "Format", "Size", "Bits per weight", "KL from source", "Proven on"]
+    header = ["Variant", "Format", "Weights", "Bits per weight", "KL from source", "Proven on"]
     return table(header, map(_overview_row, manifests))
 
 
@@ -109,7 +110,7 @@ def _commands(manifest: Manifest) -> list[str]:
             *blocks,
             f"With OpenVINO Model Server {ovms.minimum_release(manifest)} or later, from the root "
             "of the repository that holds this folder; its `config.json` gives the model's name:",
-            code_block("ovms --config_path config.json --rest_port 8000", "sh"),
+            code_block(_OVMS_COMMAND, "sh"),
         ]
     llama = ["llama-server", "--model", manifest.entrypoint, *llama_server_flags(manifest)]
     model = re.sub(r"[^a-z0-9_.-]", "_", manifest.name.rpartition("/")[2].lower())[:80]
