@@ -21,6 +21,8 @@ from serve.metrics import Metrics
 from serve.options import ServerOptions
 from serve.supervisor import Supervisor
 
+_NO_TELEMETRY: Any = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
+
 
 class Routes:
     def __init__(
@@ -126,7 +128,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 def create_app(supervisors: list[Supervisor], options: ServerOptions, metrics: Metrics) -> FastAPI:
     routes = Routes(supervisors, options, metrics)
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
     openai = APIRouter()
     openai.post("/chat/completions")(routes.chat)
     openai.post("/completions")(routes.completions)

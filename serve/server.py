@@ -47,6 +47,7 @@ class _DrainingServer(uvicorn.Server):
         config = uvicorn.Config(
             create_app(supervisors, options, metrics),
             lifespan="off",
+            http="h11",  # Unlike httptools, it limits the size of headers.
             ws="none",
             log_config=None,
             access_log=False,

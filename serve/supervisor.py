@@ -187,7 +187,7 @@ async def _spawn() -> asyncio.subprocess.Process:
     # NumPy's BLAS threads would only take memory: the engines multiply no matrices with it.
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")
     # OpenMP's default wait spins for milliseconds, which is ruinous on cores that are shared.
-    environment.setdefault("GOMP_SPINCOUNT", "3000")
+    environment.setdefault("GOMP_SPINCOUNT", "30000")
     # Wherever this copy of the package is, installed or not, the child must run the same one.
     root = str(Path(__file__).parents[1])
     start = f"import sys; sys.path.insert(0, {root!r}); import serve; del sys.path[0]; "

@@ -60,7 +60,8 @@ def require_device(format: Format, device: str) -> str:
 
 def device_memory(format: Format, device: str) -> int | None:
     """Bytes of the device's own memory; None if it uses the host's."""
-    return _runtime(format).device_memory(device)
+    # The answer for a CPU is known, and asking would load the runtime into the server's front.
+    return None if device == "CPU" else _runtime(format).device_memory(device)
 
 
 def load_vocabulary(format: Format, path: Path) -> Vocabulary:

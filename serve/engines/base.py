@@ -80,8 +80,9 @@ class Sampling:
 
     @property
     def greedy(self) -> bool:
-        # Dividing by a tiny temperature overflows, and the outcome is the greedy one anyway.
-        return self.temperature < 1e-4 or self.top_k == 1 or self.top_p == 0 or self.min_p == 1
+        # Values this extreme leave only the best token, and break 32-bit arithmetic.
+        cut_off = self.top_k == 1 or self.top_p < 1e-6 or self.min_p > 1 - 1e-6
+        return cut_off or self.temperature < 1e-4
 
 
 class Token(NamedTuple):

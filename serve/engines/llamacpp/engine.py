@@ -47,8 +47,8 @@ def create_context(model: Any, spec: ModelSpec, threads: int | None) -> Any:
     params.n_threads = params.n_threads_batch = threads or usable_cores()
     # Separate pools could not share a prefix, and would split a batch at every idle slot.
     params.kv_unified = True
-    # A sliding-window layer that forgets old tokens could not go back to a prefix.
-    params.swa_full = True
+    # Sliding-window layers keep their window only.
+    params.swa_full = False
     params.no_perf = True
     context = llama_cpp.llama_init_from_model(model, params)
     if not context:
@@ -71,11 +71,7 @@ class LlamaEngine(Engine):
         self._step_tokens: int = llama_cpp.llama_n_batch(self._context)
         self._batch = llama_cpp.llama_batch_init(self._step_tokens, 0, 1)
         self._logits_type = ctypes.c_float * self.vocabulary.size
-        # A recurrent state cannot be cut back to a prefix.
-        recurrent = llama_cpp.llama_model_is_recurrent(model)
-        reusable = not (recurrent or llama_cpp.llama_model_is_hybrid(model))
-        memory = llama_cpp.llama_get_memory(self._context)
-        self._slots = Slots(memory, spec.serving.parallel, reusable=reusable)
+        self._slots = Slots(model, self._context, spec.serving.parallel)
         self._sequences: dict[int, _Sequence] = {}
 
     @cached_property

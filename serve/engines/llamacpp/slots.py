@@ -29,9 +29,11 @@ def shared_length(first: list[int], second: list[int]) -> int:
 
 
 class Slots:
-    def __init__(self, memory: Any, count: int, *, reusable: bool) -> None:
-        self._memory = memory
-        self._reusable = reusable
+    def __init__(self, model: Any, context: Any, count: int) -> None:
+        self._memory = llama_cpp.llama_get_memory(context)
+        self._window: int = llama_cpp.llama_model_n_swa(model)
+        recurrent = llama_cpp.llama_model_is_recurrent(model)
+        self._has_state: bool = recurrent or llama_cpp.llama_model_is_hybrid(model)
         self._all = [Slot(index) for index in range(count)]
         self.free = list(self._all)
         """Longest unused first."""
@@ -51,12 +53,8 @@ class Slots:
 
     def reuse_prefix(self, slot: Slot, prompt: list[int]) -> None:
         """Leaves in `slot` the longest start of `prompt` that any slot has computed."""
-        source, length = slot, 0
-        if self._reusable:
-            # The last token is always computed, for its logits.
-            wanted = prompt[:-1]
-            lengths = {other: shared_length(other.tokens, wanted) for other in [slot, *self._all]}
-            source, length = max(lengths.items(), key=lambda item: item[1])
+        # The last token is always computed, for its logits.
+        source, length = self._longest_prefix(slot, prompt[:-1])
         if source is slot:
             llama_cpp.llama_memory_seq_rm(self._memory, slot.id, length, -1)
         else:
@@ -64,3 +62,14 @@ class Slots:
             # In one pool this shares the cells and copies nothing.
             llama_cpp.llama_memory_seq_cp(self._memory, source.id, slot.id, 0, length)
         slot.tokens = prompt[:length]
+
+    def _longest_prefix(self, slot: Slot, wanted: list[int]) -> tuple[Slot, int]:
+        if self._has_state:
+            return slot, 0  # A recurrent state cannot be cut back.
+        if self._window:
+            # A shared cell could never slide out, and the window must still hold the prefix's end.
+            length = shared_length(slot.tokens, wanted)
+            oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot.id)
+            return slot, length if 0 <= oldest <= max(0, length - self._window) else 0
+        lengths = {other: shared_length(other.tokens, wanted) for other in [slot, *self._all]}
+        return max(lengths.items(), key=lambda item: item[1])

@@ -8,10 +8,9 @@ import openvino
 import openvino_genai
 from openvino_genai import GenerationStatus
 
-from serve.engines.base import Engine, Failure, Sampling, Token
+from serve.engines.base import Failure, Sampling, Token
 from serve.engines.openvino.devices import members
-from serve.engines.openvino.generation import check_sampling, generation_config
-from serve.engines.openvino.vocabulary import IrVocabulary
+from serve.engines.openvino.generation import GenAiEngine, generation_config
 from serve.spec import ModelSpec
 
 # Tokens in one forward pass. It bounds how long a new prompt holds up the running replies.
@@ -38,19 +37,13 @@ def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any
     )
 
 
-class BatchingEngine(Engine):
-    vocabulary: IrVocabulary
-
+class BatchingEngine(GenAiEngine):
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
-        self.vocabulary = IrVocabulary(spec.path)
-        self.stop_ids = self.vocabulary.stop_ids | set(spec.serving.stop_token_ids)
+        super().__init__(spec)
         self._pipeline = create_pipeline(spec, self.vocabulary.tokenizer, threads)
         self._parallel = spec.serving.parallel
         self._handles: dict[int, Any] = {}
         self._cancelled = 0
-
-    def check(self, sampling: Sampling) -> None:
-        check_sampling(sampling)
 
     def has_room(self) -> bool:
         # GenAI drops requests without a word when its pool is full, and a cancelled request

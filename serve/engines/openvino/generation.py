@@ -1,11 +1,16 @@
 """Sampling settings in GenAI's terms, and those that it cannot honour."""
 
 import json
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import openvino_genai
 
-from serve.engines.base import RefusedError, Sampling
+from serve.engines.base import Engine, RefusedError, Sampling
+from serve.engines.openvino.schemas import SchemaChecker
+from serve.engines.openvino.vocabulary import IrVocabulary
+from serve.spec import ModelSpec
 
 
 def refuse(param: str, what: str) -> RefusedError:
@@ -16,11 +21,31 @@ def refuse(param: str, what: str) -> RefusedError:
     )
 
 
-def check_sampling(sampling: Sampling) -> None:
-    if sampling.logit_bias:
-        raise refuse("logit_bias", "logit_bias is not supported")
-    if sampling.logprobs:
-        raise refuse("top_logprobs", "Log-probabilities of alternative tokens are not supported")
+class GenAiEngine(Engine):
+    """What the batching and the sequential engine share."""
+
+    vocabulary: IrVocabulary
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.vocabulary = IrVocabulary(spec.path)
+        self.stop_ids = self.vocabulary.stop_ids | set(spec.serving.stop_token_ids)
+
+    @cached_property
+    def _schemas(self) -> SchemaChecker:
+        return SchemaChecker(self.vocabulary)
+
+    def check(self, sampling: Sampling) -> None:
+        if sampling.logit_bias:
+            raise refuse("logit_bias", "logit_bias is not supported")
+        if sampling.logprobs:
+            raise refuse("top_logprobs", "Log-probabilities of other tokens are not supported")
+        try:
+            generation_config(replace(sampling, seed=0), 1, self.stop_ids).validate()
+        except RuntimeError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise RefusedError(f"OpenVINO GenAI refuses these settings: {reason}") from error
+        if sampling.json_schema is not None:
+            self._schemas.check(sampling.json_schema)
 
 
 def generation_config(sampling: Sampling, max_tokens: int, stop_ids: frozenset[int]) -> Any:

@@ -9,9 +9,8 @@ import openvino
 import openvino_genai
 from openvino_genai import StreamingStatus
 
-from serve.engines.base import Engine, Failure, Sampling, Token
-from serve.engines.openvino.generation import check_sampling, generation_config, refuse
-from serve.engines.openvino.vocabulary import IrVocabulary
+from serve.engines.base import Failure, Sampling, Token
+from serve.engines.openvino.generation import GenAiEngine, generation_config, refuse
 from serve.spec import ModelSpec
 
 
@@ -48,12 +47,9 @@ class _Reply(openvino_genai.StreamerBase):  # type: ignore[misc]
         self._thread.join()
 
 
-class SequentialEngine(Engine):
-    vocabulary: IrVocabulary
-
+class SequentialEngine(GenAiEngine):
     def __init__(self, spec: ModelSpec) -> None:
-        self.vocabulary = IrVocabulary(spec.path)
-        self.stop_ids = self.vocabulary.stop_ids | set(spec.serving.stop_token_ids)
+        super().__init__(spec)
         properties = {}
         if spec.device.startswith("NPU"):
             # The NPU's cache has a fixed size, the sum of these; a reply may use the prompt's part.
@@ -66,7 +62,7 @@ class SequentialEngine(Engine):
         self._tokens = 0
 
     def check(self, sampling: Sampling) -> None:
-        check_sampling(sampling)
+        super().check(sampling)
         if sampling.logprobs is not None:
             raise refuse("logprobs", "logprobs is not supported with an NPU")
 
