@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from serve.sizes import Size
 
 Format = Literal["openvino", "gguf"]
-Task = Literal["chat", "completion"]
+Task = Literal["chat", "completion", "vision", "embeddings", "rerank"]
+ENCODER_TASKS = ("embeddings", "rerank")
+Pooling = Literal["mean", "cls", "last"]
 
 # llama.cpp decodes at most this many sequences together.
 MAX_PARALLEL = 256
@@ -43,3 +45,7 @@ class Serving(BaseModel):
     """The source's own defaults: temperature, top_p, top_k, min_p, repetition_penalty."""
     parsers: dict[str, str] = {}
     """OpenVINO Model Server's `tool_parser` and `reasoning_parser`, if the template has them."""
+    pooling: Pooling | None = None
+    """How an embedding model makes one vector of its tokens'."""
+    normalize: bool = True
+    """Whether an embedding is scaled to length 1."""

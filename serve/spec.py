@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from serve.settings import Format, Serving
+from serve.settings import Format, Serving, Task
 
 
 class ModelSpec(BaseModel):
@@ -17,3 +17,7 @@ class ModelSpec(BaseModel):
     """The GGUF file (the first part of a split one), or the IR folder."""
     device: str
     serving: Serving
+    task: Task = "chat"
+    """`chat` and `completion` are served alike: the template decides whether it can chat."""
+    projector: Path | None = None
+    """A vision GGUF's projector file."""
