@@ -3,7 +3,7 @@
     report = modelkiln.export("HuggingFaceTB/SmolLM2-135M-Instruct", format="gguf")
     print(report.artifacts[0].served_name)
 
-Each function does what the command of its name does. See docs/python.md.
+Each function does what the command of its name does. See docs/commands.md.
 """
 
 from importlib import import_module

@@ -1,0 +1,82 @@
+"""The fit gate's estimate beside the server's measured memory, with the KV cache full.
+
+`python -m benchmarks.memory [MODEL...]`
+"""
+
+import random
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import modelkiln
+from pipeline.cache import cache_dir
+from pipeline.probing.servers import bundled_server
+from serve.catalog import discover
+from serve.engines.model_files import read_facts
+from serve.memory import fit_model
+from serve.settings import ServeOptions
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+QUANTS = ("int4", "Q4_0", "Q4_K_M")
+SIZES = ((512, 2), (2048, 4))
+REPLY_TOKENS = 4
+
+
+def resident_bytes(folder: Path) -> int:
+    """Of the server that serves `folder`, and of its engine."""
+    with suppress(psutil.Error, StopIteration):
+        server = next(c for c in psutil.Process().children() if str(folder) in c.cmdline())
+        return sum(process.memory_info().rss for process in (server, *server.children(True)))
+    return 0
+
+
+def measure(folder: Path, name: str, vocabulary: int, context: int, parallel: int) -> int:
+    """The peak while every slot holds a different prompt as long as the context."""
+    chance, length = random.Random(0), context - REPLY_TOKENS
+    prompts = [chance.choices(range(100, vocabulary), k=length) for _ in range(parallel)]
+    settings = [f"--set=context={context}", f"--set=parallel={parallel}"]
+    readings, done = [], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.2):
+            readings.append(resident_bytes(folder))
+
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        bundled_server(folder, settings, Path(logs), 3600) as server,
+        ThreadPoolExecutor(parallel + 1) as pool,
+    ):
+        pool.submit(watch)
+        try:
+            list(pool.map(lambda ids: server.ask(name, ids, max_tokens=REPLY_TOKENS), prompts))
+        finally:
+            done.set()
+        return max([*readings, resident_bytes(folder)])
+
+
+def main() -> None:
+    print("| Model | Quant | Context x parallel | Estimate MB | Measured MB | Ratio |")
+    print("|---|---|---|---|---|---|")
+    repository = cache_dir() / "benchmarks" / "memory"
+    for model in sys.argv[1:] or MODELS:
+        for quant in QUANTS:
+            if not (folder := repository / model / quant).exists():
+                modelkiln.export(model, quant=quant, out=repository)
+            (spec,) = discover(folder)
+            facts = read_facts(spec.format, spec.path)
+            for context, parallel in SIZES:
+                options = ServeOptions(context=context, parallel=parallel)
+                fit = fit_model(spec.format, "CPU", facts.shape, facts.weight_bytes, options)
+                peak = measure(folder, model, facts.shape.vocabulary, context, parallel)
+                cells = [model.rpartition("/")[2], quant, f"{context} x {parallel}"]
+                cells += [f"{fit.total_bytes / 1e6:.0f}", f"{peak / 1e6:.0f}"]
+                print(f"| {' | '.join(cells)} | {fit.total_bytes / peak:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

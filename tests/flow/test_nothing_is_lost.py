@@ -1,0 +1,166 @@
+"""Kills, full disks, failed gates and rival exports leave the repository valid."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+import uuid
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+import modelkiln
+from pipeline.workers import JobError, Workers
+from tests.support.verdicts import COMMAND, snapshot
+
+STAGES = [
+    "Studying",
+    "Fetching",
+    "Checking the source",
+    "Scoring",
+    "Converting",
+    "Quantizing",
+    "Gate tensors",
+    "Gate tokenizer",
+    "Gate quality",
+    "Gate smoke",
+]
+
+
+def survivors(mark):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] if process.environ().get("MARK") == mark else []
+    return found
+
+
+def export_until(stage, signal_number, source, root):
+    """Signals the command alone, as `kill` does, and waits for all that it started to end."""
+    mark = uuid.uuid4().hex
+    command = [*COMMAND, "export", source, "--quant", "Q8_0", "--out", root]
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"MARK": mark}, **streams) as process:
+        assert any(line.startswith(stage) for line in process.stderr), f"no stage {stage}"
+        time.sleep(1 if stage == "Gate smoke" else 0.05)
+        process.send_signal(signal_number)
+        rest = process.stderr.read()
+    _, alive = psutil.wait_procs(survivors(mark), timeout=60)
+    assert not [process.cmdline() for process in alive if process.status() != "zombie"]
+    return process.returncode, rest
+
+
+def test_a_kill_at_every_stage(source_copy, repository_copy):
+    # A source that the cache has not seen goes through every stage.
+    (source_copy / "README.md").write_text(uuid.uuid4().hex)
+    before = snapshot(repository_copy)
+    for stage in STAGES:
+        code, _ = export_until(stage, signal.SIGKILL, source_copy, repository_copy)
+        assert code in (-signal.SIGKILL, 0)
+        assert snapshot(repository_copy) == before or modelkiln.validate(repository_copy).ok
+    assert modelkiln.export(source_copy, quant="Q8_0", out=repository_copy).ok
+    assert modelkiln.validate(repository_copy).ok
+    assert not list((repository_copy / ".modelkiln" / "staging").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stage", "number"), [("Converting", signal.SIGINT), ("Gate quality", signal.SIGTERM)]
+)
+def test_an_interruption_cleans_up(stage, number, tiny_source, repository_copy):
+    before = snapshot(repository_copy)
+    code, said = export_until(stage, number, tiny_source, repository_copy)
+    assert code == 130
+    assert "Traceback" not in said
+    assert snapshot(repository_copy) == before
+    assert not list((repository_copy / ".modelkiln" / "staging").iterdir())
+
+
+def test_a_failed_export_keeps_the_good_artifact_and_its_own_report(tiny_source, repository_copy):
+    before = snapshot(repository_copy)
+    with pytest.raises(modelkiln.GateError) as caught:
+        modelkiln.export(
+            tiny_source, quant="Q8_0", out=repository_copy, settings={"gates.max_kl": 1e-9}
+        )
+    kept = caught.value.report.artifacts[0].kept
+    assert str(kept) in str(caught.value)
+    assert json.loads((kept / "report.json").read_text())["ok"] is False
+    assert "blk.0.attn_q.weight" in (kept / "log.txt").read_text()
+    assert snapshot(repository_copy) == before
+
+
+def test_three_exports_at_once(tiny_source, tmp_path):
+    command = [*COMMAND, "export", tiny_source, "--out", tmp_path, "--quant"]
+    rivals = [subprocess.Popen([*command, quant]) for quant in ("Q8_0", "Q8_0", "Q5_0")]
+    assert [rival.wait() for rival in rivals] == [0, 0, 0]
+    assert [a.variant for a in modelkiln.validate(tmp_path).artifacts] == ["Q5_0", "Q8_0"]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk]
+    if os.name != "posix" or subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("mounting a small file system needs root on Linux")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def fill(disk):
+    with suppress(OSError), (disk / "filler").open("wb", buffering=0) as file:
+        while file.write(bytes(2**16)):
+            pass
+
+
+class FillingTheDisk(modelkiln.Progress):
+    def __init__(self, disk, label):
+        self.disk, self.label = disk, label
+
+    @contextmanager
+    def stage(self, label):
+        if label.startswith(self.label):
+            fill(self.disk)
+        yield lambda done, total: None
+
+
+def test_a_disk_that_fills(tiny_source, small_disk):
+    def export(**options):
+        return modelkiln.export(
+            tiny_source, out=small_disk / "models", **{"quant": "Q8_0"} | options
+        )
+
+    export()
+    before = snapshot(small_disk / "models")
+    for quant, stage in [
+        ("Q8_0", "Reading"),
+        ("Q8_0", "Converting"),
+        ("Q8_0", "Quantizing"),
+        ("Q8_0", "Gate smoke"),
+        ("int8", "Compressing"),
+    ]:
+        with pytest.raises(modelkiln.MachineError, match="space"):
+            export(quant=quant, progress=FillingTheDisk(small_disk, stage))
+        assert snapshot(small_disk / "models") == before
+        (small_disk / "filler").unlink()
+    assert export().ok
+
+
+@pytest.mark.parametrize(
+    ("job", "arguments", "error", "phrase"),
+    [
+        ("os:abort", (), JobError, "SIGABRT"),
+        ("signal:raise_signal", (9,), modelkiln.MachineError, "lack of memory"),
+        ("time:sleep", (600,), JobError, "no result in 5 s"),
+        ("math:sqrt", (-1,), JobError, "ValueError"),
+        ("builtins:input", (), JobError, "EOFError"),
+    ],
+)
+def test_whatever_ends_a_job_becomes_a_message(job, arguments, error, phrase, tmp_path):
+    workers = Workers(tmp_path / "log")
+    with pytest.raises(error, match=phrase):
+        workers.run(
+            job, *arguments, what="the job", fresh=True, timeout=5 if "sleep" in job else 600
+        )
+    assert workers.run("math:sqrt", 4, what="the next job", fresh=True) == 2

@@ -1,0 +1,179 @@
+"""Faults A, C and D on a live server: a real one, behind a proxy that plants each."""
+
+import json
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import psutil
+import pytest
+
+import modelkiln
+from pipeline.probing.servers import bundled_server
+from tests.support.tiny import SMOL
+from tests.support.verdicts import assert_fails, gate_of, outcome, snapshot
+
+VARIANT = f"{SMOL}/Q4_K_M"
+
+
+@pytest.fixture(scope="module")
+def real_server(smol_repository, tmp_path_factory):
+    with bundled_server(smol_repository / VARIANT, [], tmp_path_factory.mktemp("log"), 600) as real:
+        yield real
+
+
+@contextmanager
+def proxy(url, plant):
+    """`plant(body, forward)` gives the status and text for a completion request."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            response = httpx.get(url + self.path, trust_env=False)
+            self.answer(response.status_code, response.text)
+
+        def do_POST(self):
+            def forward(body):
+                # The proxy cannot pass a hang-up on, so it bounds the reply itself.
+                body = {"max_tokens": 160} | body
+                response = httpx.post(url + self.path, json=body, timeout=600, trust_env=False)
+                return response.status_code, response.text
+
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.answer(*plant(body, forward))
+
+        def answer(self, status, text):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(text.encode())))
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+EMPTY = json.dumps(
+    {"choices": [{"message": {"content": ""}, "finish_reason": None}], "usage": None}
+)
+
+
+def no_graph(body, forward):
+    return 404, '{"error": "Mediapipe graph definition with requested name is not found"}'
+
+
+def empty_when_repeated(seen):
+    def plant(body, forward):
+        seen.append(body)
+        return (200, EMPTY) if seen.count(body) == 3 else forward(body)
+
+    return plant
+
+
+def empty_when_overlong(body, forward):
+    status, text = forward(body)
+    return (200, EMPTY) if status == 400 else (status, text)
+
+
+def cut_at_16(body, forward):
+    status, text = forward({"max_tokens": 16} | body)
+    return status, text if "max_tokens" in body else text.replace('"length"', '"stop"')
+
+
+def no_usage(body, forward):
+    status, text = forward(body)
+    return status, text.replace('"usage"', '"unused"')
+
+
+def runs_on(body, forward):
+    return forward(body | {"ignore_eos": True})
+
+
+FAULTS = {
+    "A": (no_graph, ["404", "shows", "as available", "1/ folder"]),
+    "C, now and then": (empty_when_repeated([]), ["a repeated request got an empty success"]),
+    "C, overlong": (empty_when_overlong, ["must get 400", "an empty success"]),
+    "D": (cut_at_16, ["cut at 16 tokens", "finish_reason stop"]),
+    "no usage": (no_usage, ["without usage"]),
+    "runs on": (runs_on, ["the source ends its turn", "runs on"]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_server_fails(fault, real_server, smol_repository):
+    plant, phrases = FAULTS[fault]
+    with proxy(real_server.url, plant) as url:
+        report = outcome(modelkiln.smoke, smol_repository / VARIANT, url=url)
+    assert_fails(gate_of(report, "smoke"), *phrases)
+
+
+def test_a_sound_server_passes_and_nothing_is_recorded(real_server, smol_repository):
+    manifest = smol_repository / VARIANT / "modelkiln.json"
+    before = manifest.read_bytes()
+    settings = {"gates.strict": True}
+    assert modelkiln.smoke(manifest.parent, url=f"{real_server.url}/v3", settings=settings).ok
+    assert manifest.read_bytes() == before
+
+
+def test_a_name_that_the_server_lacks(real_server):
+    report = outcome(modelkiln.smoke, url=real_server.url, name="acme/bot")
+    assert_fails(gate_of(report, "smoke"), "404", "ask for 'acme/bot'", f"has {SMOL}")
+
+
+def test_no_server_is_the_machines_fault():
+    with proxy("", None) as url:
+        pass
+    with pytest.raises(modelkiln.MachineError, match="no server answers"):
+        modelkiln.smoke(url=url, name="x")
+
+
+def test_bare_files_are_smoked_and_left_alone(planted, tmp_path):
+    path = planted()
+    before = snapshot(tmp_path)
+    assert gate_of(modelkiln.smoke(path), "smoke").figures["batched_steps"] > 0
+    assert snapshot(tmp_path) == before
+
+
+def test_a_model_that_does_not_load_fails_with_the_log(parts, planted):
+    del parts.tensors["blk.0.attn_k.weight"]
+    report = outcome(modelkiln.smoke, planted(), settings={"gates.skip": "tensors"})
+    assert_fails(gate_of(report, "smoke"), "did not load", "blk.0.attn_k.weight", "end of its log")
+
+
+@pytest.mark.parametrize(("act", "phrase"), [("kill", "SIGKILL"), ("suspend", " 8 s")])
+def test_a_crash_or_a_hang_of_the_server_fails_the_gate(act, phrase, tiny_gguf):
+    def servers():
+        children = psutil.Process().children()
+        return [c for c in children if c.status() != "zombie" and str(tiny_gguf) in c.cmdline()]
+
+    def interfere():
+        while not finished.wait(0.01):
+            if (found := servers()) and found[0].children():
+                return getattr(found[0], act)()
+        return None
+
+    finished = threading.Event()
+    threading.Thread(target=interfere, daemon=True).start()
+    settings = {"gates.timeout": 8, "gates.skip": "tensors"}
+    report = outcome(modelkiln.smoke, tiny_gguf, settings=settings)
+    finished.set()
+    assert_fails(gate_of(report, "smoke"), phrase, "end of its log")
+    assert not servers()
+
+
+def test_the_deployments_own_server_is_smoked_too(tiny_source, tmp_path):
+    def export(*command):
+        settings = {"gates.server_command": [sys.executable, *command]}
+        return modelkiln.export(tiny_source, quant="Q8_0", out=tmp_path, settings=settings)
+
+    older_runtime = "raise SystemExit('wrong number of tensors; expected 578, got 470')"
+    with pytest.raises(modelkiln.GateError, match="expected 578, got 470"):
+        export("-c", older_runtime, "{port}")
+    report = export("-m", "pipeline.cli", "serve", "{repository}", "--port", "{port}")
+    assert "answered too" in gate_of(report, "smoke").message
+    assert sys.executable not in (report.artifacts[0].path / "modelkiln.json").read_text()

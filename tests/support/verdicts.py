@@ -1,0 +1,62 @@
+"""Running verbs in tests, and getting at one gate's result."""
+
+import json
+import subprocess
+import sys
+
+import modelkiln
+
+STATIC_GATES = ("source", "layout", "tensors", "tokenizer", "config", "fit", "quality")
+COMMAND = [sys.executable, "-m", "pipeline.cli"]
+
+
+def outcome(verb, *arguments, **options):
+    """The report, whether or not a gate failed."""
+    try:
+        return verb(*arguments, **options)
+    except modelkiln.GateError as error:
+        return error.report
+
+
+def gate_of(report, name, artifact=0):
+    return next(gate for gate in report.artifacts[artifact].gates if gate.gate == name)
+
+
+def verdict(path, gate, source=None, settings=None, **options):
+    """One gate of `validate`, with the others switched off."""
+    skip = {"gates.skip": [name for name in STATIC_GATES if name != gate]}
+    report = outcome(
+        modelkiln.validate, path, source=source, settings=skip | (settings or {}), **options
+    )
+    return gate_of(report, gate)
+
+
+def assert_fails(result, *phrases):
+    assert result.status == "failed", result
+    for phrase in phrases:
+        assert phrase in result.message
+
+
+def statuses(report, artifact=0):
+    return {gate.gate: gate.status for gate in report.artifacts[artifact].gates}
+
+
+def cli(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def cli_json(*arguments, **options):
+    done = cli(*arguments, "--json", **options)
+    assert "Traceback" not in done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def snapshot(root):
+    """Every visible file's bytes."""
+    files = (file for file in root.rglob("*") if file.is_file())
+    return {
+        str(file.relative_to(root)): file.read_bytes()
+        for file in files
+        if not any(part.startswith(".") for part in file.relative_to(root).parts)
+    }
