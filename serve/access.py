@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve.api.errors import ApiError
 from serve.api.replies import Reply
+from serve.messages import Encoded
 from serve.metrics import Metrics
 
 log = logging.getLogger("modelkiln.access")
@@ -30,6 +31,7 @@ class AccessRecord:
     status: int | None = None
     model: str | None = None
     reply: Reply | None = None
+    encoded: Encoded | None = None
     error: ApiError | None = None
 
 
@@ -92,6 +94,10 @@ class AccessMiddleware:
             self._metrics.duration.labels(record.model).observe(seconds)
             self._metrics.prompt_tokens.labels(record.model).inc(usage["prompt_tokens"])
             self._metrics.cached_tokens.labels(record.model).inc(cached)
+        if record.encoded:
+            fields |= {"inputs": len(record.encoded.rows), "prompt_tokens": record.encoded.tokens}
+            self._metrics.duration.labels(record.model).observe(seconds)
+            self._metrics.prompt_tokens.labels(record.model).inc(record.encoded.tokens)
         if record.error:
             fields |= {"code": record.error.code, "error": record.error}
         details = " ".join(f"{k}={_safe(v)}" for k, v in fields.items() if v is not None)

@@ -10,12 +10,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from serve.access import AccessMiddleware
+from serve.api.encoders import EmbeddingsRequest, RerankRequest
 from serve.api.encoding import json_response
 from serve.api.errors import ApiError, quoted
-from serve.api.exchange import CLIENT_GONE, Exchange
+from serve.api.exchange import CLIENT_GONE, Exchange, encode
 from serve.api.jobs import chat_job, completion_job
 from serve.api.replies import ChatReply, CompletionReply
 from serve.api.requests import Body, ChatRequest, CompletionRequest, parse_body
+from serve.api.tasks import require_route
 from serve.engines.base import RefusedError
 from serve.metrics import Metrics
 from serve.options import ServerOptions
@@ -48,6 +50,12 @@ class Routes:
         job = completion_job(body, supervisor.spec.serving)
         reply = CompletionReply(body.model, job, include_usage=body.stream_options.include_usage)
         return Exchange(supervisor, reply, request.scope["access"], self._options.client_timeout)
+
+    async def embeddings(self, request: Request) -> Response:
+        return await _encode(request, *await self._read(EmbeddingsRequest, request))
+
+    async def rerank(self, request: Request) -> Response:
+        return await _encode(request, *await self._read(RerankRequest, request))
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": list(map(self._describe, self._by_name))})
@@ -86,7 +94,16 @@ class Routes:
         body = parse_body(kind, await _read_body(request, self._options))
         supervisor = self._find(body.model)
         request.scope["access"].model = supervisor.name
+        require_route(body.model, supervisor.spec.task, request.scope["path"])
         return body, supervisor
+
+
+async def _encode(
+    request: Request, body: EmbeddingsRequest | RerankRequest, supervisor: Supervisor
+) -> Response:
+    result = await encode(supervisor, body.job(), request.receive)
+    request.scope["access"].encoded = result
+    return await asyncio.to_thread(lambda: json_response(body.reply(result)))
 
 
 async def _read_body(request: Request, options: ServerOptions) -> bytes:
@@ -132,6 +149,8 @@ def create_app(supervisors: list[Supervisor], options: ServerOptions, metrics: M
     openai = APIRouter()
     openai.post("/chat/completions")(routes.chat)
     openai.post("/completions")(routes.completions)
+    openai.post("/embeddings")(routes.embeddings)
+    openai.post("/rerank")(routes.rerank)
     openai.get("/models")(routes.models)
     openai.get("/models/{name:path}")(routes.model)
     # /v3 is where OpenVINO Model Server has them.

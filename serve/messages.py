@@ -4,6 +4,7 @@ Messages are pickled: both ends are this package, and no client's bytes are ever
 """
 
 import pickle
+import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -42,9 +43,23 @@ class Job:
         return len(self.prompts) * self.n
 
 
+@dataclass(frozen=True)
+class EncoderJob:
+    """One request for embeddings; with a query, one to score `inputs` against it."""
+
+    inputs: list[str] | list[list[int]]
+    query: str | None = None
+    dimensions: int | None = None
+
+    @property
+    def choices(self) -> int:
+        """It takes one place in the queue, whatever its size."""
+        return 1
+
+
 class Submit(NamedTuple):
     job_id: int
-    job: Job
+    job: Job | EncoderJob
 
 
 class Cancel(NamedTuple):
@@ -52,7 +67,7 @@ class Cancel(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The model has produced a token."""
+    """The model has produced a token, or an encoder its first output."""
 
     chat_format: ChatFormat
 
@@ -83,6 +98,15 @@ class Delta:
     finish_reason: Literal["stop", "length"] | None
 
 
+class Encoded(NamedTuple):
+    """The whole answer to an EncoderJob."""
+
+    job_id: int
+    rows: list[bytes]
+    """For each input its vector or its logit, as little-endian float32."""
+    tokens: int
+
+
 class JobError(NamedTuple):
     """Ends the whole job."""
 
@@ -92,17 +116,26 @@ class JobError(NamedTuple):
     param: str | None = None
     code: str | None = None
 
+    @classmethod
+    def unreadable(cls, job_id: int, error: Exception) -> "JobError":
+        """For an unexpected error before the job reached a batch: other jobs are unharmed."""
+        traceback.print_exception(error)
+        message = f"The engine could not read the request ({type(error).__name__})."
+        return cls(job_id, 500, message, code="generation_failed")
+
 
 @dataclass
 class Report:
     """All that happened since the last report. An idle engine sends them too, as a heartbeat."""
 
-    events: list[Delta | JobError] = field(default_factory=list)
+    events: list[Delta | Encoded | JobError] = field(default_factory=list)
     batch_sizes: list[int] = field(default_factory=list)
     """For each step that produced tokens, how many."""
     running: int = 0
     queued: int = 0
     kv_usage: float = 0.0
+    generates: bool = True
+    """False for an encoder, whose batch sizes count inputs."""
 
 
 def frame(message: object) -> bytes:

@@ -51,7 +51,8 @@ class Metrics:
         self.queued.labels(model).set(report.queued)
         self.kv_usage.labels(model).set(report.kv_usage)
         self.decode_steps.labels(model).inc(len(report.batch_sizes))
-        self.generated_tokens.labels(model).inc(sum(report.batch_sizes))
+        if report.generates:
+            self.generated_tokens.labels(model).inc(sum(report.batch_sizes))
         batch_size = self.batch_size.labels(model)
         for size in report.batch_sizes:
             batch_size.observe(size)

@@ -11,14 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from serve.api.errors import ApiError
 from serve.engines.base import ChatFormat
 from serve.messages import (
     Cancel,
     Crashed,
-    Delta,
+    Encoded,
+    EncoderJob,
     Job,
     JobError,
     Load,
@@ -34,7 +35,8 @@ from serve.spec import ModelSpec
 
 log = logging.getLogger("modelkiln.serve")
 
-Listener = Callable[[Delta | ApiError], None]
+# It gets an ApiError, or else what its job makes: a Job's Deltas, or an EncoderJob's Encoded.
+Listener = Callable[[Any], None]
 
 FIRST_BACKOFF_SECONDS = 0.5
 LONGEST_BACKOFF_SECONDS = 60.0
@@ -68,7 +70,7 @@ class Supervisor:
             raise ApiError(503, f"The model {self.name} {state}.", code="model_unavailable")
         return self._chat_format
 
-    def submit(self, job: Job, listener: Listener) -> int:
+    def submit(self, job: Job | EncoderJob, listener: Listener) -> int:
         """`listener` gets deltas until every choice has finished, or else one error."""
         self.require_available()
         held = sum(len(entry.unfinished) for entry in self._jobs.values())
@@ -170,7 +172,9 @@ class Supervisor:
                 entry.unfinished.clear()
                 entry.listener(ApiError(event.status, event.message, event.param, event.code))
             else:
-                if event.finish_reason:
+                if isinstance(event, Encoded):
+                    entry.unfinished.clear()
+                elif event.finish_reason:
                     entry.unfinished.discard(event.choice)
                 entry.listener(event)
             if not entry.unfinished:

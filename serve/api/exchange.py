@@ -10,7 +10,7 @@ from serve.access import AccessRecord
 from serve.api.encoding import END_OF_STREAM, json_response, stream_event
 from serve.api.errors import ApiError
 from serve.api.replies import Reply
-from serve.messages import Delta
+from serve.messages import Delta, Encoded, EncoderJob
 from serve.supervisor import Supervisor
 
 CLIENT_GONE = 499
@@ -19,6 +19,27 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+async def encode(supervisor: Supervisor, job: EncoderJob, receive: Receive) -> Encoded:
+    """An encoder's job has one event. A hang-up cancels it."""
+    events: asyncio.Queue[Encoded | ApiError] = asyncio.Queue()
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        events.put_nowait(ApiError(CLIENT_GONE, "The client hung up."))
+
+    job_id = supervisor.submit(job, events.put_nowait)
+    watcher = asyncio.create_task(watch())
+    try:
+        event = await events.get()
+    finally:
+        watcher.cancel()
+        supervisor.cancel(job_id)
+    if isinstance(event, ApiError):
+        raise event
+    return event
 
 
 class Exchange(Response):

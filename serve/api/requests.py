@@ -61,10 +61,13 @@ class ResponseFormat(Part):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class GenerationRequest(Part):
+class ModelRequest(Part):
     model_config = ConfigDict(extra="forbid")
 
     model: str
+
+
+class GenerationRequest(ModelRequest):
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -101,13 +104,17 @@ class CompletionRequest(GenerationRequest):
     @field_validator("prompt", mode="plain")
     @classmethod
     def _as_list(cls, prompt: Any) -> Any:
-        def is_ids(value: Any) -> bool:
-            return isinstance(value, list) and all(type(item) is int for item in value)
+        return as_prompts(prompt)
 
-        prompts = [prompt] if not isinstance(prompt, list) or is_ids(prompt) else prompt
-        if not (all(isinstance(one, str) for one in prompts) or all(map(is_ids, prompts))):
-            raise ValueError("must be a string, token ids, or a list of either")
-        return prompts
+
+def as_prompts(prompt: Any) -> list[Any]:
+    def is_ids(value: Any) -> bool:
+        return isinstance(value, list) and all(type(item) is int for item in value)
+
+    prompts = [prompt] if not isinstance(prompt, list) or is_ids(prompt) else prompt
+    if not (all(isinstance(one, str) for one in prompts) or all(map(is_ids, prompts))):
+        raise ValueError("must be a string, token ids, or a list of either")
+    return prompts
 
 
 class ContentPart(Part):
@@ -185,7 +192,7 @@ class ChatRequest(GenerationRequest):
         return choice
 
 
-Body = TypeVar("Body", bound=GenerationRequest)
+Body = TypeVar("Body", bound=ModelRequest)
 
 
 def parse_body(kind: type[Body], data: bytes) -> Body:

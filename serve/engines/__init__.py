@@ -3,12 +3,15 @@
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from serve.engines.base import Engine, Vocabulary
 from serve.errors import MachineError
 from serve.settings import Format
 from serve.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from serve.engines.encoder import Encoder
 
 
 class Runtime(Protocol):
@@ -19,6 +22,7 @@ class Runtime(Protocol):
     def device_memory(self, device: str) -> int | None: ...
     def load_vocabulary(self, path: Path) -> Vocabulary: ...
     def load_engine(self, spec: ModelSpec, threads: int | None) -> Engine: ...
+    def load_encoder(self, spec: ModelSpec, threads: int | None) -> "Encoder": ...
 
 
 class _Entry(NamedTuple):
@@ -73,3 +77,10 @@ def load_engine(spec: ModelSpec, threads: int | None = None) -> Engine:
     runtime = _runtime(spec.format)
     runtime.require_device(spec.device)
     return runtime.load_engine(spec, threads)
+
+
+def load_encoder(spec: ModelSpec, threads: int | None = None) -> "Encoder":
+    """For the tasks `embeddings` and `rerank`."""
+    runtime = _runtime(spec.format)
+    runtime.require_device(spec.device)
+    return runtime.load_encoder(spec, threads)

@@ -4,11 +4,13 @@ import os
 import time
 import traceback
 
-from serve.engines import load_engine
-from serve.engines.base import Sampling
+from serve.engines import load_encoder, load_engine
+from serve.engines.base import ChatFormat, Sampling
 from serve.errors import GateError, KilnError
-from serve.messages import Cancel, Crashed, Job, JobError, Load, Ready
+from serve.messages import Cancel, Crashed, EncoderJob, Job, JobError, Load, Ready
+from serve.settings import ENCODER_TASKS
 from serve.worker.channel import Channel
+from serve.worker.encoding import EncoderScheduler
 from serve.worker.scheduler import Scheduler
 
 HEARTBEAT_SECONDS = 0.25
@@ -16,10 +18,9 @@ _WARM_UP = Job(["Hello"], Sampling(temperature=0, ignore_eos=True), max_tokens=2
 
 
 def serve(channel: Channel, load: Load) -> None:
-    engine = load_engine(load.spec, load.threads)
-    scheduler = Scheduler(engine, load.spec.serving)
+    scheduler, chat_format = start(load)
     warm_up(scheduler)
-    channel.send(Ready(engine.vocabulary.chat_format))
+    channel.send(Ready(chat_format))
     reported = time.monotonic()
     while True:
         for message in channel.receive(0 if scheduler.busy else HEARTBEAT_SECONDS):
@@ -36,13 +37,25 @@ def serve(channel: Channel, load: Load) -> None:
             reported = time.monotonic()
 
 
-def warm_up(scheduler: Scheduler) -> None:
+def start(load: Load) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
+    """Loads the model, and queues the job that proves it."""
+    spec = load.spec
+    if spec.task in ENCODER_TASKS:
+        encoding = EncoderScheduler(load_encoder(spec, load.threads))
+        encoding.submit(-1, EncoderJob(["Hello"], "Hello" if spec.task == "rerank" else None))
+        return encoding, ChatFormat(None)
+    engine = load_engine(spec, load.threads)
+    scheduler = Scheduler(engine, spec.serving)
     scheduler.submit(-1, _WARM_UP)
+    return scheduler, engine.vocabulary.chat_format
+
+
+def warm_up(scheduler: Scheduler | EncoderScheduler) -> None:
     while scheduler.busy:
         scheduler.step()
     for event in scheduler.take_report().events:
         if isinstance(event, JobError):
-            raise GateError(f"the model loaded, but produced no token. {event.message}")
+            raise GateError(f"the model loaded, but could not answer. {event.message}")
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import secrets
-import traceback
 from dataclasses import replace
 
 from serve.engines.base import Engine, Failure, RefusedError
@@ -39,10 +38,7 @@ class Scheduler:
         except RefusedError as error:
             self._fail(JobError(job_id, 400, str(error), error.param, error.code))
         except Exception as error:
-            # Nothing has reached the engine's batch yet, so the other requests are unharmed.
-            traceback.print_exc()
-            message = f"The engine could not read the request ({type(error).__name__})."
-            self._fail(JobError(job_id, 500, message, code="generation_failed"))
+            self._fail(JobError.unreadable(job_id, error))
 
     def cancel(self, job_id: int) -> None:
         self._queued = [choice for choice in self._queued if choice.job_id != job_id]
