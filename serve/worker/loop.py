@@ -55,7 +55,7 @@ def warm_up(scheduler: Scheduler | EncoderScheduler) -> None:
         scheduler.step()
     for event in scheduler.take_report().events:
         if isinstance(event, JobError):
-            raise GateError(f"the model loaded, but could not answer. {event.message}")
+            raise GateError(f"the model loaded, but produced no token or vector. {event.message}")
 
 
 def main() -> None:
