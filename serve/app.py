@@ -14,6 +14,7 @@ from serve.api.encoders import EmbeddingsRequest, RerankRequest
 from serve.api.encoding import json_response
 from serve.api.errors import ApiError, quoted
 from serve.api.exchange import CLIENT_GONE, Exchange, encode
+from serve.api.images import load_images
 from serve.api.jobs import chat_job, completion_job
 from serve.api.replies import ChatReply, CompletionReply
 from serve.api.requests import Body, ChatRequest, CompletionRequest, parse_body
@@ -37,9 +38,10 @@ class Routes:
     async def chat(self, request: Request) -> Response:
         body, supervisor = await self._read(ChatRequest, request)
         chat_format = supervisor.require_available()
+        images = await load_images(body, supervisor.spec.task, self._options)
         # A template can take long over a large chat, and other streams must go on meanwhile.
         job, expected = await asyncio.to_thread(
-            chat_job, body, supervisor.spec.serving, chat_format
+            chat_job, body, supervisor.spec.serving, chat_format, images
         )
         usage = body.stream_options.include_usage
         reply = ChatReply(body.model, job, expected, include_usage=usage)

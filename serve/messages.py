@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from serve.engines.base import ChatFormat, Sampling
+from serve.engines.base import ChatFormat, ImagePrompt, Sampling
 from serve.spec import ModelSpec
 
 _HEADER_BYTES = 4
@@ -27,7 +27,7 @@ class Load:
 class Job:
     """One HTTP request. Its choices are numbered prompt by prompt, `n` for each."""
 
-    prompts: list[str] | list[list[int]]
+    prompts: list[str] | list[list[int]] | list[ImagePrompt]
     sampling: Sampling
     chat: bool = False
     n: int = 1

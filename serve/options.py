@@ -1,9 +1,10 @@
 """The settings of the server as a whole. Those of one model are in `serve.settings`."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from serve.sizes import Size
 
@@ -38,3 +39,26 @@ class ServerOptions(BaseModel):
     """How long a client may stall while it sends a request or reads a reply."""
     drain_timeout: Seconds = 30
     """How long running requests get to finish after SIGTERM."""
+    max_images: int = Field(8, ge=0)
+    """Images in one request, those of earlier turns included."""
+    max_image_pixels: int = Field(4096 * 4096, ge=1)
+    image_hosts: list[str] = []
+    """The hosts that image URLs may name, each as `host` or `host:port`. Empty: data URLs only."""
+    image_timeout: Seconds = 10
+    """How long one of those hosts may take over an image."""
+
+    @field_validator("image_hosts", mode="before")
+    @classmethod
+    def _split_at_commas(cls, hosts: Any) -> Any:
+        return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+    @field_validator("image_hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            parts = urlsplit(f"//{host}")
+            if parts.netloc != host or not parts.hostname or parts.port == 0 or {*"*@"} & {*host}:
+                raise ValueError(
+                    f"{host!r} must be a host or host:port, with no scheme or wildcard"
+                )
+        return hosts

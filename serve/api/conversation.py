@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from serve.api.requests import ChatMessage
+from serve.api.requests import ChatMessage, ContentPart
+from serve.api.vision import IMAGE_MARK
 from serve.chat import Message
 from serve.parsing.dialects import ToolForm
 
@@ -22,7 +23,7 @@ To call one, reply in this form:
 def template_message(message: ChatMessage) -> Message:
     result: Message = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(part.text for part in message.content or []),
+        "content": _as_text(message.content or []),
     }
     result |= message.model_dump(
         include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True
@@ -40,6 +41,16 @@ def template_message(message: ChatMessage) -> Message:
             for call in message.tool_calls
         ]
     return result
+
+
+def _as_text(parts: list[ContentPart]) -> str:
+    """A newline parts one text from the next. What stands around an image is up to the template."""
+    pieces = []
+    for index, part in enumerate(parts):
+        if index and not (part.image_url or parts[index - 1].image_url):
+            pieces.append("\n")
+        pieces.append(IMAGE_MARK if part.image_url else part.text)
+    return "".join(pieces)
 
 
 def _object_or_text(arguments: str) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 from serve.api.conversation import call_schema, spell_out_tools, template_message
 from serve.api.errors import quoted
 from serve.api.requests import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest, Tool
+from serve.api.vision import IMAGE_MARK, image_prompt, placeholder_of, with_typed_parts
 from serve.chat import choose_template, render
-from serve.engines.base import ChatFormat, RefusedError, Sampling
+from serve.engines.base import ChatFormat, Image, RefusedError, Sampling
 from serve.messages import Job
 from serve.parsing import dialects
 from serve.parsing.dialects import HERMES, THINK_END, THINK_START
@@ -38,8 +39,12 @@ def completion_job(request: CompletionRequest, serving: Serving) -> Job:
 
 
 def chat_job(
-    request: ChatRequest, serving: Serving, chat_format: ChatFormat
+    request: ChatRequest,
+    serving: Serving,
+    chat_format: ChatFormat,
+    images: list[Image] | None = None,
 ) -> tuple[Job, Expectation]:
+    """`images` is None for a model that takes only text."""
     if request.top_logprobs and not request.logprobs:
         raise RefusedError("top_logprobs needs logprobs to be true.", "top_logprobs")
     tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
@@ -51,6 +56,9 @@ def chat_job(
     form = dialects.tool_form(template)
     if not re.search(r"\btools\b|\btool_calls\b", template):
         messages, form = spell_out_tools(messages, tools), HERMES
+    placeholder = IMAGE_MARK if images is None else placeholder_of(template)
+    if placeholder != IMAGE_MARK:
+        messages = [with_typed_parts(message) for message in messages]
     prompt = render(chat_format, messages, tools=tools, variables=_variables(request, template))
 
     schema = request.response_format.required_schema()
@@ -84,6 +92,8 @@ def chat_job(
     )
     logprobs = request.top_logprobs if request.logprobs else None
     job = _job(request, [prompt], _sampling(request, serving, logprobs, schema))
+    if images is not None:
+        job = replace(job, prompts=[image_prompt(prompt, placeholder, images)])
     return replace(job, chat=True, markers=expected.markers), expected
 
 

@@ -117,16 +117,29 @@ def as_prompts(prompt: Any) -> list[Any]:
     return prompts
 
 
+class ImageUrl(Part):
+    """`detail` is a hint that has no effect here: a model's own files fix its resolution."""
+
+    url: str
+
+
 class ContentPart(Part):
-    type: str
-    text: str
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: ImageUrl | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _is_text(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("type") != "text":
-            raise ValueError(f"this model takes only text, not {quoted(str(data.get('type')))}")
-        return data
+    def _by_type(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        kind = data.get("type")
+        if kind not in ("text", "image_url"):
+            raise ValueError(f"the server takes only text and image_url, not {quoted(str(kind))}")
+        if (value := data.get(kind)) is None:
+            raise ValueError(f"a part of type {kind} needs the key {kind}")
+        is_bare_url = kind == "image_url" and isinstance(value, str)
+        return {"type": kind, kind: {"url": value} if is_bare_url else value}
 
 
 class CalledFunction(Part):

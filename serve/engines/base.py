@@ -26,6 +26,22 @@ class ChatFormat:
     """Template variables: `bos_token`, `eos_token` and the like."""
 
 
+class Image(NamedTuple):
+    """A file that is known to decode, and its size when upright."""
+
+    data: bytes
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class ImagePrompt:
+    """A vision model's rendered chat, with an image between each text and the next."""
+
+    texts: list[str]
+    images: list[Image]
+
+
 class Vocabulary(ABC):
     """An artifact's own tokenizer, as its runtime reads it."""
 
@@ -42,6 +58,14 @@ class Vocabulary(ABC):
     def adds_leading_space(self) -> bool:
         """Whether a text's first word gets a space that is not the text's own (SentencePiece)."""
         return b"".join(map(self.piece, self.encode("a", add_special=False))).startswith(b" ")
+
+    def start_ids(self, text: str) -> list[int]:
+        """What the tokenizer puts before a text (BOS), unless the text has a BOS of its own."""
+        bos = self.chat_format.special_tokens.get("bos_token")
+        if bos and text.startswith(bos):
+            return []
+        whole = self.encode("a", add_special=True)
+        return whole[: whole.index(self.encode("a", add_special=False)[0])]
 
     @abstractmethod
     def encode(self, text: str, *, add_special: bool) -> list[int]:
@@ -119,7 +143,7 @@ class Engine(ABC):
 
     @abstractmethod
     def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
-        """Adds a sequence; `sampling.seed` is set."""
+        """Adds a sequence; `sampling.seed` is set. After a RefusedError, nothing is added."""
 
     @abstractmethod
     def step(self) -> list[Token | Failure]:
@@ -132,6 +156,10 @@ class Engine(ABC):
     @abstractmethod
     def kv_usage(self) -> float:
         """The share of the KV cache that running sequences hold, from 0 to 1."""
+
+    def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
+        """A prompt for `start`, which needs this very object. Image tokens are negative."""
+        raise RefusedError("This model takes only text.", "messages", "images_not_supported")
 
     def cached_tokens(self, sequence: int) -> int | None:
         """Prompt tokens that were reused instead of computed, if the runtime tells."""

@@ -3,9 +3,10 @@
 import os
 import time
 import traceback
+from dataclasses import replace
 
 from serve.engines import load_encoder, load_engine
-from serve.engines.base import ChatFormat, Sampling
+from serve.engines.base import ChatFormat, ImagePrompt, Sampling
 from serve.errors import GateError, KilnError
 from serve.messages import Cancel, Crashed, EncoderJob, Job, JobError, Load, Ready
 from serve.settings import ENCODER_TASKS
@@ -46,7 +47,12 @@ def start(load: Load) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
         return encoding, ChatFormat(None)
     engine = load_engine(spec, load.threads)
     scheduler = Scheduler(engine, spec.serving)
-    scheduler.submit(-1, _WARM_UP)
+    job = _WARM_UP
+    if spec.task == "vision":
+        from serve.pixels import blank_image
+
+        job = replace(job, prompts=[ImagePrompt(["Hello", "Hello"], [blank_image(64, 64)])])
+    scheduler.submit(-1, job)
     return scheduler, engine.vocabulary.chat_format
 
 

@@ -82,9 +82,7 @@ class Scheduler:
 
     def _choices(self, job_id: int, job: Job) -> list[Choice]:
         engine, context = self._engine, self._serving.context
-        prompts = [
-            prompt_ids(one, engine.vocabulary, context, chat=job.chat) for one in job.prompts
-        ]
+        prompts = [prompt_ids(one, engine, context, chat=job.chat) for one in job.prompts]
         check_token_ids(list(job.sampling.logit_bias), engine.vocabulary, "logit_bias")
         engine.check(job.sampling)
         seed = secrets.randbelow(_SEEDS) if job.sampling.seed is None else job.sampling.seed
@@ -100,8 +98,11 @@ class Scheduler:
     def _admit(self) -> None:
         while self._queued and self._engine.has_room():
             choice, sequence = self._queued.pop(0), next(self._sequence_ids)
-            self._engine.start(sequence, choice.prompt, choice.sampling, choice.max_tokens)
-            self._running[sequence] = choice
+            try:
+                self._engine.start(sequence, choice.prompt, choice.sampling, choice.max_tokens)
+                self._running[sequence] = choice
+            except RefusedError as error:
+                self._fail(JobError(choice.job_id, 400, str(error), error.param, error.code))
 
     def _release(self, sequence: int) -> None:
         del self._running[sequence]

@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 import llama_cpp
 import numpy as np
 
-from serve.engines.base import Engine, Failure, Sampling, Token
+from serve.engines.base import Engine, Failure, ImagePrompt, Sampling, Token
 from serve.engines.cores import usable_cores
 from serve.engines.llamacpp.loading import load_model, take_errors
 from serve.engines.llamacpp.sampler import Floats, Sampler, log_softmax, top_indices
 from serve.engines.llamacpp.slots import Slot, Slots
+from serve.engines.llamacpp.tiles import TiledPrompt, Tiles
 from serve.engines.llamacpp.vocabulary import GgufVocabulary
 from serve.errors import MachineError
 from serve.spec import ModelSpec
 
 if TYPE_CHECKING:
     from serve.engines.llamacpp.grammar import Constraint, Grammars
+    from serve.engines.llamacpp.projector import Projector
 
 # Tokens in one forward pass. It bounds how long a new prompt holds up the running replies.
 STEP_TOKENS = 512
@@ -33,6 +35,7 @@ class _Sequence:
     sampler: Sampler
     constraint: "Constraint | None"
     logprobs: int | None
+    tiles: Tiles
     cached_tokens: int | None = None
     """None until the prompt's first chunk is scheduled."""
     decoding: bool = False
@@ -73,6 +76,11 @@ class LlamaEngine(Engine):
         self._logits_type = ctypes.c_float * self.vocabulary.size
         self._slots = Slots(model, self._context, spec.serving.parallel)
         self._sequences: dict[int, _Sequence] = {}
+        self._projector: Projector | None = None
+        if spec.task == "vision":
+            from serve.engines.llamacpp import projector
+
+            self._projector = projector.Projector(spec, model, threads)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -84,24 +92,36 @@ class LlamaEngine(Engine):
         if sampling.json_schema is not None:
             self._grammars.constraint(sampling.json_schema)
 
+    def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
+        if self._projector is None:
+            return super().image_prompt_ids(prompt)
+        return self._projector.tokenize(prompt, self.vocabulary)
+
     def has_room(self) -> bool:
         return bool(self._slots.free)
 
     def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
         schema = sampling.json_schema
         constraint = None if schema is None else self._grammars.constraint(schema)
-        slot, sampler = self._slots.take(prompt), Sampler(sampling, prompt)
+        tiles = prompt.tiles if isinstance(prompt, TiledPrompt) else Tiles()
+        words = [token for token in prompt if token >= 0] if tiles else prompt
+        slot, sampler = self._slots.take(prompt), Sampler(sampling, words)
         self._sequences[sequence] = _Sequence(
-            sequence, slot, prompt, sampler, constraint, sampling.logprobs
+            sequence, slot, prompt, sampler, constraint, sampling.logprobs, tiles
         )
 
     def step(self) -> list[Token | Failure]:
+        if self._projector and (failure := self._read_tile(self._projector)):
+            return [failure]
         chunks = self._schedule()
+        if not chunks:
+            return []
         last_rows = self._fill_batch(chunks)
         if status := llama_cpp.llama_decode(self._context, self._batch):
             raise RuntimeError(f"llama_decode failed with status {status}: {take_errors()}")
         for sequence, chunk in chunks.items():
             sequence.slot.tokens += chunk
+            sequence.slot.position += len(chunk)
         return [self._sample(sequence, self._logits(row)) for sequence, row in last_rows.items()]
 
     def release(self, sequence: int) -> None:
@@ -113,6 +133,21 @@ class LlamaEngine(Engine):
     def cached_tokens(self, sequence: int) -> int | None:
         return self._sequences[sequence].cached_tokens
 
+    def _read_tile(self, projector: "Projector") -> Failure | None:
+        """One tile a step, since a tile takes a pass of its own that holds up every reply."""
+        for sequence in self._sequences.values():
+            slot = sequence.slot
+            if sequence.cached_tokens is not None and (
+                tile := sequence.tiles.get(len(slot.tokens))
+            ):
+                if reason := projector.read(tile, self._context, slot.id, slot.position):
+                    return Failure(sequence.id, reason)
+                slot.tokens += sequence.pending[: tile.tokens]
+                slot.position += tile.positions
+                sequence.pending = sequence.pending[tile.tokens :]
+                break
+        return None
+
     def _schedule(self) -> dict[_Sequence, list[int]]:
         """The tokens of the next pass: running replies first, then prompts by age."""
         chunks = {}
@@ -122,10 +157,15 @@ class LlamaEngine(Engine):
                 break
             if sequence.cached_tokens is None:
                 # As late as possible, so that prompts that came together can share their start.
-                self._slots.reuse_prefix(sequence.slot, sequence.pending)
+                self._slots.reuse_prefix(sequence.slot, sequence.pending, sequence.tiles.position)
                 sequence.cached_tokens = len(sequence.slot.tokens)
                 sequence.pending = sequence.pending[sequence.cached_tokens :]
-            chunks[sequence], sequence.pending = sequence.pending[:room], sequence.pending[room:]
+            count = room
+            if sequence.tiles:
+                count = sequence.tiles.text_ahead(len(sequence.slot.tokens), room)
+                if count == 0:
+                    continue
+            chunks[sequence], sequence.pending = sequence.pending[:count], sequence.pending[count:]
             room -= len(chunks[sequence])
         return chunks
 
@@ -133,7 +173,7 @@ class LlamaEngine(Engine):
         """Returns the row of the logits of each sequence that has no token left to read."""
         batch, row, last_rows = self._batch, 0, {}
         for sequence, chunk in chunks.items():
-            for position, token in enumerate(chunk, len(sequence.slot.tokens)):
+            for position, token in enumerate(chunk, sequence.slot.position):
                 batch.token[row] = token
                 batch.pos[row] = position
                 batch.n_seq_id[row] = 1

@@ -26,7 +26,7 @@ def _on_log(level: int, text: bytes, _: object) -> None:
             _errors.append(line)
 
 
-_log_callback = llama_cpp.llama_log_callback(_on_log)
+log_callback = llama_cpp.llama_log_callback(_on_log)
 
 
 def take_errors() -> str:
@@ -38,7 +38,7 @@ def take_errors() -> str:
 
 def load_model(path: Path, device: str, *, vocab_only: bool = False) -> Any:
     """A `llama_model` pointer, wholly on `device`. Free it with `llama_model_free`."""
-    llama_cpp.llama_log_set(_log_callback, None)
+    llama_cpp.llama_log_set(log_callback, None)
     _errors.clear()
     handle = find_device(device).handle
     on_gpu = device != "CPU"

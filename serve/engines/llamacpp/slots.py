@@ -4,6 +4,7 @@ All slots share one pool of cells. No slot outgrows the context and the pool has
 each, so the pool cannot run out. A released slot keeps its tokens until it is taken again.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ import llama_cpp
 class Slot:
     id: int
     tokens: list[int] = field(default_factory=list)
+    position: int = 0
+    """Of the next token. An image can take fewer positions than tokens."""
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -51,16 +54,17 @@ class Slots:
     def give_back(self, slot: Slot) -> None:
         self.free.append(slot)
 
-    def reuse_prefix(self, slot: Slot, prompt: list[int]) -> None:
+    def reuse_prefix(self, slot: Slot, prompt: list[int], position: Callable[[int], int]) -> None:
         """Leaves in `slot` the longest start of `prompt` that any slot has computed."""
         # The last token is always computed, for its logits.
         source, length = self._longest_prefix(slot, prompt[:-1])
+        slot.position = position(length)
         if source is slot:
-            llama_cpp.llama_memory_seq_rm(self._memory, slot.id, length, -1)
+            llama_cpp.llama_memory_seq_rm(self._memory, slot.id, slot.position, -1)
         else:
             llama_cpp.llama_memory_seq_rm(self._memory, slot.id, 0, -1)
             # In one pool this shares the cells and copies nothing.
-            llama_cpp.llama_memory_seq_cp(self._memory, source.id, slot.id, 0, length)
+            llama_cpp.llama_memory_seq_cp(self._memory, source.id, slot.id, 0, slot.position)
         slot.tokens = prompt[:length]
 
     def _longest_prefix(self, slot: Slot, wanted: list[int]) -> tuple[Slot, int]:

@@ -31,6 +31,10 @@ def load_encoder(spec: ModelSpec, threads: int | None) -> Encoder:
 
 
 def load_engine(spec: ModelSpec, threads: int | None) -> Engine:
+    if spec.task == "vision":
+        from serve.engines.openvino.vision import VisionEngine
+
+        return VisionEngine(spec, threads)
     if spec.device.startswith("NPU"):
         return SequentialEngine(spec)
     return BatchingEngine(spec, threads)

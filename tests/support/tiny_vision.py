@@ -1,0 +1,177 @@
+"""Tiny generated vision checkpoints, in the file layout of the published ones."""
+
+import json
+from pathlib import Path
+
+from tests.support.tiny import DEFAULTS, smol_file
+
+# As in the published models, the embedding has more rows than the tokenizer has tokens.
+TEXT = DEFAULTS | {"vocab_size": 49184, "max_position_embeddings": 1024, "rms_norm_eps": 1e-6}
+PIXELS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+
+# LLaVA's template takes typed parts only, and puts a message's images before its text.
+LLAVA_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | upper }}: "
+    "{% for part in message.content if part.type == 'image' %}{{ '<image>\\n' }}{% endfor %}"
+    "{% for part in message.content if part.type == 'text' %}{{ part.text }} {% endfor %}"
+    "{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+QWEN_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{% if part.type == 'image' %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def make_tiny_llava(folder, seed=0):
+    """Every image becomes 16 tokens."""
+    folder = Path(folder)
+    ids = _write_tokenizer(folder, ["<image>"], LLAVA_TEMPLATE, "LlavaProcessor")
+    vision = {
+        "model_type": "clip_vision_model",
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+        "image_size": 56,
+        "patch_size": 14,
+    }
+    config = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "model_type": "llava",
+        "image_token_index": ids["<image>"],
+        "image_seq_length": 16,
+        "vision_feature_layer": -2,
+        "vision_feature_select_strategy": "default",
+        "tie_word_embeddings": False,
+        "text_config": TEXT | {"model_type": "llama", "tie_word_embeddings": False},
+        "vision_config": vision,
+    }
+    preprocessor = {
+        "image_processor_type": "CLIPImageProcessor",
+        "processor_class": "LlavaProcessor",
+        "size": {"shortest_edge": 56},
+        "crop_size": {"height": 56, "width": 56},
+    }
+    processor = {
+        "processor_class": "LlavaProcessor",
+        "image_token": "<image>",
+        "patch_size": 14,
+        "num_additional_image_tokens": 1,
+        "vision_feature_select_strategy": "default",
+    }
+    _write(folder / "preprocessor_config.json", preprocessor | PIXELS)
+    _write(folder / "processor_config.json", processor)
+    renames = {
+        "model.language_model.": "language_model.model.",
+        "lm_head.": "language_model.lm_head.",
+        "model.": "",
+    }
+    return _write_model(folder, config, renames, seed)
+
+
+def make_tiny_qwen_vl(folder, seed=0):
+    """An image becomes a token for each square of 28 pixels: from 4 to 256 of them."""
+    folder = Path(folder)
+    names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    ids = _write_tokenizer(folder, names, QWEN_TEMPLATE, "Qwen2_5_VLProcessor")
+    vision = {
+        # llama.cpp's converter cannot name the merger's tensors with fewer than three layers.
+        "depth": 4,
+        "hidden_act": "silu",
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_heads": 2,
+        "in_chans": 3,
+        "out_hidden_size": TEXT["hidden_size"],
+        "patch_size": 14,
+        "spatial_merge_size": 2,
+        "spatial_patch_size": 14,
+        "temporal_patch_size": 2,
+        "tokens_per_second": 2,
+        "window_size": 112,
+        "fullatt_block_indexes": [1, 3],
+    }
+    config = TEXT | {
+        "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+        "model_type": "qwen2_5_vl",
+        "hidden_act": "silu",
+        "rope_theta": 1000000.0,
+        "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
+        "use_sliding_window": False,
+        "tie_word_embeddings": False,
+        "vision_start_token_id": ids["<|vision_start|>"],
+        "vision_end_token_id": ids["<|vision_end|>"],
+        "image_token_id": ids["<|image_pad|>"],
+        "video_token_id": ids["<|video_pad|>"],
+        "vision_config": vision,
+    }
+    preprocessor = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen2_5_VLProcessor",
+        "min_pixels": 4 * 28 * 28,
+        "max_pixels": 256 * 28 * 28,
+        "patch_size": 14,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+    }
+    _write(folder / "preprocessor_config.json", preprocessor | PIXELS)
+    renames = {"model.language_model.": "model.", "model.visual.": "visual."}
+    return _write_model(folder, config, renames, seed)
+
+
+def _write(path, document):
+    path.write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
+def _write_tokenizer(folder, added, template, processor):
+    """SmolLM2's, with more special tokens. Returns their ids."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer, config = (
+        json.loads(smol_file(name).read_bytes())
+        for name in ("tokenizer.json", "tokenizer_config.json")
+    )
+    ids = {text: index for index, text in enumerate(added, DEFAULTS["vocab_size"])}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    for text, index in ids.items():
+        entry = {"content": text, "special": True} | flags
+        tokenizer["added_tokens"].append({"id": index} | entry)
+        config["added_tokens_decoder"][str(index)] = entry
+    _write(folder / "tokenizer.json", tokenizer)
+    config |= {"chat_template": template, "processor_class": processor}
+    _write(folder / "tokenizer_config.json", config)
+    _write(folder / "chat_template.json", {"chat_template": template})
+    return ids
+
+
+def _write_model(folder, config, renames, seed):
+    """`save_pretrained` would write tensor names and a config that the converters misread."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    _write(folder / "config.json", config | {"torch_dtype": "bfloat16"})
+    tokens = {key: value for key, value in DEFAULTS.items() if key.endswith("_token_id")}
+    _write(folder / "generation_config.json", tokens)
+    torch.manual_seed(seed)
+    model = AutoModelForImageTextToText.from_config(
+        AutoConfig.from_pretrained(folder), dtype=torch.float32
+    )
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        # The usual small weights give flat logits, which hide every error.
+        if tensor.dim() > 1:
+            is_table = tensor.shape[0] == TEXT["vocab_size"]
+            tensor.normal_(std=0.25 if is_table else tensor[0].numel() ** -0.5)
+        else:
+            tensor.add_(torch.randn_like(tensor) * (0.05 if "bias" in name else 0.1))
+        old = next((prefix for prefix in renames if name.startswith(prefix)), "")
+        tensors[renames.get(old, "") + name.removeprefix(old)] = tensor.to(torch.bfloat16)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
