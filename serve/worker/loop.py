@@ -51,7 +51,8 @@ def start(load: Load) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
     if spec.task == "vision":
         from serve.pixels import blank_image
 
-        job = replace(job, prompts=[ImagePrompt(["Hello", "Hello"], [blank_image(64, 64)])])
+        # A model that cuts images into tiles makes few of a wide one.
+        job = replace(job, prompts=[ImagePrompt(["Hello", "Hello"], [blank_image(224, 56)])])
     scheduler.submit(-1, job)
     return scheduler, engine.vocabulary.chat_format
 
