@@ -15,6 +15,11 @@ from serve.manifest import Manifest
 
 _BEGIN = "<!-- modelkiln rewrites what follows, up to its end mark, at each publish. -->"
 _END = "<!-- End of modelkiln's part. -->"
+_OPTIMUM_CLASSES = {
+    "vision": "OVModelForVisualCausalLM",
+    "embeddings": "OVModelForFeatureExtraction",
+    "rerank": "OVModelForSequenceClassification",
+}
 _FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)?---(?:\n|\Z)", re.DOTALL)
 
 
@@ -55,9 +60,10 @@ def _commands(repo_id: str, manifest: Manifest, all_variants: Sequence[Manifest]
     variant = shlex.quote(manifest.variant)
     ours = f"modelkiln pull hf://{repo_id} models --variant {variant}\nmodelkiln serve models"
     if manifest.format == "openvino":
+        loader = _OPTIMUM_CLASSES.get(manifest.task, "OVModelForCausalLM")
         python = (
-            "from optimum.intel import OVModelForCausalLM\n\n"
-            f"model = OVModelForCausalLM.from_pretrained({repo_id!r}, device={manifest.device!r})"
+            f"from optimum.intel import {loader}\n\n"
+            f"model = {loader}.from_pretrained({repo_id!r}, device={manifest.device!r})"
         )
         return [code_block(ours, "sh"), code_block(python, "python")]
     files = [layout.place(other, other.entrypoint) for other in all_variants]

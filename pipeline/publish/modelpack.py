@@ -16,6 +16,7 @@ from serve.manifest import Manifest
 ARTIFACT_TYPE = "application/vnd.cncf.model.manifest.v1+json"
 CONFIG_TYPE = "application/vnd.cncf.model.config.v1+json"
 PATH_ANNOTATION = "org.cncf.model.filepath"
+_OUTPUTS = {"embeddings": "embedding", "rerank": "other"}
 _SPDX = {"apache-2.0": "Apache-2.0", "mit": "MIT", "bsd-3-clause": "BSD-3-Clause"}
 _SPDX |= {name.lower(): name for name in ("CC-BY-4.0", "CC-BY-SA-4.0", "CC-BY-NC-4.0")}
 
@@ -103,7 +104,10 @@ def _model_config(manifest: Manifest) -> dict[str, Any]:
         "format": manifest.format,
         "paramSize": _parameter_size(manifest.source.parameters),
         "quantization": manifest.quant,
-        "capabilities": {"inputTypes": ["text"], "outputTypes": ["text"]},
+        "capabilities": {
+            "inputTypes": ["text", "image"] if manifest.task == "vision" else ["text"],
+            "outputTypes": [_OUTPUTS.get(manifest.task, "text")],
+        },
     }
     return {key: value for key, value in known.items() if value}
 

@@ -18,6 +18,11 @@ _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+_-]*")
 _LICENCE_LINK = re.compile(r"https?://[^\s<>\"]+|(?:\./)?\w[\w.-]*")
 _OVMS_COMMAND = "ovms --config_path config.json --rest_port 8000 --rest_bind_address 127.0.0.1"
+_PIPELINE_TAGS = {
+    "vision": "image-text-to-text",
+    "embeddings": "feature-extraction",
+    "rerank": "text-ranking",
+}
 _FORMAT_NAMES = {"openvino": "OpenVINO IR", "gguf": "GGUF"}
 
 
@@ -43,10 +48,11 @@ def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
         keys["base_model"] = bases[0] if len(bases) == 1 else bases
         keys["base_model_relation"] = "quantized"
     tags = {"modelkiln", *formats, *(manifest.quant for manifest in manifests)}
-    if any(manifest.task == "chat" for manifest in manifests):
+    if any(manifest.task in ("chat", "vision") for manifest in manifests):
         tags.add("conversational")
     library = "openvino" if "openvino" in formats else "gguf"
-    return keys | {"library_name": library, "pipeline_tag": "text-generation", "tags": sorted(tags)}
+    task = _PIPELINE_TAGS.get(manifests[0].task, "text-generation")
+    return keys | {"library_name": library, "pipeline_tag": task, "tags": sorted(tags)}
 
 
 def front_matter(keys: Mapping[str, Any]) -> str:
@@ -127,6 +133,8 @@ def _commands(manifest: Manifest) -> list[str]:
 def _overview_row(manifest: Manifest) -> list[str]:
     quality, smoke = manifest.gate("quality"), manifest.gate("smoke")
     kl = quality.figures.get("kl") if quality else None
+    # Encoders are scored by other measures.
+    no_kl = "see the gates" if quality and quality.status == "passed" else "not measured"
     # The card is one of the artifact's files, so it cannot state their total.
     size = manifest.weight_bytes or max((entry.size for entry in manifest.files), default=0)
     return [
@@ -134,7 +142,7 @@ def _overview_row(manifest: Manifest) -> list[str]:
         f"{_FORMAT_NAMES[manifest.format]} {manifest.quant}",
         format_size(size),
         f"{manifest.bits_per_weight:.2f}" if manifest.bits_per_weight else "not measured",
-        f"{kl:.3g}" if isinstance(kl, int | float) else "not measured",
+        f"{kl:.3g}" if isinstance(kl, int | float) else no_kl,
         (smoke.device or manifest.device) if smoke and smoke.status == "passed" else "not yet",
     ]
 

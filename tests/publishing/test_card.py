@@ -22,6 +22,12 @@ def test_it_says_what_was_measured_and_how_to_run_it():
     assert "--ctx-size 1024 --parallel 2" in card.text
 
 
+def test_an_encoder_is_not_called_a_text_generator():
+    gates = [GateResult(gate="quality", status="passed", message="cosine 0.99")]
+    card = ModelCard(render_card(manifest_for("int8", task="embeddings", gates=gates)))
+    assert card.data.pipeline_tag == "feature-extraction" and "| see the gates |" in card.text
+
+
 def test_a_deferred_artifact_claims_nothing():
     gates = [GateResult(gate=name, status="deferred", message="") for name in ("quality", "smoke")]
     card = render_card(manifest_for("int4", device="NPU", gates=gates))
