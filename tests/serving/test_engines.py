@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import modelkiln
 from serve.engines import load_engine, require_device
 from serve.engines.base import RefusedError, Sampling
 from serve.engines.llamacpp.sampler import Sampler, top_indices
@@ -13,6 +14,7 @@ from serve.errors import MachineError
 from serve.messages import Job
 from serve.worker.scheduler import Scheduler
 from tests.serving.harness import spec_of
+from tests.support.tiny import make_tiny_model
 
 SCORED = Sampling(temperature=0, seed=0, logprobs=0, ignore_eos=True)
 
@@ -56,14 +58,35 @@ def test_what_a_cancelled_prompt_left_in_the_cache_is_sound(smol_repository, mod
     assert engine.vocabulary.piece(first_token(engine, 1, prompt)[0].id) == b" lamp"
 
 
+def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_path):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+    sizes = {"head_dim": 32, "query_pre_attn_scalar": 32, "max_position_embeddings": 2048}
+    source = make_tiny_model(tmp_path / "windowed", "gemma3_text", **layers, **sizes)
+    modelkiln.export(source, format="gguf", quant="Q8_0", out=tmp_path / "models")
+    spec = spec_of(tmp_path / "models", "gguf", "m", context=2048, parallel=1)
+    engine, tokens, reused = load_engine(spec, 1), list(range(100, 2100)), []
+    # A next turn, then a prefix that has long left the window.
+    for sequence, length in enumerate([1900, 2000, 300]):
+        engine.start(sequence, tokens[:length], SCORED, 1)
+        while not (events := engine.step()):
+            pass
+        reused.append(engine.cached_tokens(sequence))
+        engine.release(sequence)
+        fresh, _ = first_token(load_engine(spec, 1), 0, tokens[:length])
+        assert events[0].logprob == pytest.approx(fresh.logprob, abs=0.1)
+    assert reused == [0, 1900, 0]
+
+
 def test_the_npus_engine_queues_streams_and_cancels_on_the_cpu(smol_repository):
     spec = spec_of(smol_repository, "openvino", "m")
     engine = SequentialEngine(spec)
     scheduler, greedy = Scheduler(engine, spec.serving), Sampling(temperature=0)
-    question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    answered = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\nYes.<|im_end|>\n"
     scheduler.submit(0, Job(["Once upon"], Sampling(ignore_eos=True)))
     scheduler.submit(1, Job(["1, 2, 3, 4,", "A, B, C, D,"], greedy, max_tokens=2))
-    scheduler.submit(2, Job([question], greedy))
+    scheduler.submit(
+        2, Job([answered * 4 + answered.removesuffix("Yes.<|im_end|>\n")], greedy, max_tokens=9)
+    )
     scheduler.step()
     assert scheduler.take_report().queued == 3
     scheduler.cancel(0)
@@ -71,7 +94,7 @@ def test_the_npus_engine_queues_streams_and_cancels_on_the_cpu(smol_repository):
         scheduler.step()
     numbers, letters, answer = scheduler.take_report().events
     assert (numbers.text, letters.text, letters.finish_reason) == (" 5", " E,", "length")
-    assert "Paris" in answer.text and answer.finish_reason == "stop"
+    assert (answer.text, answer.finish_reason) == ("Yes.", "stop")
     with pytest.raises(RefusedError, match="NPU"):
         engine.check(SCORED)
 

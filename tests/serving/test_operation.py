@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import gguf
 import httpx
 import openai
 import psutil
@@ -82,9 +83,10 @@ def test_a_model_that_cannot_load_says_why_and_is_retried(tiny_repository, tmp_p
 
 def test_a_model_that_loads_but_gives_no_token_is_never_available(tiny_repository, tmp_path):
     spec = spec_of(tiny_repository, "gguf", "nan")
-    data = spec.path.read_bytes()
-    (tmp_path / "nan.gguf").write_bytes(data[:-4096] + b"\xff" * 4096)
-    with Server(tmp_path, [spec.model_copy(update={"path": tmp_path / "nan.gguf"})]) as server:
+    copy = shutil.copyfile(spec.path, tmp_path / "nan.gguf")
+    tensors = gguf.GGUFReader(copy, "r+").tensors
+    next(one for one in tensors if one.name == "output_norm.weight").data[:] = float("nan")
+    with Server(tmp_path, [spec.model_copy(update={"path": copy})]) as server:
         wait_until(lambda: server.status("nan")["status"]["error_code"] != "OK", "it fails")
         assert "produced no token" in server.status("nan")["status"]["error_message"]
         assert "is available" not in server.log

@@ -8,6 +8,7 @@ from collections import Counter
 import openai
 import psutil
 
+from serve.engines.openvino.batching import STEP_TOKENS
 from tests.serving.harness import Server, spec_of, user
 
 REQUESTS, CLIENTS = 2000, 64
@@ -98,6 +99,13 @@ class Soak:
         else:
             raise AssertionError("an overlong prompt was answered")
 
+    async def meet_every_step_size(self):
+        """OpenVINO keeps kernels for each, which is bounded and must not pass for a leak."""
+        for size in range(1, STEP_TOKENS + 1):
+            await self.client.completions.create(
+                model="openvino", prompt=[100 + size] * size, max_tokens=1
+            )
+
     def memory(self):
         front = psutil.Process(self.server.process.pid)
         return [one.memory_info().rss for one in (front, *map(self.server.engine, MODELS))]
@@ -114,6 +122,7 @@ def test_soak(tiny_repository, tmp_path):
     async def soak(server):
         run = Soak(server)
         async with run.client:
+            await run.meet_every_step_size()
             await asyncio.gather(run.run(iter(range(REQUESTS // 2))), run.kill_when_busy())
             halfway = run.memory()
             await run.run(iter(range(REQUESTS // 2, REQUESTS)))
@@ -124,7 +133,7 @@ def test_soak(tiny_repository, tmp_path):
         print(outcomes, [size // 10**6 for size in halfway], [size // 10**6 for size in end])
         assert sum(outcomes[kind] for kind in set(KINDS)) == REQUESTS
         assert outcomes["engine_failed"] > 0
-        assert all(after < before * 1.1 for before, after in zip(halfway, end, strict=True))
+        assert all(after < before * 1.05 for before, after in zip(halfway, end, strict=True))
         for model in MODELS:
             server.wait_load(model, running=0)
         assert [server.metric("engine_restarts_total", model) for model in MODELS] == [1, 0]
