@@ -30,8 +30,8 @@ class ServerOptions(BaseModel):
     max_body: Size = 8 * 2**20
     threads: int | None = Field(None, ge=1, le=1024)
     """CPU threads of each engine. Unset: one for each physical core that may be used."""
-    stream_interval: float = Field(0.03, ge=0, le=0.25)
-    """Seconds over which the tokens of a stream are gathered; its first and last never wait."""
+    stream_interval: float = Field(0.06, ge=0, le=0.25)
+    """Seconds over which a stream's tokens are gathered; more when over four streams run."""
     load_timeout: Seconds = 1800
     hang_timeout: Seconds = Field(120, ge=1)
     """An engine that finishes no step for this long is killed and started again."""

@@ -23,7 +23,7 @@ class _Open:
 class EncoderScheduler:
     """Jobs take turns, so a short request does not wait for the whole of a long one."""
 
-    has_news = False
+    waiting_streams = 0
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder

@@ -31,11 +31,20 @@ def serve(channel: Channel, load: Load) -> None:
                 scheduler.submit(message.job_id, message.job)
         if scheduler.busy:
             scheduler.step()
-        # Each report wakes the front and the clients, which take a core from the engine.
-        interval = load.stream_interval if scheduler.has_news else HEARTBEAT_SECONDS
+        interval = report_interval(scheduler.waiting_streams, load.stream_interval)
         if scheduler.urgent or time.monotonic() - reported >= interval:
             channel.send(scheduler.take_report())
             reported = time.monotonic()
+
+
+def report_interval(streams: int, stream_interval: float) -> float:
+    """Each chunk wakes the front, which takes a core from the engine and stalls all its threads.
+
+    So the more streams there are, the longer their tokens are gathered.
+    """
+    if streams == 0:
+        return HEARTBEAT_SECONDS
+    return min(HEARTBEAT_SECONDS, stream_interval * max(1, streams / 4))
 
 
 def start(load: Load) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:

@@ -29,8 +29,8 @@ class Scheduler:
         return bool(self._running or self._queued)
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._unreported)
+    def waiting_streams(self) -> int:
+        return len(self._unreported)
 
     def submit(self, job_id: int, job: Job) -> None:
         try:

@@ -45,7 +45,7 @@ def test_a_stream_has_the_role_first_and_usage_last(smol, model):
         (last.id, last.created, None)
     }
     assert (last.choices, last.usage.completion_tokens) == ([], 12)
-    assert len(chunks) > 3
+    assert streamed_text(chunks)
 
 
 def test_a_stream_has_usage_even_unasked(smol, model):
