@@ -1,6 +1,7 @@
 """The contract of models that answer in one forward pass: embeddings and rerank."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ class Encoder(ABC):
         """Raw logits; higher is more relevant."""
         return self._run_all(self.pair_inputs(query, documents))[:, 0]
 
-    def text_inputs(self, texts: list[str] | list[list[int]]) -> list[Input]:
+    def text_inputs(self, texts: Sequence[str | list[int]]) -> list[Input]:
         inputs = []
         for index, text in enumerate(texts):
             what = f"Input {index}"

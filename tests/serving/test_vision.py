@@ -157,6 +157,21 @@ def test_streams_choices_penalties_and_completions_work(server, model):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 2)
 
 
+def test_a_reply_about_an_image_follows_a_schema(server, model):
+    schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": ["red"]}}}
+    reply = ask(server, model, showing(disc("red"), QUESTION), response_format=schema, max_tokens=9)
+    assert reply.choices[0].message.content == '"red"'
+
+
+def test_a_hang_up_frees_the_slot(server, model):
+    messages = showing(*(disc(colour) for colour in ("red", "pink", "gray")), QUESTION)
+    body = {"model": model, "messages": messages, "n": 64, "ignore_eos": True, "stream": True}
+    with server.send("/v1/chat/completions", body) as connection:
+        assert b" 200 " in connection.recv(100)
+    server.wait_load(model, running=0)
+    assert ask(server, model, messages).usage.completion_tokens == 4
+
+
 def test_image_tokens_count_toward_the_context(server, model):
     """An overlong request is refused with both counts; one that just fits gets a whole reply."""
 

@@ -32,7 +32,7 @@ def _grid_counter(folder: Path) -> Counter:
 
     def count(width: int, height: int) -> int:
         # Unlike Python's `round`, GenAI rounds a half up.
-        cells = math.floor(width / side + 0.5) * math.floor(height / side + 0.5)
+        cells: int = math.floor(width / side + 0.5) * math.floor(height / side + 0.5)
         if cells * side**2 > most:
             scale = math.sqrt(width * height / most)
             cells = math.floor(width / scale / side) * math.floor(height / scale / side)

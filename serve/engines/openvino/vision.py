@@ -6,7 +6,7 @@ import numpy as np
 import openvino
 
 from serve.documents import read_json
-from serve.engines.base import Image, ImagePrompt, RefusedError, Sampling
+from serve.engines.base import Failure, Image, ImagePrompt, RefusedError, Sampling, Token
 from serve.engines.openvino.batching import BatchingEngine
 from serve.engines.openvino.generation import generation_config
 from serve.engines.openvino.image_tokens import image_counter
@@ -41,6 +41,7 @@ class VisionEngine(BatchingEngine):
         self._model_type: str = config.get("model_type", "")
         self._reserved = {config[key] for key in _RESERVED if isinstance(config.get(key), int)}
         self._count = image_counter(spec.path, self._model_type, self.measure_image)
+        self._has_encoded = False
 
     def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
         first, *others = prompt.texts
@@ -57,11 +58,20 @@ class VisionEngine(BatchingEngine):
             ids.text += f"{_TAG}image_{index}>{text}"
         return ids
 
+    def has_room(self) -> bool:
+        # `start` encodes images at once. One request's worth a step keeps the other replies going.
+        return not self._has_encoded and super().has_room()
+
     def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
         if not isinstance(prompt, _TextPrompt):
             prompt = self._as_text(prompt)
         config = generation_config(sampling, max_tokens, self.stop_ids)
         self._handles[sequence] = self._add(sequence, prompt.text, prompt.images, config)
+        self._has_encoded = bool(prompt.images)
+
+    def step(self) -> list[Token | Failure]:
+        self._has_encoded = False
+        return super().step()
 
     def measure_image(self, width: int, height: int) -> int:
         """GenAI reports a prompt's length once its request is over, and cancelling ends it."""
