@@ -59,7 +59,8 @@ def test_what_a_cancelled_prompt_left_in_the_cache_is_sound(smol_repository, mod
 
 
 def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_path):
-    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+    # llama.cpp takes every sixth layer of Gemma 3 for a full one, whatever the config says.
+    layers = {"num_hidden_layers": 6, "sliding_window": 16}
     sizes = {"head_dim": 32, "query_pre_attn_scalar": 32, "max_position_embeddings": 2048}
     source = make_tiny_model(tmp_path / "windowed", "gemma3_text", **layers, **sizes)
     modelkiln.export(source, format="gguf", quant="F16", out=tmp_path / "models")
