@@ -50,6 +50,7 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.accuracy
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: modelkiln needs Python 3.11 or later; set PYTHON")'

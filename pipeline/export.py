@@ -69,7 +69,7 @@ def _export_target(
     with repository.staging() as stage:
         root = stage / "repository"
         artifact = Artifact(root / manifest.name / manifest.variant, manifest)
-        _convert(plan, target, artifact, stage / "scratch", run)
+        notices = _convert(plan, target, artifact, stage / "scratch", run)
         package(artifact, plan, target, reference)
         if defer and scores:
             shutil.copyfile(scores, artifact.folder / SCORES_FILE)
@@ -88,6 +88,7 @@ def _export_target(
             reference=reference,
             scores=scores,
             source_notices=plan.source.notices,
+            build_notices=notices,
         )
         manifest.gates = run_gates(subject, GATES, DEVICE_GATES if defer else ())
         if any(gate.status == "failed" for gate in manifest.gates):
@@ -95,7 +96,7 @@ def _export_target(
         return describe(_commit(artifact, repository))
 
 
-def _convert(plan: Plan, target: Target, artifact: Artifact, scratch: Path, run: Run) -> None:
+def _convert(plan: Plan, target: Target, artifact: Artifact, scratch: Path, run: Run) -> list[str]:
     scratch.mkdir()
     artifact.folder.mkdir(parents=True)
     build = Build(plan.source, plan.blueprint, target, plan.name, artifact.folder, scratch, run)
@@ -104,6 +105,7 @@ def _convert(plan: Plan, target: Target, artifact: Artifact, scratch: Path, run:
     except JobError as error:
         raise InputError(f"cannot convert {plan.source.origin.label}: {error}") from error
     shutil.rmtree(scratch)
+    return build.notices
 
 
 def _commit(artifact: Artifact, repository: Repository) -> Artifact:

@@ -11,6 +11,7 @@ from pathlib import Path
 from pipeline.formats import FORMATS, get_format
 from pipeline.gates.source import check_headers
 from pipeline.progress import SILENT, Progress
+from pipeline.quantize.overlap import check_calibration_text
 from pipeline.recipe.model import Recipe, Target
 from pipeline.report import ArtifactReport, Report
 from pipeline.runs import Run, start_run
@@ -85,6 +86,7 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
     name = recipe.name or name_from(Path(options.model).name)
     for target in targets:
         quality_texts(target.gates.text)
+        check_calibration_text(target)
     try:
         with open_source(options.model, options.revision, options.trust_remote_code, run) as source:
             name = recipe.name or source.origin.default_name

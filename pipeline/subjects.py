@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.formats import get_format
 from pipeline.gates.subject import Subject
+from pipeline.quantize.inputs import AUTO
 from pipeline.recipe.errors import validated
 from pipeline.recipe.model import GateOptions
 from pipeline.report import ArtifactReport
@@ -111,7 +112,7 @@ def _own_subject(folder: Path, choices: Choices, run: Run) -> Subject | Artifact
         artifact = Artifact.open(folder)
         manifest = artifact.manifest
         sections = [manifest.recipe.get(key, {}) for key in ("gates", "serve", "target")]
-        known = manifest.quant in get_format(manifest.format).quants
+        known = manifest.quant in (AUTO, *get_format(manifest.format).quants)
         if not known or not all(isinstance(section, dict) for section in sections):
             raise GateError(f"{folder / MANIFEST_FILE} is damaged in its quant or recipe")
         options, serve = choices.gates(sections[0]), choices.serve(sections[1])

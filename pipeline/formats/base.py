@@ -30,6 +30,8 @@ class Build:
     scratch: Path
     """For intermediate files, on the same disk."""
     run: Run
+    notices: list[str] = field(default_factory=list)
+    """What the quantizer wants said; they become warnings of the `tensors` gate."""
 
 
 @dataclass

@@ -34,7 +34,9 @@ def check(subject: Subject, findings: Findings) -> None:
         fresh=True,
         timeout=options.timeout * 4,
     )
-    bits = min((backend.quants[quant] for quant in subject.quants), default=4)
+    # A mix is held to the limit of 4 bits, or of fewer if that is all it has.
+    mixed = min(4, subject.manifest.bits_per_weight) if subject.manifest else 4
+    bits = min((backend.quants.get(quant, mixed) for quant in subject.quants), default=4)
     figures["max_kl"] = limit = options.max_kl or default_max_kl(bits)
     kl, top1, ratio = figures["kl"], figures["top1"], figures["perplexity_ratio"]
     measured = f"top-1 agreement {top1:.1%}, perplexity x{ratio:.3f}"

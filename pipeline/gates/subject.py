@@ -36,6 +36,7 @@ class Subject:
     reference: Reference | None = None
     scores: Path | None = None
     source_notices: list[str] = field(default_factory=list)
+    build_notices: list[str] = field(default_factory=list)
 
     @property
     def backend(self) -> Backend:

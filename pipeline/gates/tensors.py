@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.formats.base import RuntimeView
 from pipeline.gates.findings import Findings
 from pipeline.gates.subject import Subject
+from pipeline.quantize.inputs import AUTO
 from pipeline.wording import grouped
 from serve.engines import require_library
 from serve.engines.model_files import read_facts
@@ -34,10 +35,22 @@ def check(subject: Subject, findings: Findings) -> None:
     findings.figures = precision_figures(tensors, read_facts(subject.format, path).stored_bytes)
     ratio = subject.manifest.recipe.get("target", {}).get("ratio") if subject.manifest else None
     for quant in subject.quants:
-        backend.check_precision(quant, ratio, tensors, findings)
+        if quant == AUTO:
+            _check_budget(subject, findings)
+        else:
+            backend.check_precision(quant, ratio, tensors, findings)
+    findings.warnings += subject.build_notices
     against = "the source and the runtime" if subject.reference else "the runtime (no source given)"
     bits = findings.figures["bits_per_weight"]
     findings.summary = f"{len(tensors)} tensors reconcile with {against}; {bits} bits per weight"
+
+
+def _check_budget(subject: Subject, findings: Findings) -> None:
+    """`auto` promises no precision, only a size."""
+    budget = subject.manifest and subject.manifest.recipe.get("target", {}).get("max_size")
+    size = read_facts(subject.format, subject.path).weight_bytes
+    if isinstance(budget, int) and size > budget:
+        findings.fail(f"its weight files take {size} bytes, over its max_size of {budget}")
 
 
 def _check_runtime(subject: Subject, findings: Findings) -> None:

@@ -17,6 +17,7 @@ from serve.errors import InputError
 
 _RECIPE_SUFFIXES = (".yaml", ".yml")
 _WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".xml")
+_BOOLEAN_WORDS = ("true", "false", "yes", "no", "on", "off")
 _LOOK_LIKE_PATHS = (".", "/", "~", "\\")
 
 
@@ -90,6 +91,12 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     for section in (data, *_targets(data)):
         if isinstance(gates := section.get("gates"), dict) and gates.get("text"):
             gates["text"] = anchored(gates["text"])
+    for target in _targets(data):
+        if isinstance(calibration := target.get("calibration"), dict) and calibration.get("text"):
+            calibration["text"] = anchored(calibration["text"])
+        for key in ("imatrix", "save_imatrix"):
+            if target.get(key) and str(target[key]).lower() not in _BOOLEAN_WORDS:
+                target[key] = anchored(target[key])
     if destinations := data.get("publish"):
         listed = destinations if isinstance(destinations, list) else [destinations]
         data["publish"] = [d if "://" in str(d) else anchored(d) for d in listed]

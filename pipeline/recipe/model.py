@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from pipeline.formats import format_of_quant, get_format
+from pipeline.quantize.inputs import AUTO, DEFAULT_TOKENS, WINDOW
 from pipeline.recipe.errors import OptionError
 from serve.names import Name, Variant, name_from
 from serve.settings import Format, ServeOptions
+from serve.sizes import Size
 
 
 def _lower(value: Any) -> Any:
@@ -74,15 +76,30 @@ class GateOptions(Strict):
         return command
 
 
+class CalibrationOptions(Strict):
+    text: Path | None = None
+    """A text file, or a .jsonl file of texts or chats. Unset: the model writes its own."""
+    tokens: int = Field(default=DEFAULT_TOKENS, ge=WINDOW, le=2**22)
+    """How many tokens to calibrate on. The time grows in step."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """For everything that is drawn at random."""
+
+
 class Target(Strict):
     format: Annotated[Format, Lower] = "openvino"
     """Unset: the format that has this quant, else openvino."""
     quant: str = ""
-    """int4 (the default), int8 or fp16 for OpenVINO; Q4_K_M (the default) and others for GGUF."""
+    """OpenVINO: int4 (default), int8, fp16. GGUF: Q4_K_M (default) and others. Both: auto."""
     device: str = "CPU"
     """An OpenVINO device string; for GGUF, CPU, GPU or GPU.<n>."""
     effort: Annotated[Literal["fast", "best"], Lower] = "fast"
-    """How hard the quantizer works for accuracy."""
+    """`best` calibrates, and takes minutes to get much closer to the source at the same size."""
+    max_size: Size | None = None
+    """With `quant: auto`: the most that the weight files may take."""
+    max_kl: float | None = Field(default=None, gt=0)
+    """With `quant: auto`: find the smallest mix of precisions that stays within this KL."""
+    calibration: CalibrationOptions = CalibrationOptions()
+    """The text behind `effort: best`, `imatrix`, `awq` and `scale_estimation`."""
     variant: Variant | None = None
     """Unset: the quant, plus the device unless that is the CPU."""
     default: bool = False
@@ -93,6 +110,14 @@ class Target(Strict):
     """OpenVINO int4 and int8: no zero points. Unset: true on an NPU, else false."""
     ratio: float | None = Field(default=None, gt=0, le=1)
     """OpenVINO int4: the share of weights in 4 bits; the rest get 8. Unset: 1."""
+    awq: bool | None = None
+    """OpenVINO int4 at `effort: fast`: NNCF's activation-aware scaling."""
+    scale_estimation: bool | None = None
+    """OpenVINO int4 at `effort: fast`: NNCF's calibrated choice of scales."""
+    imatrix: bool | Path | None = Field(default=None, union_mode="left_to_right")
+    """GGUF: true computes an importance matrix, a path reads llama.cpp's. Unset: if needed."""
+    save_imatrix: Path | None = None
+    """GGUF: compute an importance matrix, and also write it to this file."""
     pre_tokenizer: str | None = Field(default=None, pattern=r"^[\w.-]+$")
     """GGUF: llama.cpp's name for the pre-tokenizer, when its converter does not recognise it."""
     serve: ServeOptions = ServeOptions()
@@ -151,17 +176,27 @@ class Recipe(Strict):
                 raise OptionError(("targets", index, "default"), problem)
         return self
 
+    @model_validator(mode="after")
+    def _auto_has_a_budget(self) -> Self:
+        for index, target in enumerate(self.merged_targets()):
+            if target.quant == AUTO and not (target.max_size or target.max_kl):
+                problem = "`auto` needs a budget: set max_size (such as 92MB) or max_kl"
+                raise OptionError(("targets", index, "quant"), problem)
+        return self
+
     def merged_targets(self) -> list[Target]:
         """The targets, each with the recipe's `serve` and `gates` keys under its own."""
-        return [
-            target.model_copy(
-                update={
-                    "serve": self.serve.model_copy(update=_set_keys(target.serve)),
-                    "gates": self.gates.model_copy(update=_set_keys(target.gates)),
-                }
-            )
-            for target in self.targets
-        ]
+        return [self._merged(target) for target in self.targets]
+
+    def _merged(self, target: Target) -> Target:
+        gates, max_kl = self.gates.model_copy(update=_set_keys(target.gates)), target.max_kl
+        # A KL budget is also the gate's limit, and the gate's limit stands in for no budget.
+        if max_kl:
+            gates.max_kl = gates.max_kl or max_kl
+        elif target.quant == AUTO and not target.max_size:
+            max_kl = gates.max_kl
+        serve = self.serve.model_copy(update=_set_keys(target.serve))
+        return target.model_copy(update={"serve": serve, "gates": gates, "max_kl": max_kl})
 
 
 def _set_keys(options: BaseModel) -> dict[str, Any]:

@@ -57,14 +57,14 @@ def learn_reference(source: Source, blueprint: Blueprint, run: Run) -> Reference
     return Reference.read(_learned("reference.json", source, source.fingerprint, write))
 
 
-def quality_texts(own_text: Path | None) -> list[tuple[str, str]]:
+def quality_texts(own_text: Path | None, built_in: Path = _TEXTS) -> list[tuple[str, str]]:
     if own_text:
         return [("text", read_text(own_text, _MAX_TEXT_BYTES))]
-    return [(file.name.partition("-")[0], read_text(file)) for file in sorted(_TEXTS.iterdir())]
+    return [(file.name.partition("-")[0], read_text(file)) for file in sorted(built_in.iterdir())]
 
 
-def learn_scores(source: Source, own_text: Path | None, run: Run) -> Path:
-    texts = quality_texts(own_text)
+def learn_scores(source: Source, own_text: Path | None, run: Run, built_in: Path = _TEXTS) -> Path:
+    texts = quality_texts(own_text, built_in)
 
     def write(path: Path) -> None:
         with run.progress.stage("Scoring the source") as advance:

@@ -1,6 +1,7 @@
 """The GGUF format."""
 
 import shlex
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +10,8 @@ from pipeline.formats.base import Backend, Build
 from pipeline.formats.gguf import comparison, options, precision, toolchain
 from pipeline.formats.gguf.types import FILE_TYPES, FLOAT_TYPES, bits_of
 from pipeline.gates.findings import Findings
+from pipeline.quantize import stages
+from pipeline.quantize.inputs import AUTO, Rewrite
 from pipeline.repository.ollama import MODELFILE, render_modelfile
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
@@ -22,6 +25,19 @@ if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
 _CONVERT = "pipeline.formats.gguf.convert"
+
+
+def _imatrix(build: Build, floats: Path) -> Path | None:
+    target, path = build.target, build.scratch / "imatrix.gguf"
+    if not options.computes_imatrix(target):
+        return target.imatrix if isinstance(target.imatrix, Path) else None
+    arguments = stages.calibration_of(build), stages.calibration_windows(build), floats, path
+    with build.run.progress.stage("Computing an importance matrix") as advance:
+        job = "pipeline.formats.gguf.importance:compute"
+        build.run.workers.run(job, *arguments, what="calibrating", advance=advance)
+    if target.save_imatrix:
+        shutil.copyfile(path, target.save_imatrix)
+    return path
 
 
 class GgufBackend(Backend):
@@ -40,6 +56,7 @@ class GgufBackend(Backend):
         options.check_target(target)
 
     def fit_to_model(self, target: "Target", blueprint: Blueprint) -> "Target":
+        options.check_imatrix_files(target)
         return target
 
     def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
@@ -51,6 +68,9 @@ class GgufBackend(Backend):
         return f"{converter} does not support {blueprint.architecture}"
 
     def estimate_bytes(self, target: "Target", blueprint: Blueprint) -> int:
+        if target.quant == AUTO:
+            widest = options.estimate_bytes("Q8_0", blueprint)
+            return min(widest, target.max_size or widest)
         return options.estimate_bytes(target.quant, blueprint)
 
     def prefetch(self, run: Run) -> None:
@@ -59,7 +79,7 @@ class GgufBackend(Backend):
 
     def build(self, build: Build) -> str:
         run, quant, model = build.run, build.target.quant, build.name.rpartition("/")[2]
-        output, number = build.folder / f"{model}-{quant}.gguf", FILE_TYPES[quant].number
+        output = build.folder / f"{model}-{quant}.gguf"
         floats = output if quant in FLOAT_TYPES else build.scratch / "floats.gguf"
         with run.progress.stage("Converting to GGUF"):
             run.workers.run(
@@ -67,7 +87,7 @@ class GgufBackend(Backend):
                 toolchain.converter_folder(),
                 build.source.folder,
                 floats,
-                number if quant in FLOAT_TYPES else None,
+                FILE_TYPES[quant].number if quant in FLOAT_TYPES else None,
                 # The loader treats some architectures differently by this name.
                 build.source.folder.name,
                 build.blueprint.tokenizer,
@@ -75,10 +95,19 @@ class GgufBackend(Backend):
                 what="llama.cpp's converter",
             )
         if floats != output:
-            with run.progress.stage(f"Quantizing to {quant}") as advance:
-                job, what = "pipeline.formats.gguf.quantize:quantize", "llama.cpp's quantizer"
-                run.workers.run(job, floats, output, number, what=what, fresh=True, advance=advance)
+            self._quantize(build, floats, output)
         return output.name
+
+    def _quantize(self, build: Build, floats: Path, output: Path) -> None:
+        run, target, imatrix = build.run, build.target, _imatrix(build, floats)
+        if target.effort == "best":
+            modules = "pipeline.formats.gguf.rewriter", self.logits_module
+            stages.quantize_accurately(build, Rewrite(*modules, floats, output, target, imatrix))
+            return
+        with run.progress.stage(f"Quantizing to {target.quant}") as advance:
+            job, what = "pipeline.formats.gguf.quantize:quantize", "llama.cpp's quantizer"
+            arguments = floats, output, FILE_TYPES[target.quant].number, imatrix
+            run.workers.run(job, *arguments, what=what, fresh=True, advance=advance)
 
     def tools(self, source: Source) -> dict[str, str]:
         versions = {name: version(name) for name in ("llama-cpp-python", "transformers", "torch")}

@@ -10,6 +10,8 @@ from pipeline.formats.base import Backend, Build
 from pipeline.formats.openvino import comparison, options, precision, weights
 from pipeline.formats.openvino.ir import read_graph
 from pipeline.gates.findings import Findings
+from pipeline.quantize import stages
+from pipeline.quantize.inputs import Rewrite
 from pipeline.repository.ovms import minimum_release, render_graph
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
@@ -65,10 +67,20 @@ class OpenVinoBackend(Backend):
         if quant != "fp16":
             floats = (build.folder / IR_FILE).rename(build.scratch / IR_FILE)
             (build.folder / IR_FILE).with_suffix(".bin").rename(floats.with_suffix(".bin"))
-            with run.progress.stage(f"Compressing to {quant}"):
-                job = "pipeline.formats.openvino.compress:compress"
-                run.workers.run(job, floats, build.folder / IR_FILE, build.target, what="NNCF")
+            self._compress(build, floats, build.folder / IR_FILE)
         return IR_FILE
+
+    def _compress(self, build: Build, floats: Path, output: Path) -> None:
+        run, target = build.run, build.target
+        if target.effort == "best":
+            modules = "pipeline.formats.openvino.rewriter", self.logits_module
+            stages.quantize_accurately(build, Rewrite(*modules, floats, output, target))
+            return
+        calibrates = target.awq or target.scale_estimation
+        windows = stages.calibration_windows(build) if calibrates else None
+        with run.progress.stage(f"Compressing to {target.quant}"):
+            job = "pipeline.formats.openvino.compress:compress"
+            run.workers.run(job, floats, output, target, windows, what="NNCF")
 
     def tools(self, source: Source) -> dict[str, str]:
         return {name: version(name) for name in (*_TOOLS, "transformers", "torch")}

@@ -4,13 +4,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import nncf
+import numpy as np
 import openvino
+
+from pipeline.quantize.inputs import Windows
 
 if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
 
-def compress(source: Path, output: Path, target: "Target") -> None:
+def _dataset(model: Any, windows: Windows) -> Any:
+    wanted = {name for port in model.inputs for name in port.names}
+
+    def inputs(window: list[int]) -> dict[str, Any]:
+        ids = np.array([window], dtype=np.int64)
+        offered = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "position_ids": np.arange(len(window), dtype=np.int64)[None],
+            "token_type_ids": np.zeros_like(ids),
+            "beam_idx": np.zeros(1, dtype=np.int32),
+        }
+        return {name: value for name, value in offered.items() if name in wanted}
+
+    return nncf.Dataset(windows, inputs)
+
+
+def compressed(source: Path, target: "Target", windows: Windows | None = None) -> Any:
+    """`windows` are for the methods that calibrate."""
     mode = f"{target.quant}_{'sym' if target.symmetric else 'asym'}"
     options: dict[str, Any] = {}
     if target.quant == "int4":
@@ -18,5 +39,11 @@ def compress(source: Path, output: Path, target: "Target") -> None:
         if target.device == "NPU":
             options["backup_mode"] = nncf.BackupMode.INT8_SYM
     model = openvino.Core().read_model(source)
-    model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
-    openvino.save_model(model, output, compress_to_fp16=False)
+    if windows:
+        options |= {"awq": target.awq, "scale_estimation": target.scale_estimation}
+        options |= {"dataset": _dataset(model, windows), "subset_size": len(windows)}
+    return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
+
+
+def compress(source: Path, output: Path, target: "Target", windows: Windows | None) -> None:
+    openvino.save_model(compressed(source, target, windows), output, compress_to_fp16=False)

@@ -1,0 +1,1 @@
+"""Size against KL divergence: `effort: best` beside the stock quantizers."""

@@ -1,0 +1,85 @@
+"""Prints each file's size and KL, and modelkiln's KL as a ratio to the best peer's."""
+
+import argparse
+import hashlib
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.accuracy.contenders import AUTO, COMPARISONS, IR, Q4_0, Contender, Workshop
+from benchmarks.accuracy.plot import Point, plot
+from benchmarks.accuracy.scoring import KINDS, Scorer
+from pipeline.cache import cache_dir
+from pipeline.quantize.inputs import DEFAULT_TOKENS
+from pipeline.repository.artifact import file_sha256
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGETS = {IR: 0.6, Q4_0: 0.6, AUTO: 0.75}
+# Files of one type differ by a little metadata, or by a few matrices that an imatrix promotes.
+_SAME_SIZE = 1.005
+
+Scores = dict[Contender, dict[str, float]]
+
+
+def _scored(contender: Contender, scorer: Scorer, folder: Path) -> dict[str, float]:
+    key = hashlib.sha256(f"{file_sha256(contender.weights)} {scorer.flat}".encode()).hexdigest()
+    if not (file := folder / "scores" / f"{key[:32]}.json").is_file():
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps(scorer.score(contender.path)))
+    return json.loads(file.read_text())
+
+
+def _rivals(ours: Contender, peers: list[Contender]) -> list[Contender]:
+    """Of the same type; for `auto`, of any GGUF type that is no larger."""
+    if ours.label.startswith(AUTO):
+        return [p for p in peers if p.path.is_file() and p.size <= ours.size * _SAME_SIZE]
+    return [peer for peer in peers if peer.label.split()[0] == ours.label]
+
+
+def _print_ratios(ours: list[Contender], peers: list[Contender], scores: Scores) -> None:
+    print("\n| modelkiln | Best peer on prose | " + " | ".join(KINDS) + " | Target |")
+    print("|---" * (len(KINDS) + 3) + "|")
+    for mine in ours:
+        if rivals := _rivals(mine, peers):
+            best = min(rivals, key=lambda peer: scores[peer]["prose"])
+            ratios = (scores[mine][k] / min(scores[peer][k] for peer in rivals) for k in KINDS)
+            cells = [mine.label, f"{best.tool} {best.label}", *(f"{r:.2f}x" for r in ratios)]
+            print(f"| {' | '.join(cells)} | {TARGETS[mine.label.partition('-')[0]]}x |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a Hub id")
+    parser.add_argument("--prose", type=Path, help="a text to score; default: the built-in prose")
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    parser.add_argument("--tokens", type=int, default=DEFAULT_TOKENS, help="of calibration text")
+    parser.add_argument("--budgets", nargs="+", type=int, default=[], help="more sizes, in MB")
+    parser.add_argument("--work", type=Path, default=cache_dir() / "accuracy-benchmark")
+    parser.add_argument("--reuse", action="store_true", help="keep modelkiln's earlier files too")
+    parser.add_argument("--plot", type=Path, help="write an SVG here")
+    options = parser.parse_args()
+
+    name = options.model.rpartition("/")[2]
+    patterns = ["*.json", "*.txt", "*.safetensors", "*.model", "*.jinja"]
+    source = Path(snapshot_download(options.model, allow_patterns=patterns))
+    folder = options.work / f"{name}-{options.tokens}"
+    workshop = Workshop(source, folder, options.tokens, options.budgets)
+    scorer = Scorer(source, options.prose)
+    peers, ours = workshop.peers(options.only), workshop.ours(options.only, options.reuse)
+
+    print(f"\n{name}, calibrated on {options.tokens} tokens\n")
+    print("| Tool | File | MB | " + " | ".join(KINDS) + " |\n" + "|---" * (len(KINDS) + 3) + "|")
+    scores: Scores = {}
+    for each in sorted(peers + ours, key=lambda each: (each.path.is_file(), each.size)):
+        scores[each] = _scored(each, scorer, workshop.folder)
+        cells = [f"{each.size / 1e6:.1f}", *(f"{scores[each][kind]:.4f}" for kind in KINDS)]
+        print(f"| {each.tool} | {each.label} | {' | '.join(cells)} |", flush=True)
+    _print_ratios(ours, peers, scores)
+    if options.plot:
+        points = [Point(c.label, c.size / 1e6, scores[c]["prose"], c in ours) for c in scores]
+        options.plot.write_text(plot(name, points), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

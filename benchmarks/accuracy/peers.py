@@ -1,0 +1,84 @@
+"""The stock quantizers, each given the calibration text that modelkiln uses."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.formats.gguf import toolchain
+
+
+def write_calibration(source: Path, tokens: int, folder: Path) -> None:
+    from pipeline.quantize.calibration import calibration_windows, load_tokenizer
+    from pipeline.quantize.decoder import Decoder
+    from pipeline.quantize.inputs import Calibration
+
+    calibration = Calibration(source, fingerprint=str(source), tokens=tokens)
+    windows = calibration_windows(calibration, Decoder(source)).tolist()
+    text = "".join(map(load_tokenizer(calibration).decode, windows))
+    (folder / "windows.json").write_text(json.dumps(windows), encoding="utf-8")
+    (folder / "text.txt").write_text(text, encoding="utf-8")
+
+
+def float_gguf(source: Path, folder: Path) -> None:
+    converter = toolchain.converter_folder() / "convert_hf_to_gguf.py"
+    _run(sys.executable, converter, source, "--outfile", folder / "model.gguf")
+
+
+def float_ir(source: Path, folder: Path) -> None:
+    from optimum.exporters.openvino import main_export
+    from optimum.intel import OVConfig
+
+    options = {"ov_config": OVConfig(dtype="auto"), "library_name": "transformers"}
+    main_export(str(source), folder, task="text-generation-with-past", **options)
+
+
+def _run(*command: object) -> None:
+    done = subprocess.run(list(map(str, command)), capture_output=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:].decode(errors='replace')}")
+
+
+def llama_imatrix(program: Path, full: Path, calibration: Path, folder: Path) -> None:
+    options = ["-c", 256, "--parse-special", "--no-escape", "--no-ppl"]
+    text, matrix = calibration / "text.txt", folder / "imatrix.gguf"
+    _run(program, "-m", full, "-f", text, "-o", matrix, *options)
+
+
+def llama_quantize(
+    program: Path, full: Path, quant: str, matrix: Path | None, folder: Path
+) -> None:
+    _run(program, *(["--imatrix", matrix] if matrix else []), full, folder / "model.gguf", quant)
+
+
+def nncf_int4(full: Path, calibration: Path, methods: tuple[str, ...], folder: Path) -> None:
+    """`methods` are switches of `compress_weights`, such as `awq`."""
+    import nncf
+    import openvino
+
+    windows = np.array(json.loads((calibration / "windows.json").read_text(encoding="utf-8")))
+    inputs = [
+        {
+            "input_ids": window[None],
+            "attention_mask": np.ones_like(window)[None],
+            "position_ids": np.arange(len(window))[None],
+            "beam_idx": np.zeros(1, np.int32),
+        }
+        for window in windows
+    ]
+    data = {"dataset": nncf.Dataset(inputs), "subset_size": len(inputs)} if methods else {}
+    model = nncf.compress_weights(
+        openvino.Core().read_model(full / "openvino_model.xml"),
+        mode=nncf.CompressWeightsMode.INT4_ASYM,
+        group_size=64,
+        ratio=1.0,
+        **dict.fromkeys(methods, True),
+        **data,
+    )
+    shutil.copytree(
+        full, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("openvino_model.*")
+    )
+    openvino.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)

@@ -1,0 +1,61 @@
+"""Mean KL(source || artifact) over the whole vocabulary, through the real runtime."""
+
+import json
+import sysconfig
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pipeline.formats import get_format
+from pipeline.quantize.stages import SEARCH_TEXTS
+from pipeline.source.learning import quality_texts
+from serve.documents import read_text
+
+KINDS = ("prose", "code", "chat")
+WINDOW, UNSCORED = 256, 64
+_PROSE_WINDOWS = 8
+_CODE_FILES = ("argparse.py", "heapq.py", "logging/handlers.py", "json/decoder.py")
+
+
+def _spread(ids: list[int], count: int) -> list[list[int]]:
+    count = max(1, min(count, len(ids) // WINDOW))
+    return [ids[index * len(ids) // count :][:WINDOW] for index in range(count)]
+
+
+class Scorer:
+    """None of these texts is calibrated on, and a size budget is searched without any of them."""
+
+    def __init__(self, source: Path, prose: Path | None) -> None:
+        self.source = source
+        tokenizer = AutoTokenizer.from_pretrained(source)
+        built_in = quality_texts(None) + quality_texts(None, SEARCH_TEXTS)
+        text = read_text(prose) if prose else "\n".join(t for k, t in built_in if k == "prose")
+        library = Path(sysconfig.get_path("stdlib"))
+        files = (tokenizer.encode(read_text(library / name)) for name in _CODE_FILES)
+        chats = (json.loads(text) for kind, text in built_in if kind == "chat")
+        self.windows = {
+            "prose": _spread(tokenizer.encode(text), _PROSE_WINDOWS),
+            "code": [ids[len(ids) // 2 :][:WINDOW] for ids in files],
+            "chat": [tokenizer.apply_chat_template(chat)["input_ids"][:WINDOW] for chat in chats],
+        }
+        self.flat = [(kind, window) for kind in KINDS for window in self.windows[kind]]
+
+    @cached_property
+    def reference(self) -> list[torch.Tensor]:
+        model = AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32)
+        with torch.no_grad():
+            logits = (model(torch.tensor([window])).logits[0] for _, window in self.flat)
+            return [each[UNSCORED:].log_softmax(-1) for each in logits]
+
+    def score(self, path: Path) -> dict[str, float]:
+        backend = get_format("openvino" if path.is_dir() else "gguf")
+        run = import_module(backend.logits_module).window_logits
+        all_logits = run(path, "CPU", [window for _, window in self.flat])
+        divergences: dict[str, list[torch.Tensor]] = {kind: [] for kind in KINDS}
+        for (kind, _), source, logits in zip(self.flat, self.reference, all_logits, strict=True):
+            artifact = torch.from_numpy(logits[UNSCORED:]).log_softmax(-1)
+            divergences[kind].append((source.exp() * (source - artifact)).sum(-1))
+        return {kind: torch.cat(values).mean().item() for kind, values in divergences.items()}

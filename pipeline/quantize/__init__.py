@@ -1,0 +1,1 @@
+"""Format-neutral accurate quantization: calibration, the solver, its codecs and budgets."""

@@ -1,0 +1,79 @@
+"""What the solver must know about a block layout.
+
+Every layout stores a weight as `scale * level + offset`, with one scale and offset for each
+*group* of neighbours in a row. Some also share values among the groups of a longer *block*.
+A codec offers the (scale, offset) pairs that its layout can store exactly; the solver picks.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A quantized matrix, before it is packed into one format's bytes."""
+
+    levels: Tensor
+    """int16 [rows, columns]"""
+    scales: Tensor
+    """[rows, groups]"""
+    offsets: Tensor
+    """[rows, groups]"""
+    shared: Tensor
+    """[rows, blocks, values that the groups of a block share]"""
+
+    def dequantized(self) -> Tensor:
+        grouped = self.levels.view(*self.scales.shape, -1)
+        return (grouped * self.scales[..., None] + self.offsets[..., None]).flatten(1)
+
+    def rows(self, index: Tensor | slice) -> "Rounded":
+        return Rounded(*(part[index] for part in vars(self).values()))
+
+    def to(self, device: torch.device | str) -> "Rounded":
+        return Rounded(*(part.to(device) for part in vars(self).values()))
+
+    @staticmethod
+    def stacked(parts: list["Rounded"]) -> "Rounded":
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        return Rounded(*(torch.cat(field) for field in fields))
+
+
+class Codec(ABC):
+    group = 32
+    block = 32
+    lowest: int
+    highest: int
+
+    def share(self, block: Tensor) -> Tensor:
+        """From weights [block, rows], the values [any, rows] that its groups will share."""
+        return block[:0]
+
+    @abstractmethod
+    def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+        """From weights [group, rows], the scales and offsets [candidates, rows] worth a try."""
+
+    def nearest(self, values: Tensor, out: Tensor) -> None:
+        """The closest level to each value, which is in units of the scale."""
+        torch.round(values, out=out).clamp_(self.lowest, self.highest)
+
+
+def as_half(values: Tensor) -> Tensor:
+    return values.clamp(-65504, 65504).half().float()
+
+
+def divided(values: Tensor, by: Tensor) -> Tensor:
+    """Zero where the divisor is: a group of zeros has a scale of zero."""
+    return values * torch.where(by == 0, 0, 1 / by)
+
+
+def extreme(group: Tensor) -> Tensor:
+    """Each row's weight of the largest size, with its sign."""
+    low, high = group.amin(0), group.amax(0)
+    return torch.where(high > -low, high, low)
+
+
+def spread(first: float, last: float, count: int, like: Tensor) -> Tensor:
+    return torch.linspace(first, last, count, device=like.device)[:, None]

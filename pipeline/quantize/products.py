@@ -1,0 +1,53 @@
+"""Steps into a model's matrix products, whichever module makes them.
+
+Watching the operation, not `nn.Linear`, also finds stacked experts and GPT-2's transposed layers.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Site(NamedTuple):
+    """One matrix of the source model."""
+
+    parameter: str
+    expert: int | None = None
+
+
+Product = Callable[[Site, Tensor, Tensor], Tensor]
+"""From a site, its inputs [..., columns] and its weights [rows, columns], the product."""
+
+
+def matrices_in(name: str, data: Tensor) -> dict[Site, Tensor]:
+    if data.dim() == 3:
+        return {Site(name, expert): matrix for expert, matrix in enumerate(data)}
+    return {Site(name): data} if data.dim() == 2 else {}
+
+
+class Products(TorchFunctionMode):  # type: ignore[misc]
+    """Inside, `product` computes every product with one of these named, loaded parameters."""
+
+    def __init__(self, parameters: Iterable[tuple[str, Tensor]], product: Product) -> None:
+        super().__init__()
+        self.product = product
+        self.sites = {
+            (matrix.data_ptr(), matrix.numel()): site
+            for name, parameter in parameters
+            for site, matrix in matrices_in(name, parameter.data).items()
+        }
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and not kwargs:
+            inputs, weights, bias = (*args, None)[:3]
+        elif function is torch.addmm and not kwargs:
+            bias, inputs, weights = *args[:2], args[2].T
+        else:
+            return function(*args, **(kwargs or {}))
+        if not (site := self.sites.get((weights.data_ptr(), weights.numel()))):
+            return function(*args)
+        result = self.product(site, inputs, weights)
+        return result if bias is None else result + bias

@@ -1,0 +1,74 @@
+"""The stages of a calibrated build, as a format's backend calls them."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+from pipeline.formats.base import Build
+from pipeline.quantize.inputs import Calibration, Rewrite, Windows
+from pipeline.source.learning import learn_scores
+from pipeline.wording import grouped
+
+SEARCH_TEXTS = Path(__file__).with_name("texts")
+_JOBS = "pipeline.quantize.jobs"
+
+
+def calibration_of(build: Build) -> Calibration:
+    source, options = build.source, build.target.calibration
+    return Calibration(
+        source.folder, source.fingerprint, source.trust_remote_code, **options.model_dump()
+    )
+
+
+def calibration_windows(build: Build) -> Windows:
+    calibration = calibration_of(build)
+    label = "Reading the calibration text" if calibration.text else "Sampling calibration text"
+    with build.run.progress.stage(label) as advance:
+        windows: Windows = build.run.workers.run(
+            f"{_JOBS}:windows", calibration, what="making calibration text", advance=advance
+        )
+    tokens = sum(map(len, windows))
+    if tokens < calibration.tokens / 2:
+        build.notices.append(
+            f"the calibration text gave {tokens} tokens of the {calibration.tokens} asked for"
+        )
+    return windows
+
+
+def _moments(build: Build) -> Path:
+    """They depend on no format, so targets share them; they go when the source's folder does."""
+    calibration = calibration_of(build)
+    key = hashlib.sha256(repr(calibration).encode()).hexdigest()[:16]
+    return build.source.folder.parent / f"sensitivity-{key}"
+
+
+def _study(build: Build) -> None:
+    windows, folder = calibration_windows(build), _moments(build)
+    if folder.is_dir():
+        return
+    partial = build.scratch / folder.name
+    partial.mkdir()
+    with build.run.progress.stage("Measuring sensitivity") as advance:
+        arguments = calibration_of(build), windows, partial
+        build.run.workers.run(f"{_JOBS}:study", *arguments, what="calibrating", advance=advance)
+    shutil.move(partial, folder)
+
+
+def quantize_accurately(build: Build, rewrite: Rewrite) -> None:
+    """`effort: best`, from a full-precision file to the finished one."""
+    run, target = build.run, build.target
+    arguments = calibration_of(build), rewrite, _moments(build)
+    if target.max_size:
+        with run.progress.stage("Checking the budget"):
+            run.workers.run(f"{_JOBS}:check_budget", *arguments, target.max_size, what="the solver")
+    _study(build)
+    scores = learn_scores(build.source, None, run, SEARCH_TEXTS) if target.max_kl else None
+    with run.progress.stage(f"Solving for {target.quant}") as advance:
+        left: dict[str, str] = run.workers.run(
+            f"{_JOBS}:solve", *arguments, scores, what="the solver", advance=advance
+        )
+    for reason in dict.fromkeys(left.values()):
+        names = [name for name in left if left[name] == reason]
+        build.notices.append(
+            f"the stock quantizer did {len(names)} tensors, since {reason}: {grouped(names)}"
+        )

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+
+import modelkiln
+from pipeline.quantize import calibration, sampling
+from pipeline.quantize.calibration import calibration_windows, load_tokenizer
+from pipeline.quantize.decoder import Decoder
+from pipeline.quantize.inputs import WINDOW, Calibration
+from pipeline.quantize.stages import SEARCH_TEXTS
+from pipeline.source.learning import quality_texts
+from serve.errors import InputError
+
+PROSE = "".join(f"Lamp number {n} stands at the corner of street {n * 7}.\n" for n in range(200))
+CHAT = [{"role": "user", "content": "Which way?"}, {"role": "assistant", "content": "Left. " * 40}]
+
+
+@pytest.fixture(scope="module")
+def decoder(tiny_source):
+    return Decoder(tiny_source)
+
+
+@pytest.fixture
+def windows_of(tiny_source, decoder, tmp_path):
+    def windows(name, data, tokens=4 * WINDOW):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        options = Calibration(tiny_source, "tiny", text=tmp_path / name, tokens=tokens)
+        return load_tokenizer(options).batch_decode(calibration_windows(options, decoder))
+
+    return windows
+
+
+def test_sampled_text_is_varied_repeatable_and_cached(tiny_source, decoder, monkeypatch):
+    def sampled(fingerprint, seed=0):
+        options = Calibration(tiny_source, fingerprint, tokens=4 * WINDOW, seed=seed)
+        return calibration_windows(options, decoder)
+
+    first = sampled("a")
+    assert first.shape == (4, WINDOW)
+    assert len(first.unique()) > WINDOW
+    assert torch.equal(first, sampled("b"))
+    assert not torch.equal(first, sampled("a", seed=1))
+    monkeypatch.delattr(calibration, "sample_rows")
+    assert torch.equal(first, sampled("a"))
+
+
+def test_the_fast_sampler_follows_the_model(tiny_source, decoder, monkeypatch):
+    """Its own cache and attention must predict what a plain pass over the result does."""
+    seen, draw = [], sampling.draw
+    monkeypatch.setattr(sampling, "draw", lambda chances: seen.append(chances) or draw(chances))
+    rows = sampling.sample_rows(decoder, load_tokenizer(Calibration(tiny_source, "")), 2, 48, 0)
+    with torch.no_grad(), decoder.streaming():
+        plain = decoder.model(torch.tensor(rows, device=decoder.device)).logits[:, :-1].float()
+    assert (torch.stack(seen, 1) - plain.softmax(-1)).abs().sum(-1).mean() < 0.05
+
+
+def test_a_text_is_sampled_from_end_to_end_however_it_was_saved(windows_of):
+    plain = windows_of("a.txt", PROSE)
+    assert len(plain) == 4
+    assert "number 0 " in plain[0]
+    assert "number 150 " in plain[-1]
+    assert windows_of("b.txt", PROSE.replace("\n", "\r\n").encode("utf-8-sig")) == plain
+    assert windows_of("c.txt", PROSE.encode("utf-16")) == plain
+
+
+def test_chats_go_through_the_template_and_start_their_windows(windows_of):
+    lines = [{"messages": CHAT}, CHAT] * 6 + [{"text": "Plain."}]
+    windows = windows_of("chats.jsonl", "\r\n\r\n".join(map(json.dumps, lines)))
+    assert all(window.startswith("<|im_start|>system") for window in windows)
+    assert "<|im_start|>user\nWhich way?<|im_end|>" in windows[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", " \n", "is empty"),
+        ("a.txt", "Too short.", "has 3 tokens; give at least 256"),
+        ("a.txt", b"caf\xe9", "a.txt:1: this is not UTF-8"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "a.jsonl:2: this line is not valid JSON"),
+        ("a.jsonl", '\n{"prompt": "a"}', "a.jsonl:2: each line must be"),
+        ("a.jsonl", '{"messages": [{"content": "a"}]}', "a.jsonl:1: each line must be"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(windows_of, name, text, message):
+    with pytest.raises(InputError, match=message):
+        windows_of(name, text)
+
+
+@pytest.mark.parametrize("own_gate_text", [False, True])
+def test_calibrating_on_the_gates_text_is_refused_before_the_source_is_read(
+    own_gate_text, tmp_path
+):
+    (gate := tmp_path / "gate.txt").write_text(PROSE)
+    scored = PROSE if own_gate_text else dict(quality_texts(None))["prose"]
+    (text := tmp_path / "mine.txt").write_text("A new beginning. " + scored.replace(" ", "  "))
+    settings = {"targets.0.calibration.text": text} | (
+        {"gates.text": gate} if own_gate_text else {}
+    )
+    with pytest.raises(InputError, match="repeats the text that the quality gate scores"):
+        modelkiln.export(tmp_path / "never-read", effort="best", out=tmp_path, settings=settings)
+
+
+def test_no_built_in_text_shares_a_passage_with_the_gates():
+    scored = " ".join(text for _, text in quality_texts(None))
+    others = [text for _, text in quality_texts(None, SEARCH_TEXTS)]
+    for text in [*others, sampling.OPENINGS.read_text(encoding="utf-8")]:
+        assert not [text[i : i + 50] for i in range(len(text) - 50) if text[i : i + 50] in scored]

@@ -1,0 +1,112 @@
+"""What the solver believes it wrote is, bit for bit, what each runtime reads."""
+
+import ctypes
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+import openvino
+import pytest
+import torch
+
+from pipeline.formats.gguf.blocks import LAYOUTS, pack
+from pipeline.formats.gguf.types import block_of
+from pipeline.formats.openvino.rewriter import Layout, decompression
+from pipeline.quantize.rounding import Rounder, damped
+from serve.gguf_header import tensor_types
+
+ROWS, COLUMNS = 24, 512
+GGML = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/*ggml-base*"))))
+
+
+@pytest.fixture(scope="module")
+def moment():
+    """Correlated inputs, with a few channels far larger than the rest, as in a real model."""
+    chance = torch.Generator().manual_seed(0)
+    inputs = torch.randn(4096, 64, generator=chance) @ torch.randn(64, COLUMNS, generator=chance)
+    inputs += 4 * torch.randn(4096, COLUMNS, generator=chance)
+    inputs[:, ::97] *= 10
+    return damped(inputs.T @ inputs, 0.01)
+
+
+def usual_weights():
+    return 0.05 * torch.randn(ROWS, COLUMNS, generator=torch.Generator().manual_seed(1))
+
+
+def awkward_weights():
+    weights = usual_weights()
+    weights[0] = 0
+    weights[1, 32:96] = 0
+    weights[2] = weights[2].abs()
+    weights[3] = -weights[3].abs()
+    weights[4] = 0.25
+    weights[5, 7] = 900
+    weights[6] *= 1e-4
+    weights[7] *= 1e-9
+    return weights
+
+
+def ggml_dequantized(blocks, kind):
+    values = np.empty((ROWS, COLUMNS), np.float32)
+    function = getattr(GGML, "dequantize_row_" + kind.lower().replace("_k", "_K"))
+    function(blocks, ctypes.c_void_p(values.ctypes.data), ctypes.c_int64(values.size))
+    return torch.from_numpy(values)
+
+
+def ggml_quantized(weights, kind, importance):
+    block, size = block_of(kind)
+    blocks = ctypes.create_string_buffer(weights.numel() // block * size)
+    number = next(number for number, (name, *_) in tensor_types().items() if name == kind)
+    source, wanted = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (weights, importance))
+    GGML.ggml_quantize_chunk(
+        number, source, blocks, *map(ctypes.c_int64, (0, ROWS, COLUMNS)), wanted
+    )
+    return blocks
+
+
+def loss(errors, moment):
+    return ((errors @ moment) * errors).sum()
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_ggml_reads_back_exactly_what_was_solved(kind, moment):
+    rounded = Rounder(moment).round(awkward_weights(), LAYOUTS[kind][0])
+    blocks, (block, size) = pack(rounded, kind), block_of(kind)
+    assert len(blocks) == ROWS * COLUMNS // block * size
+    assert torch.equal(ggml_dequantized(blocks, kind), rounded.dequantized())
+    assert not rounded.dequantized()[0].any()
+    assert rounded.levels.min() > -128
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_every_codec_beats_ggml_with_an_importance_matrix(kind, moment):
+    weights, importance = usual_weights(), moment.diagonal().clone()
+    stock = ggml_dequantized(ggml_quantized(weights, kind, importance), kind)
+    solved = Rounder(moment).round(weights, LAYOUTS[kind][0]).dequantized()
+    assert loss(solved - weights, moment) < 0.6 * loss(stock - weights, moment)
+
+
+@pytest.mark.parametrize(
+    "name", ["u4/32", "u4/64", "i4/64", "i4/128", "u4/512", "i4/512", "u8/512", "i8/512"]
+)
+def test_openvino_reads_back_exactly_what_was_solved(name, moment):
+    layout, weights = Layout.named(name), awkward_weights()
+    rounded = Rounder(moment).round(weights, layout.codec(COLUMNS))
+    node = decompression(rounded, layout, "weight", [ROWS, COLUMNS])
+    model = openvino.Model([node], [])
+    constants = [op for op in model.get_ops() if op.friendly_name.startswith("weight")]
+    assert sum(constant.get_byte_size() for constant in constants) == layout.size(ROWS * COLUMNS)
+    values = openvino.Core().compile_model(model, "CPU")({})[0]
+    # The subgraph's own result is in half precision.
+    assert torch.equal(torch.from_numpy(values), rounded.dequantized().half())
+    assert (rounded.dequantized() - weights)[8:].norm() < 0.25 * weights[8:].norm()
+
+
+@pytest.mark.parametrize("inputs", ["none", "one token", "dead channels"])
+def test_a_degenerate_calibration_still_gives_a_sound_matrix(inputs):
+    tokens = torch.randn(600, COLUMNS, generator=torch.Generator().manual_seed(2))
+    tokens[:, ::2] = 0
+    tokens = {"none": tokens[:0], "one token": tokens[:1] + 1, "dead channels": tokens}[inputs]
+    weights = usual_weights()
+    rounded = Rounder(damped(tokens.T @ tokens, 0.01)).round(weights, LAYOUTS["Q4_0"][0])
+    assert (rounded.dequantized() - weights).norm() < 0.25 * weights.norm()

@@ -1,0 +1,70 @@
+"""Each family is converted for real, solved, and scored through its runtime."""
+
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.formats import get_format
+from pipeline.formats.gguf import toolchain
+from pipeline.formats.gguf.rewriter import GgufRewriter
+from pipeline.formats.openvino.rewriter import OpenVinoRewriter
+from pipeline.quantize.decoder import Decoder
+from pipeline.quantize.sensitivity import measure_sensitivity
+from pipeline.quantize.solver import Solver
+from pipeline.recipe.model import Target
+from pipeline.source.reference import TokenizerFacts
+from pipeline.workers import Workers
+from tests.support.tiny import make_tiny_model
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": False},
+    "granite": {"attention_bias": True, "mlp_bias": True, "residual_multiplier": 0.5},
+    "qwen3": {"head_dim": 32},
+    "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 16},
+    "phi3": {},
+    "mixtral": EXPERTS,
+    "gpt2": {"n_ctx": 512},
+}
+FACTS = TokenizerFacts(size=0, texts=[], template=None, chats=[], stop_ids=[], end_of_turn=None)
+# Few distinct tokens make the inputs correlated, as those of a trained model are.
+WINDOWS = torch.randint(100, 124, (36, 32), generator=torch.Generator().manual_seed(0))
+CALIBRATION, SCORED = WINDOWS[:32], WINDOWS[32:]
+
+
+def rewriter_for(quant, source, folder):
+    workers, target = Workers(folder / "log"), Target(quant=quant)
+    if target.format == "gguf":
+        arguments = toolchain.converter_folder(), source, folder / "floats.gguf", None, "t", FACTS
+        workers.run("pipeline.formats.gguf.convert:convert", *arguments, None, what="converting")
+        return GgufRewriter(folder / "floats.gguf", folder / "solved.gguf", target)
+    arguments = source, folder / "floats", False, FACTS, False
+    workers.run("pipeline.formats.openvino.convert:convert", *arguments, what="converting")
+    paths = (folder / part / "openvino_model.xml" for part in ("floats", "solved"))
+    return OpenVinoRewriter(*paths, target.model_copy(update={"group_size": 32, "ratio": 1.0}))
+
+
+def divergence(decoder, rewriter):
+    with torch.no_grad(), decoder.streaming():
+        source = decoder.model(SCORED.to(decoder.device)).logits.float().log_softmax(-1).cpu()
+    module = import_module(get_format(rewriter.target.format).logits_module)
+    logits = np.stack(list(module.window_logits(rewriter.runtime_path, "CPU", SCORED.tolist())))
+    return (source.exp() * (source - torch.from_numpy(logits).log_softmax(-1))).sum(-1).mean()
+
+
+@pytest.mark.parametrize(
+    ("family", "quant"),
+    [(family, "Q4_0") for family in FAMILIES] + [(f, "int4") for f in ("phi3", "mixtral", "gpt2")],
+)
+def test_every_matrix_is_found_and_the_model_gets_closer_to_its_source(family, quant, tmp_path):
+    decoder = Decoder(source := make_tiny_model(tmp_path / "tiny", family, **FAMILIES[family]))
+    rewriter = rewriter_for(quant, source, tmp_path)
+    measure_sensitivity(decoder, CALIBRATION, tmp_path, seed=0)
+    solver = Solver(decoder, rewriter, tmp_path)
+    size, stock = rewriter.finish(), divergence(decoder, rewriter)
+    assert solver.left_to_stock() == {}
+    assert solver.solve() == size
+    solved = divergence(decoder, rewriter)
+    assert solved < 0.7 * stock
