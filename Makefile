@@ -39,7 +39,7 @@ install: $(VENV)/.export llama-cpp $(VENV)/.dev
 install-serve: $(VENV)/.serve $(if $(filter openvino,$(FORMAT)),,llama-cpp)
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -95,8 +95,8 @@ def validate(
     """The static gates, on anything that `serve` takes; with `source`, `quality` too."""
     own = {k: v for k, v in (settings or {}).items() if k.startswith("source.")}
     choices = Choices(name, device, {k: v for k, v in (settings or {}).items() if k not in own})
-    options = load_recipe(fspath(source), Overrides(settings=own)).source if source else None
-    return validate_path(Path(path), options, choices, progress, verifier)
+    recipe = load_recipe(fspath(source), Overrides(settings=own)) if source else None
+    return validate_path(Path(path), recipe, choices, progress, verifier)
 
 
 def smoke(

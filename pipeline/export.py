@@ -2,12 +2,12 @@
 
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.formats import get_format
 from pipeline.formats.base import Build
 from pipeline.gates.running import DEVICE_GATES, GATES, run_gates
-from pipeline.gates.source import check_headers
 from pipeline.gates.subject import Subject
 from pipeline.listing import describe
 from pipeline.packaging import draft_manifest, package, write_trial_configs
@@ -45,9 +45,9 @@ def export_recipe(
         drafts = [draft_manifest(plan, target) for target in plan.targets]
         for destination in destinations:
             check_destination(destination, plain_http=plain_http, manifests=drafts)
-        plan.source.fetch_weights(run)
-        plan.source.notices += check_headers(plan.source.tensors, plan.blueprint)
-        reference = learn_reference(plan.source, plan.blueprint, run)
+        reference = learn_reference(plan.source, run)
+        # Merging an adapter can change what the config implies.
+        plan = replace(plan, blueprint=reference.blueprint)
         for target in plan.targets:
             made = _export_target(plan, target, reference, repository, run, defer_smoke)
             report.artifacts.append(made)
@@ -104,6 +104,7 @@ def _convert(plan: Plan, target: Target, artifact: Artifact, scratch: Path, run:
         artifact.manifest.entrypoint = get_format(target.format).build(build)
     except JobError as error:
         raise InputError(f"cannot convert {plan.source.origin.label}: {error}") from error
+    artifact.manifest.tools |= get_format(target.format).tools(build)
     shutil.rmtree(scratch)
     return build.notices
 

@@ -12,9 +12,9 @@ from pipeline.recipe.model import Target
 from pipeline.repository.artifact import Artifact
 from pipeline.repository.store import render_configs
 from pipeline.sizing import fit_here
-from pipeline.source.checkout import LICENCE_FILE
 from pipeline.source.licence import read_licence
 from pipeline.source.reference import REFERENCE_FILE, Reference
+from pipeline.source.small_files import LICENCE_FILE
 from serve.engines.model_files import read_facts, sampling_defaults
 from serve.manifest import MANIFEST_FILE, Manifest, SourceRecord
 from serve.parsing.dialects import ovms_parsers
@@ -47,7 +47,7 @@ def _without_paths(value: Any) -> Any:
 
 def draft_manifest(plan: Plan, target: Target) -> Manifest:
     """What is known before converting; `package` fills in the rest."""
-    source, tokenizer = plan.source, plan.blueprint.tokenizer
+    source, tokenizer, purpose = plan.source, plan.blueprint.tokenizer, plan.blueprint.purpose
     return Manifest(
         name=plan.name,
         variant=target.variant_name,
@@ -55,23 +55,26 @@ def draft_manifest(plan: Plan, target: Target) -> Manifest:
         format=target.format,
         quant=target.quant,
         device=target.device,
-        task="chat" if tokenizer.template else "completion",
+        task=plan.blueprint.task,
         entrypoint="unbuilt",
         source=SourceRecord(
             model=source.origin.model_id,
             commit=source.origin.commit,
+            adapter=source.adapter.origin.default_name if source.adapter else None,
             architecture=plan.blueprint.architecture,
             parameters=plan.parameters,
             **read_licence(source.folder),
         ),
         recipe=_recorded_recipe(plan, target),
-        tools={"modelkiln": version("modelkiln")} | get_format(target.format).tools(source),
+        tools={"modelkiln": version("modelkiln")},
         serving=Serving(
             context=1,
             parallel=1,
             max_tokens=target.serve.max_tokens,
             stop_token_ids=tokenizer.stop_ids,
             sampling=sampling_defaults(source.generation_config),
+            pooling=(purpose.pooling or "mean") if purpose.task == "embeddings" else None,
+            normalize=purpose.normalize,
             parsers=ovms_parsers(tokenizer.template),
         ),
     )
@@ -102,6 +105,7 @@ def package(artifact: Artifact, plan: Plan, target: Target, reference: Reference
     (folder / REFERENCE_FILE).write_bytes(reference.model_dump_json().encode())
     facts = read_facts(manifest.format, artifact.model_path)
     manifest.tensors = get_format(manifest.format).inventory(artifact.model_path)
+    manifest.projector = facts.projector.name if facts.projector else None
     manifest.weight_bytes = facts.weight_bytes
     manifest.bits_per_weight = precision_figures(manifest.tensors, facts.stored_bytes)[
         "bits_per_weight"

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.formats import FORMATS, get_format
-from pipeline.gates.source import check_headers
 from pipeline.progress import SILENT, Progress
 from pipeline.quantize.overlap import check_calibration_text
 from pipeline.recipe.model import Recipe, Target
@@ -18,6 +17,7 @@ from pipeline.runs import Run, start_run
 from pipeline.sizing import fit_here, has_device
 from pipeline.source.checkout import Source, open_source
 from pipeline.source.checkpoint import SourceError
+from pipeline.source.headers import check_headers
 from pipeline.source.learning import learn_blueprint, quality_texts
 from pipeline.source.reference import Blueprint
 from serve.engines import require_library
@@ -25,7 +25,6 @@ from serve.errors import InputError, MachineError
 from serve.manifest import GateResult
 from serve.memory import Fit
 from serve.names import name_from
-from serve.shape import shape_from_config
 from serve.sizes import format_size
 
 # Tokenizer files, the graph's XML and the reference results.
@@ -42,8 +41,7 @@ class Plan:
 
     def fit(self, target: Target) -> Fit:
         weights = get_format(target.format).estimate_bytes(target, self.blueprint)
-        shape = shape_from_config(self.source.config)
-        return fit_here(target.format, target.device, shape, weights, target.serve)
+        return fit_here(target.format, target.device, self.blueprint.shape, weights, target.serve)
 
     @property
     def parameters(self) -> int:
@@ -88,18 +86,27 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
         quality_texts(target.gates.text)
         check_calibration_text(target)
     try:
-        with open_source(options.model, options.revision, options.trust_remote_code, run) as source:
-            name = recipe.name or source.origin.default_name
+        with open_source(recipe, run) as source:
+            name = recipe.name or (source.adapter or source).origin.default_name
             blueprint = learn_blueprint(source, run)
             check_headers(source.tensors, blueprint)
             _refuse_unsupported(targets, source, blueprint, run)
-            fitted = [get_format(t.format).fit_to_model(t, blueprint) for t in targets]
+            fitted = [_fitted(target, blueprint) for target in targets]
             yield Plan(name, source, blueprint, fitted)
     except SourceError as error:
         gates = [GateResult(gate="source", status="failed", message=str(error))]
         stubs = [artifact_stub(name, target, gates=gates, kept=run.folder) for target in targets]
         failure = SourceError(f"{options.model} failed the source gate: {error}")
         raise Report(artifacts=stubs).failed_with(failure) from error
+
+
+def _fitted(target: Target, blueprint: Blueprint) -> Target:
+    if (tuned_for := blueprint.purpose.max_input) and not target.serve.context:
+        context = min(tuned_for, blueprint.shape.max_context)
+        target = target.model_copy(
+            update={"serve": target.serve.model_copy(update={"context": context})}
+        )
+    return get_format(target.format).fit_to_model(target, blueprint)
 
 
 def _refuse_unsupported(
@@ -164,7 +171,8 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
     basis = "headers" if plan.source.tensors else "config"
     settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
     lines = [
-        f"{blueprint.architecture}, {plan.parameters / 1e6:,.1f}M parameters (from its {basis})",
+        f"{blueprint.architecture} for {blueprint.task}, "
+        f"{plan.parameters / 1e6:,.1f}M parameters (from its {basis})",
         f"Disk: {format_size(plan.download_bytes)} to download, {format_size(plan.output_bytes)} "
         f"to write, {format_size(free)} free",
         f"Memory: {fit.describe()}",
@@ -181,7 +189,13 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         tensors=len(blueprint.untied(blueprint.saved_tensors)),
         lines=lines,
         plan=figures
-        | {"parameters": plan.parameters, "basis": basis, "target": settings, "fits": fit.fits}
+        | {
+            "parameters": plan.parameters,
+            "basis": basis,
+            "task": blueprint.task,
+            "target": settings,
+            "fits": fit.fits,
+        }
         | {"download_bytes": plan.download_bytes, "disk_bytes": plan.output_bytes}
         | {"free_disk_bytes": free, "device_present": present},
     )

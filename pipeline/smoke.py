@@ -16,8 +16,8 @@ from pipeline.repository.sealing import seal
 from pipeline.repository.store import Repository
 from pipeline.runs import start_run
 from pipeline.sizing import check_device, has_device
-from pipeline.source.checkout import link
 from pipeline.source.reference import SCORES_FILE
+from pipeline.source.small_files import link
 from pipeline.subjects import Choices, find_subjects, report_on
 from serve.errors import GateError, MachineError
 from serve.manifest import GateResult, read_manifest

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -10,7 +11,8 @@ from pipeline.gates.findings import Findings
 from pipeline.gates.running import as_result
 from pipeline.gates.subject import Subject
 from pipeline.probing.client import Server
-from pipeline.probing.probes import Expectations, probe_server
+from pipeline.probing.expectations import Expectations
+from pipeline.probing.probes import probe_server
 from pipeline.progress import SILENT, Progress
 from pipeline.report import ArtifactReport, Report
 from pipeline.runs import start_run
@@ -22,8 +24,9 @@ from serve.manifest import GateResult
 
 
 def smoke_url(url: str, path: Path | None, choices: Choices, progress: Progress = SILENT) -> Report:
-    options, server = choices.gates({}), _connect(url, choices.gates({}).timeout)
-    with start_run(progress) as run, server.http:
+    options = choices.gates({})
+    server = _connect(url, options.timeout)
+    with start_run(progress) as run, closing(server.http):
         listed, report = server.listed_names(), Report()
 
         def probe(expected: Expectations) -> list[GateResult]:
@@ -37,7 +40,11 @@ def smoke_url(url: str, path: Path | None, choices: Choices, progress: Progress 
             if not names:
                 raise InputError("the server lists no model; say which to ask for with --name")
             for name in names:
-                gates = probe(Expectations([name], choices.serve({}).context, None, bundled=False))
+                gates = probe(
+                    Expectations(
+                        [name], choices.serve({}).context, may_lack_template=True, bundled=False
+                    )
+                )
                 entry = ArtifactReport(name=name, variant="", served_name=name, path=None)
                 report.artifacts.append(entry.model_copy(update={"gates": gates}))
             return report.checked()
@@ -90,13 +97,14 @@ def _expectations(subject: Subject, name: str | None, listed: list[str]) -> Expe
         # No config fixes the name, so any of its own will do.
         names = [own for own in names if own in listed][:1] or names[:1]
     try:
-        context: int | None = read_facts(subject.format, subject.path).shape.max_context
+        shape = read_facts(subject.format, subject.path).shape
     except KilnError:
-        context = None
+        shape = None
     return Expectations(
         names=names,
-        context=context,
-        chat=manifest.task == "chat" if manifest else None,
+        context=shape.max_context if shape else None,
+        task=manifest.task if manifest else shape.task if shape else "chat",
+        may_lack_template=not manifest,
         max_tokens=subject.serve.max_tokens,
         turn=subject.reference.turn if subject.reference else None,
         bundled=False,

@@ -3,22 +3,21 @@
 from pathlib import Path
 
 from pipeline.gates.running import GATES, run_gates
-from pipeline.gates.source import check_headers
 from pipeline.gates.subject import Subject
 from pipeline.progress import SILENT, Progress
 from pipeline.publish import Verifier
-from pipeline.recipe.model import SourceOptions
+from pipeline.recipe.model import Recipe
 from pipeline.report import Report
 from pipeline.runs import Run, start_run
 from pipeline.sizing import has_device
 from pipeline.source.checkout import open_source
-from pipeline.source.learning import learn_blueprint, learn_reference, learn_scores
+from pipeline.source.learning import learn_reference, learn_scores
 from pipeline.subjects import Choices, find_subjects, report_on
 
 
 def validate_path(
     path: Path,
-    source: SourceOptions | None,
+    source: Recipe | None,
     choices: Choices,
     progress: Progress = SILENT,
     verifier: Verifier | None = None,
@@ -42,14 +41,10 @@ def validate_path(
         return report.checked()
 
 
-def _attach_source(subjects: list[Subject], options: SourceOptions, run: Run) -> None:
-    with open_source(options.model, options.revision, options.trust_remote_code, run) as source:
-        blueprint = learn_blueprint(source, run)
-        check_headers(source.tensors, blueprint)
-        source.fetch_weights(run)
-        notices = source.notices + check_headers(source.tensors, blueprint)
-        reference = learn_reference(source, blueprint, run)
+def _attach_source(subjects: list[Subject], recipe: Recipe, run: Run) -> None:
+    with open_source(recipe, run) as source:
+        reference = learn_reference(source, run)
         for subject in subjects:
-            subject.reference, subject.source_notices = reference, notices
+            subject.reference, subject.source_notices = reference, source.notices
             if "quality" not in subject.options.skip:
                 subject.scores = learn_scores(source, subject.options.text, run)

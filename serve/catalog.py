@@ -124,11 +124,16 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         settings["context"] = min(context, facts.shape.max_context)
     if parallel := settings.get("parallel"):
         settings["parallel"] = min(parallel, MAX_PARALLEL)
+    settings["context"] = settings.get("context") or facts.purpose.max_input
     options = options.model_copy(update=settings | chosen)
     fit = fit_model(entry.format, device, facts.shape, facts.weight_bytes, options)
     if not fit.fits:
         raise MachineError(f"{entry.names[0]} does not fit: {fit.describe()}")
+    task = manifest.task if manifest else "vision" if entry.projector else facts.purpose.task
+    embedding = manifest.serving if manifest else facts.purpose
     serving = Serving(
+        pooling=(entry.pooling or embedding.pooling or "mean") if task == "embeddings" else None,
+        normalize=embedding.normalize,
         context=fit.context,
         parallel=fit.parallel,
         max_tokens=options.max_tokens,
@@ -137,5 +142,11 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         sampling=manifest.serving.sampling if manifest else facts.sampling,
     )
     return ModelSpec(
-        names=entry.names, format=entry.format, path=entry.path, device=device, serving=serving
+        names=entry.names,
+        format=entry.format,
+        path=entry.path,
+        device=device,
+        serving=serving,
+        task=task,
+        projector=entry.projector or facts.projector,
     )

@@ -28,12 +28,15 @@ def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
+def read_json_value(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> Any:
     try:
-        document = json.loads(read_text(path, limit))
+        return json.loads(read_text(path, limit))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(document, dict):
+
+
+def read_json(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
+    if not isinstance(document := read_json_value(path, limit), dict):
         raise InputError(f"{path} must hold a JSON object")
     return document
 

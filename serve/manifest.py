@@ -62,6 +62,8 @@ class SourceRecord(Record):
     model: str | None = None
     """The Hub id; none for a local folder, whose path is never recorded."""
     commit: str | None = None
+    adapter: str | None = None
+    """The merged adapter's Hub id, or its folder's name."""
     architecture: str = ""
     parameters: int = 0
     license: str | None = None
@@ -80,6 +82,8 @@ class Manifest(Record):
     task: Task
     entrypoint: RelativePath
     """The file that a runtime opens: the GGUF, or the IR's XML."""
+    projector: RelativePath | None = None
+    """A vision GGUF's second file."""
     created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     first_created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     """Kept when a variant is exported again, so that the plain name does not move."""

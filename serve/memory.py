@@ -7,7 +7,7 @@ from serve.engines import device_memory
 from serve.engines.footprint import FOOTPRINTS
 from serve.errors import InputError
 from serve.host_memory import host_memory
-from serve.settings import MAX_PARALLEL, Format, ServeOptions
+from serve.settings import ENCODER_TASKS, MAX_PARALLEL, Format, ServeOptions
 from serve.shape import ModelShape
 from serve.sizes import format_size
 
@@ -16,6 +16,8 @@ DEFAULT_PARALLEL = 8
 # The NPU pipeline is compiled for one request of a fixed length.
 _NPU_CONTEXT = 1024
 _CONTEXT_STEP = 64
+# A flat allowance for decoding an image and running the vision tower on it.
+_IMAGE_WORKING_BYTES = 200 * 10**6
 # Unset settings leave this share of a device's real memory to everything else.
 _HEADROOM = 0.2
 
@@ -32,15 +34,24 @@ class Load:
 
     @property
     def kv_bytes_per_token(self) -> int:
+        if self.shape.task in ENCODER_TASKS:
+            return 0
         return self.shape.layers * FOOTPRINTS[self.format].token_bytes(self.shape, self.device)
 
     def kv_cache(self, context: int, parallel: int) -> int:
+        if self.shape.task in ENCODER_TASKS:
+            return 0
         footprint = FOOTPRINTS[self.format]
         slots = footprint.cache_slots(self.shape, context) * parallel
         return slots * footprint.token_bytes(self.shape, self.device)
 
     def working(self, context: int, parallel: int) -> int:
-        return FOOTPRINTS[self.format].working_bytes(self.shape, self.weights, context, parallel)
+        shape = self.shape
+        engine = FOOTPRINTS[self.format].working_bytes(shape, self.weights, context, parallel)
+        if shape.task in ENCODER_TASKS:
+            # An encoder holds a layer's activations for its whole batch at once.
+            return engine + 4 * context * parallel * (shape.feed_forward + 6 * shape.hidden)
+        return engine + (_IMAGE_WORKING_BYTES if shape.task == "vision" else 0)
 
     def total(self, context: int, parallel: int) -> int:
         return self.weights + self.kv_cache(context, parallel) + self.working(context, parallel)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from serve.errors import InputError
 from serve.gguf_header import GgufHeader
+from serve.settings import ENCODER_TASKS, Task
 
 _ASSUMED_CONTEXT = 2048
 
@@ -23,6 +24,7 @@ class ModelShape(BaseModel):
     window: int = Field(default=0, ge=0)
     window_layers: int = Field(default=0, ge=0)
     """Layers that attend only to the last `window` tokens."""
+    task: Task = "chat"
 
 
 def _first(config: Mapping[str, Any], *keys: str) -> Any:
@@ -45,33 +47,38 @@ def _checked(origin: str, **sizes: Any) -> ModelShape:
         first = error.errors()[0]
         raise InputError(
             f"{origin} gives no usable size for '{first['loc'][0]}' (found {first['input']!r}); "
-            "only transformer decoders are supported"
+            "only transformers are supported"
         ) from error
 
 
-def shape_from_config(config: Mapping[str, Any]) -> ModelShape:
+def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelShape:
     """From a Hugging Face `config.json`."""
     config = config.get("text_config") or config
+    positions = _first(config, "max_position_embeddings", "n_positions", "seq_length", "n_ctx")
+    if task in ENCODER_TASKS and isinstance(positions, int) and positions % 64 == 2:
+        positions -= 2  # RoBERTa's family keeps its first two positions for padding.
     layer_types = config.get("layer_types") or []
     return _checked(
         "config.json",
+        task=task,
         layers=_first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers"),
-        hidden=_first(config, "hidden_size", "n_embd", "d_model"),
-        feed_forward=_first(config, "intermediate_size", "n_inner", "ffn_dim"),
+        hidden=_first(config, "hidden_size", "n_embd", "d_model", "dim"),
+        feed_forward=_first(config, "intermediate_size", "n_inner", "ffn_dim", "hidden_dim"),
         heads=_first(config, "num_attention_heads", "n_head", "n_heads", "attention_heads"),
         kv_heads=1 if config.get("multi_query") else _first(config, "num_key_value_heads"),
         head_dim=_first(config, "head_dim"),
         vocabulary=_first(config, "vocab_size"),
-        max_context=_first(config, "max_position_embeddings", "n_positions", "seq_length", "n_ctx"),
+        max_context=positions,
         window=_first(config, "sliding_window") or 0,
         window_layers=list(layer_types).count("sliding_attention"),
     )
 
 
-def shape_from_gguf(header: GgufHeader) -> ModelShape:
+def shape_from_gguf(header: GgufHeader, task: Task) -> ModelShape:
     pattern = header.setting("attention.sliding_window_pattern")
     return _checked(
         "the GGUF's metadata",
+        task=task,
         layers=header.setting("block_count"),
         hidden=header.setting("embedding_length"),
         feed_forward=_largest(header.setting("feed_forward_length")),

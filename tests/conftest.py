@@ -2,15 +2,24 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import modelkiln
 from pipeline.cache import cache_dir, cached_folder
-from tests.support.tiny import SMOL, make_tiny_model
+from tests.support.tiny import CROSS_ENCODER, MINILM, SMOL, SMOLVLM, make_tiny_model
+from tests.support.tiny_vision import make_tiny_llava, make_tiny_qwen_vl
 
-TOOLCHAINS = ("llama-cpp-source", "llama-cpp-converter")
+TOOLCHAINS = ("llama-cpp-source", "llama-cpp-converter", "transformers")
+
+
+def pytest_configure(config):
+    """Each parallel worker gets cores of its own: an engine's threads crawl on shared ones."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers] or cores)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,11 +28,13 @@ def private_cache(tmp_path_factory):
 
     MODELKILN_TEST_CACHE names a folder that keeps results and fixtures between runs instead.
     """
-    folder = Path(os.environ.get("MODELKILN_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    of_this_run = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = Path(os.environ.get("MODELKILN_TEST_CACHE") or of_this_run / "cache")
     folder.mkdir(parents=True, exist_ok=True)
     for name in TOOLCHAINS:
         (cache_dir() / name).mkdir(parents=True, exist_ok=True)
-        if not (folder / name).exists():
+        with suppress(FileExistsError):
             (folder / name).symlink_to(cache_dir() / name)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MODELKILN_CACHE", str(folder))
@@ -38,9 +49,23 @@ def _repository(name, source, quants):
     return cached_folder("fixtures", name, export) / "models"
 
 
+def _source(name, make):
+    return cached_folder("fixtures", f"{name}-source", lambda folder: make(folder / name)) / name
+
+
 @pytest.fixture(scope="session")
 def tiny_source(private_cache):
-    return cached_folder("fixtures", "source", lambda f: make_tiny_model(f / "tiny")) / "tiny"
+    return _source("tiny", make_tiny_model)
+
+
+@pytest.fixture(scope="session")
+def llava_source(private_cache):
+    return _source("llava", make_tiny_llava)
+
+
+@pytest.fixture(scope="session")
+def qwen_vl_source(private_cache):
+    return _source("qwen-vl", make_tiny_qwen_vl)
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +76,31 @@ def tiny_repository(tiny_source):
 @pytest.fixture(scope="session")
 def smol_repository(private_cache):
     return _repository("smol", SMOL, ["int4", "Q4_K_M"])
+
+
+@pytest.fixture(scope="session")
+def embedding_repository(private_cache):
+    return _repository("embedding", MINILM, ["int8", "Q8_0"])
+
+
+@pytest.fixture(scope="session")
+def rerank_repository(private_cache):
+    return _repository("rerank", CROSS_ENCODER, ["int8"])
+
+
+@pytest.fixture(scope="session")
+def smolvlm_repository(private_cache):
+    return _repository("smolvlm", SMOLVLM, ["Q8_0"])
+
+
+@pytest.fixture(scope="session")
+def llava_repository(llava_source):
+    return _repository("llava", llava_source, ["int8"])
+
+
+@pytest.fixture(scope="session")
+def qwen_vl_repository(qwen_vl_source):
+    return _repository("qwen-vl", qwen_vl_source, ["int8", "Q8_0"])
 
 
 @pytest.fixture

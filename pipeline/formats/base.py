@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pipeline.gates.findings import Findings
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
-from pipeline.source.reference import Blueprint
+from pipeline.source.reference import Blueprint, Reference
 from serve.manifest import Manifest, TensorEntry
 from serve.settings import Format
 
@@ -92,7 +92,7 @@ class Backend(ABC):
         """Converts and quantizes into `build.folder`, and returns the entrypoint's name."""
 
     @abstractmethod
-    def tools(self, source: Source) -> dict[str, str]:
+    def tools(self, build: Build) -> dict[str, str]:
         """The versions of what `build` used."""
 
     @abstractmethod
@@ -128,7 +128,7 @@ class Backend(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def check_against_source(self, path: Path, blueprint: Blueprint, findings: Findings) -> None:
+    def check_against_source(self, path: Path, reference: Reference, findings: Findings) -> None:
         """Tensors by name and shape, and the RoPE settings."""
 
     @abstractmethod

@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from pipeline.gates.findings import Findings
-from pipeline.source.reference import Shapes
+from pipeline.source.reference import Blueprint, Shapes, sees
 from pipeline.wording import grouped, some
 
 _LAYER = re.compile(r"\.(\d+)\.")
+# A graph holds a few tables of its own, and folds a few vectors away.
+_VISION_SLACK = 0.02
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -66,3 +68,19 @@ def reconcile(
             for n in sorted(misshapen)
         ]
         findings.fail(some(shapes, separator="; "))
+
+
+def check_vision_weights(blueprint: Blueprint, found: int, findings: Findings) -> None:
+    """By their number: converters rename and regroup a vision tower beyond matching by name."""
+    tower = {name: shape for name, shape in blueprint.loaded_tensors.items() if sees(name)}
+    layers = _by_layer(tower)
+    # Some models read their features before the tower's last layer, which is then dropped.
+    last = layers[max(filter(None, layers), key=int, default=None)]
+    unused = {
+        n: s for n, s in tower.items() if n in last or re.search(r"post_layernorm|\.head\.", n)
+    }
+    most, least = _weights(tower), _weights(tower) - _weights(unused)
+    if not least * (1 - _VISION_SLACK) <= found <= most * (1 + _VISION_SLACK):
+        findings.fail(
+            f"the vision tower and projector have {found:,} weights, and the source's {most:,}"
+        )

@@ -53,6 +53,10 @@ def _check_listing(
         rivals = (e for e in entries if e is not entry and e.format == entry.format)
         if twice := {name for rival in rivals for name in rival.names} & set(entry.names):
             findings.fail(f"more than one entry is named {min(twice)}")
+        if manifest.projector and not entry.projector:
+            findings.fail("the config names no projector, so the model could not see")
+        if entry.pooling != manifest.serving.pooling:
+            findings.fail(f"the config pools by {entry.pooling}, not by {manifest.serving.pooling}")
         for key, value in entry.limits.items():
             if value != (proven := getattr(manifest.serving, key)):
                 findings.fail(f"the config gives each request {key} {value}, not {proven}")

@@ -13,6 +13,8 @@ def check(subject: Subject, findings: Findings) -> None:
     if subject.manifest:
         served = subject.manifest.serving
         options = options.model_copy(update=served.model_dump(include={"context", "parallel"}))
+    elif not options.context and (tuned_for := facts.purpose.max_input):
+        options = options.model_copy(update={"context": min(tuned_for, facts.shape.max_context)})
     fit = fit_model(subject.format, subject.device, facts.shape, facts.weight_bytes, options)
     contexts = (facts.shape.max_context * n // _PLOT_POINTS for n in range(1, _PLOT_POINTS + 1))
     curve = [[context, fit.load.total(context, fit.parallel)] for context in contexts]

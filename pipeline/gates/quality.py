@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipeline.gates.encoder_quality import check_encoder
 from pipeline.gates.findings import Findings, NotApplicableError
 from pipeline.gates.subject import Subject
 from pipeline.source.reference import SAMPLE_VALUES
@@ -19,10 +20,16 @@ def default_max_kl(bits: float) -> float:
 def check(subject: Subject, findings: Findings) -> None:
     if not subject.reference or not subject.scores:
         raise NotApplicableError("no source was given")
-    backend, options = subject.backend, subject.options
-    samples = backend.samples(subject.path, subject.reference.blueprint)
+    backend, options, blueprint = subject.backend, subject.options, subject.reference.blueprint
+    samples = backend.samples(subject.path, blueprint.language_part())
     if misplaced := misplaced_tensors(subject.reference.samples, samples):
         findings.fail(f"weights are in the wrong place: {some(misplaced)}")
+    # A mix is held to the limit of 4 bits, or of fewer if that is all it has.
+    mixed = min(4, subject.manifest.bits_per_weight) if subject.manifest else 4
+    bits = min((backend.quants.get(quant, mixed) for quant in subject.quants), default=4)
+    if blueprint.purpose.is_encoder:
+        check_encoder(subject, blueprint.purpose, bits, findings)
+        return
     findings.device = device = backend.logits_device(subject.device)
     findings.figures = figures = subject.run.workers.run(
         "pipeline.gates.divergence:measure",
@@ -34,9 +41,6 @@ def check(subject: Subject, findings: Findings) -> None:
         fresh=True,
         timeout=options.timeout * 4,
     )
-    # A mix is held to the limit of 4 bits, or of fewer if that is all it has.
-    mixed = min(4, subject.manifest.bits_per_weight) if subject.manifest else 4
-    bits = min((backend.quants.get(quant, mixed) for quant in subject.quants), default=4)
     figures["max_kl"] = limit = options.max_kl or default_max_kl(bits)
     kl, top1, ratio = figures["kl"], figures["top1"], figures["perplexity_ratio"]
     measured = f"top-1 agreement {top1:.1%}, perplexity x{ratio:.3f}"

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pipeline.gates.findings import Findings
 from pipeline.gates.subject import Subject
-from pipeline.probing.probes import Expectations, probe_server
+from pipeline.probing.expectations import Expectations
+from pipeline.probing.probes import probe_server
 from pipeline.probing.servers import bundled_server, command_server
 from pipeline.repository.artifact import Artifact
 from serve.catalog import discover
@@ -22,7 +23,8 @@ def check(subject: Subject, findings: Findings) -> None:
     expected = Expectations(
         names=names,
         context=spec.serving.context,
-        chat=subject.manifest.task == "chat" if subject.manifest else None,
+        task=spec.task,
+        may_lack_template=not subject.manifest,
         max_tokens=spec.serving.max_tokens,
         turn=reference.turn if reference else None,
         # NPU pipelines take one request at a time and give no logits.

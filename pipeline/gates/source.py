@@ -1,78 +1,11 @@
 """`source`: the checkpoint is whole, finite, and agrees with its config and tokenizer.
 
 A broken source stops the export before anything is converted, so its faults are raised as
-soon as they can be seen: here from the headers, and in source/weights.py from the values.
+soon as they can be seen: by source/headers.py before the download, and source/weights.py after.
 """
-
-import re
-from collections import Counter
 
 from pipeline.gates.findings import Findings, NotApplicableError
 from pipeline.gates.subject import Subject
-from pipeline.source.checkpoint import SourceError, StoredTensor
-from pipeline.source.reference import Blueprint, Shapes
-from pipeline.wording import grouped, name_pattern, some
-
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-
-
-def _module(name: str) -> str:
-    return name_pattern(name).rpartition(".")[0]
-
-
-def _named_as_expected(stored: list[StoredTensor], expected: Shapes, prefix: str) -> Shapes:
-    """A checkpoint of the bare model lacks the prefix, as GPT-2's does."""
-    prefixed = any(tensor.name.startswith(f"{prefix}.") for tensor in stored)
-    return {
-        t.name if prefixed or t.name in expected else f"{prefix}.{t.name}": t.shape for t in stored
-    }
-
-
-def check_headers(stored: list[StoredTensor] | None, blueprint: Blueprint) -> list[str]:
-    """Raises SourceError for a fault, and returns what is only worth knowing."""
-    rows, tokens = blueprint.loaded_tensors[blueprint.embedding][0], blueprint.tokenizer.size
-    if tokens > rows:
-        raise SourceError(
-            f"the tokenizer has {tokens} tokens and the embedding only {rows} rows: tokens were "
-            "added without resizing it; call resize_token_embeddings and save the model again"
-        )
-    if stored is None:
-        return []
-    expected = max(
-        (blueprint.saved_tensors, blueprint.loaded_tensors),
-        key=lambda form: len(form.keys() & {tensor.name for tensor in stored}) / len(form),
-    )
-    found = _named_as_expected(stored, expected, blueprint.prefix)
-    ignorable = re.compile("|".join(blueprint.ignorable))
-    # Either one of a tied pair can stand for both.
-    twins = blueprint.tied | {original: copy for copy, original in blueprint.tied.items()}
-    missing = [
-        name
-        for name in expected
-        if name not in found and twins.get(name) not in found and not ignorable.search(name)
-    ]
-    extra = [name for name in found if name not in expected and not ignorable.search(name)]
-    modules = set(map(_module, expected))
-    surplus = [name for name in extra if _module(name) in modules]
-    misshapen = [
-        f"{name} has shape {list(found[name])}, and config.json implies {list(shape)}"
-        for name, shape in expected.items()
-        if found.get(name, shape) != shape
-    ]
-    problems = [some(misshapen, 3, "; ")] if misshapen else []
-    if quantized := [t.name for t in stored if t.name in expected and t.dtype not in _FLOAT_TYPES]:
-        problems = [f"{grouped(quantized)} is already quantized; use the full-precision weights"]
-    if twice := [name for name, count in Counter(t.name for t in stored).items() if count > 1]:
-        problems.append(f"more than one shard holds {grouped(twice)}")
-    if missing:
-        untied = not blueprint.tied and any("head" in name for name in missing)
-        hint = " (tie_word_embeddings is false, so the head must be saved)" if untied else ""
-        problems.append(f"the checkpoint lacks {grouped(missing)}, which config.json implies{hint}")
-    if surplus:
-        problems.append(f"config.json has no place for the checkpoint's {grouped(surplus)}")
-    if problems:
-        raise SourceError("; ".join([*problems, "correct the config, or save the model again"]))
-    return [f"the model does not use the checkpoint's {grouped(extra)}"] if extra else []
 
 
 def check(subject: Subject, findings: Findings) -> None:
@@ -86,5 +19,7 @@ def check(subject: Subject, findings: Findings) -> None:
             f"the chat template ends a turn with {token}, which the source does not list as a "
             "stop token; the artifact must stop on it, and an export adds it"
         )
+    if blueprint.task == "embeddings" and not blueprint.purpose.pooling:
+        findings.warn("the source has no modules.json to say how it pools, so the mean is taken")
     count = len(blueprint.untied(blueprint.saved_tensors))
     findings.summary = f"{count} tensors are finite and agree with the config and tokenizer"

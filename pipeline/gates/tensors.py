@@ -30,7 +30,7 @@ def check(subject: Subject, findings: Findings) -> None:
     tensors = backend.inventory(path)
     backend.check_structure(path, findings)
     if subject.reference:
-        backend.check_against_source(path, subject.reference.blueprint, findings)
+        backend.check_against_source(path, subject.reference, findings)
     _check_runtime(subject, findings)
     findings.figures = precision_figures(tensors, read_facts(subject.format, path).stored_bytes)
     ratio = subject.manifest.recipe.get("target", {}).get("ratio") if subject.manifest else None

@@ -12,6 +12,7 @@ from pipeline.source.reference import TokenizerFacts
 from serve.chat import render_chat
 from serve.engines import load_vocabulary, require_library
 from serve.engines.base import RefusedError, Vocabulary
+from serve.engines.model_files import read_facts
 from serve.settings import Format
 
 _SHOWN_IDS = 16
@@ -26,6 +27,7 @@ def check(subject: Subject, findings: Findings) -> None:
         subject.format,
         subject.path,
         facts,
+        read_facts(subject.format, subject.path).purpose.is_encoder,
         what="the runtime's tokenizer",
         fresh=True,
         timeout=subject.options.timeout,
@@ -33,11 +35,14 @@ def check(subject: Subject, findings: Findings) -> None:
     vars(findings).update(vars(found))
 
 
-def compare(format: Format, path: Path, facts: TokenizerFacts | None) -> Findings:
+def compare(format: Format, path: Path, facts: TokenizerFacts | None, is_encoder: bool) -> Findings:
     vocabulary, findings = load_vocabulary(format, path), Findings()
     try:
-        if facts:
+        if is_encoder:
+            _check_encoder(vocabulary, facts, findings)
+        elif facts:
             _compare_texts(vocabulary, facts, findings)
+            _compare_decoding(vocabulary, facts, findings)
             _compare_stops(vocabulary, facts, findings)
             _compare_chats(vocabulary, facts, findings)
             findings.summary = (
@@ -76,13 +81,29 @@ def _compare_texts(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Find
     elif differing:
         case, ids = differing[0]
         findings.warn(f"ids differ on rare text: {_difference(case.text, case.ids[0], ids)}")
-    # The first of these is plain ASCII, which every detokenizer gives back exactly.
+
+
+def _compare_decoding(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Findings) -> None:
+    # The first text is plain ASCII, which every detokenizer gives back exactly.
     plain = facts.texts[0]
-    if (
-        not common
-        and (back := vocabulary.decode(plain.ids[0])).strip().lower() != plain.text.lower()
-    ):
+    if findings.problems:
+        return
+    if (back := vocabulary.decode(plain.ids[0])).strip().lower() != plain.text.lower():
         findings.fail(f"the detokenizer turns {plain.text!a} into {back!a}")
+
+
+def _check_encoder(
+    vocabulary: Vocabulary, facts: TokenizerFacts | None, findings: Findings
+) -> None:
+    """An encoder never decodes, chats or stops."""
+    if facts:
+        _compare_texts(vocabulary, facts, findings)
+        findings.summary = f"ids on {len(facts.texts)} texts agree with the source"
+        return
+    text = probes.COMMON_TEXTS[0]
+    if len(set(ids := vocabulary.encode(text, add_special=False))) < len(text.split()) // 2:
+        findings.fail(f"it does not tell words apart: {text!a} is {ids}")
+    findings.summary = "it tells words apart (no source given to compare with)"
 
 
 def _compare_stops(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Findings) -> None:

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,15 +112,19 @@ class Server:
                     raise httpx.ReadTimeout("")
         raise ProbeError("a stream ended without data: [DONE]")
 
-    @contextmanager
     def _post(
         self, model: str, prompt: Prompt, settings: dict[str, Any]
-    ) -> Iterator[httpx.Response]:
+    ) -> AbstractContextManager[httpx.Response]:
         is_chat = isinstance(prompt[0], dict)
-        path = self.prefixes[0] + ("/chat/completions" if is_chat else "/completions")
         body = {"model": model, "messages" if is_chat else "prompt": prompt, "temperature": 0}
+        return self.post("/chat/completions" if is_chat else "/completions", body | settings)
+
+    @contextmanager
+    def post(self, route: str, body: Mapping[str, Any]) -> Iterator[httpx.Response]:
+        """A reply that the block cannot make sense of is the server's fault."""
+        path = self.prefixes[0] + route
         try:
-            with self.http.stream("POST", path, json=body | settings) as response:
+            with self.http.stream("POST", path, json=body) as response:
                 if response.status_code != 200:
                     text = response.read().decode(errors="replace")
                     raise StatusError(response.status_code, path, text)

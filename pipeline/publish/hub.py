@@ -10,7 +10,7 @@ from pipeline.publish.hub_card import merged_card
 from pipeline.publish.hub_repo import HubRepo, Snapshot
 from pipeline.publish.retry import Transient, scrubbed
 from pipeline.repository.artifact import CARD_FILE
-from pipeline.source.checkout import LICENCE_FILE
+from pipeline.source.small_files import LICENCE_FILE
 from serve.errors import GateError, InputError
 from serve.manifest import MANIFEST_FILE, Manifest
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pipeline.publish.base import Part
 from pipeline.publish.registry import MANIFEST_TYPE, digest_of
 from pipeline.repository.artifact import CARD_FILE
-from pipeline.source.checkout import LICENCE_FILE
+from pipeline.source.small_files import LICENCE_FILE
 from serve.manifest import Manifest
 
 ARTIFACT_TYPE = "application/vnd.cncf.model.manifest.v1+json"

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from pipeline.quantize.inputs import AUTO
 from pipeline.recipe.errors import OptionError
+from pipeline.source.reference import Blueprint
+from serve.errors import InputError
 
 if TYPE_CHECKING:
     from pipeline.recipe.model import Target
@@ -25,3 +27,12 @@ def check_budget_keys(target: "Target") -> None:
 def check_calibration_is_used(target: "Target", used: bool, users: str) -> None:
     if not used and target.calibration != type(target.calibration)():
         raise OptionError("calibration", f"nothing would use it; set {users}")
+
+
+def check_model_calibrates(blueprint: Blueprint, calibrates: bool) -> None:
+    """`effort: best` alone is no such demand: it falls back to the stock quantizer, and says so."""
+    if calibrates and not blueprint.is_text_decoder:
+        raise InputError(
+            f"this target needs calibration, which takes text decoders only, not a model for "
+            f"{blueprint.task}; choose a plain quant"
+        )

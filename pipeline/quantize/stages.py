@@ -54,6 +54,15 @@ def _study(build: Build) -> None:
     shutil.move(partial, folder)
 
 
+def solver_applies(build: Build) -> bool:
+    if build.target.effort == "best" and not build.blueprint.is_text_decoder:
+        build.notices.append(
+            "the stock quantizer did every tensor: `best` takes text decoders only"
+        )
+        return False
+    return build.target.effort == "best"
+
+
 def quantize_accurately(build: Build, rewrite: Rewrite) -> None:
     """`effort: best`, from a full-precision file to the finished one."""
     run, target = build.run, build.target

@@ -3,6 +3,7 @@
 Every scalar stays text, and the recipe's models convert it: `revision: 1e10` is no number.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -30,8 +31,8 @@ class Document:
         self.lines: dict[KeyPath, int] = {}
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._values = 0
-        # Text copied from a web page is indented with no-break spaces.
-        text = text.replace("\u00a0", " ")
+        # Text copied from a web page has no-break spaces, and sometimes its code fence.
+        text = re.sub(r"(?m)^```\w*[ \t]*$", "", text.replace("\u00a0", " "))
         self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         try:
             self.data = self._only_document()
@@ -84,7 +85,9 @@ class Document:
         elif isinstance(event, events.SequenceStartEvent):
             value = self._sequence(path)
         else:
-            value = None if not event.style and event.value in _NULLS else event.value.strip()
+            # The spaces of a template are a part of it.
+            text = event.value if "{" in event.value else event.value.strip()
+            value = None if not event.style and text in _NULLS else text
         if event.anchor:
             self._anchors[event.anchor] = value, self._values - before
         return value

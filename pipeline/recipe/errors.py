@@ -53,6 +53,8 @@ def explain(error: ValidationError, model: type[BaseModel], place: Callable[[Key
             problem = f"unknown key; {nearest(str(path[-1]), _keys_at(model, path[:-1]))}"
         elif item["type"] == "missing":
             problem = "this key is required"
+        elif item["input"] is None:
+            problem = "it has no value; give one, or remove the key"
         elif item["type"] == "model_type":
             problem = f"must be a mapping of keys, not {str(item['input'])[:60]!r}"
         else:

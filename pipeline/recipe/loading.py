@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pipeline.formats import format_of_quant
 from pipeline.recipe.document import MAX_DEPTH, MAX_RECIPE_BYTES, Document, clean_key
 from pipeline.recipe.errors import KeyPath, explain
-from pipeline.recipe.model import Recipe
+from pipeline.recipe.model import Recipe, is_inline_template
 from serve.documents import read_text
 from serve.errors import InputError
 
@@ -70,7 +70,7 @@ def recipe_schema() -> str:
 def _without_blanks(value: Any) -> Any:
     """A key with no value is unset, as when the lines under it are commented out."""
     if isinstance(value, dict):
-        known = {"source", "name", "targets", "serve", "gates", "publish"}
+        known = {"source", "name", "targets", "serve", "gates", "publish", "stop_tokens"}
         kept = {k: v for k, v in value.items() if v is not None or k not in known}
         return {key: _without_blanks(item) for key, item in kept.items()}
     return [_without_blanks(item) for item in value] if isinstance(value, list) else value
@@ -83,11 +83,15 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
         return str(folder / Path(path).expanduser()) if isinstance(path, str) else path
 
     source = data.get("source")
-    holder, key = (source, "model") if isinstance(source, dict) else (data, "source")
-    model = holder.get(key)
-    if isinstance(model, str) and model and "://" not in model:
-        is_path = model.startswith(_LOOK_LIKE_PATHS) or Path(anchored(model)).is_dir()
-        holder[key] = anchored(model) if is_path else model
+    places = (
+        [(source, "model"), (source, "adapter")] if isinstance(source, dict) else [(data, "source")]
+    )
+    for holder, key in places:
+        if isinstance(model := holder.get(key), str) and model and "://" not in model:
+            is_path = model.startswith(_LOOK_LIKE_PATHS) or Path(anchored(model)).is_dir()
+            holder[key] = anchored(model) if is_path else model
+    if isinstance(template := data.get("chat_template"), str) and not is_inline_template(template):
+        data["chat_template"] = anchored(template)
     for section in (data, *_targets(data)):
         if isinstance(gates := section.get("gates"), dict) and gates.get("text"):
             gates["text"] = anchored(gates["text"])
@@ -133,7 +137,11 @@ def _format(target: dict[str, Any]) -> str:
 
 
 def _assign(data: dict[str, Any], dotted: str, value: Any) -> KeyPath:
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+    if (
+        isinstance(value, str)
+        and value.lstrip().startswith(("[", "{"))
+        and "template" not in dotted
+    ):
         value = Document(value, f"--set {dotted}").data
     path: KeyPath = tuple(int(k) if k.isdecimal() else k for k in map(clean_key, dotted.split(".")))
     if len(path) > MAX_DEPTH:

@@ -4,14 +4,27 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from pipeline.formats import format_of_quant, get_format
 from pipeline.quantize.inputs import AUTO, DEFAULT_TOKENS, WINDOW
 from pipeline.recipe.errors import OptionError
+from serve.documents import read_text
 from serve.names import Name, Variant, name_from
 from serve.settings import Format, ServeOptions
 from serve.sizes import Size
+
+
+def is_inline_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def _lower(value: Any) -> Any:
@@ -41,6 +54,8 @@ class SourceOptions(Strict):
     """A Hub id, a Hub URL, or a model folder."""
     revision: str | None = None
     """A Hub branch, tag or commit."""
+    adapter: str | None = None
+    """A PEFT LoRA adapter (Hub id or folder) to merge into the model first."""
     trust_remote_code: bool = False
     """Run the model's own Python code, and open pickled weights that need code."""
 
@@ -52,6 +67,10 @@ class GateOptions(Strict):
     """The least share of tokens on which the artifact's first choice is the source's."""
     max_perplexity_ratio: float | None = Field(default=None, gt=0)
     """The most that perplexity may be, as a multiple of the source's."""
+    min_cosine: float | None = Field(default=None, gt=0, le=1)
+    """Embeddings: the least cosine with the source's vector. Unset: 0.99, or 0.85 under 8 bits."""
+    min_rank_agreement: float | None = Field(default=None, gt=0, le=1)
+    """Rerank: the least share of pairs in the source's order. Unset: 0.98, or 0.9 under 8 bits."""
     text: Path | None = None
     """A text file for `quality` to score instead of the built-in text."""
     strict: bool = False
@@ -118,6 +137,8 @@ class Target(Strict):
     """GGUF: true computes an importance matrix, a path reads llama.cpp's. Unset: if needed."""
     save_imatrix: Path | None = None
     """GGUF: compute an importance matrix, and also write it to this file."""
+    split_size: Size | None = None
+    """GGUF: a file larger than this is split into parts of at most this size."""
     pre_tokenizer: str | None = Field(default=None, pattern=r"^[\w.-]+$")
     """GGUF: llama.cpp's name for the pre-tokenizer, when its converter does not recognise it."""
     serve: ServeOptions = ServeOptions()
@@ -146,6 +167,10 @@ class Recipe(Strict):
     """A Hub id, a Hub URL or a model folder; or a mapping with `model` and more."""
     name: Name | None = None
     """What clients send as "model". Unset: the Hub id, or the folder's name."""
+    chat_template: Annotated[str, StringConstraints(strip_whitespace=False)] | None = None
+    """A Jinja template, or the path of one, to use instead of the source's."""
+    stop_tokens: Annotated[list[str], Listed] = Field(default=[], max_length=16)
+    """Tokens that end a reply, instead of the generation config's. The tokenizer's EOS stays."""
     targets: Annotated[list[Target], Listed] = Field(
         default_factory=lambda: [Target()], min_length=1, max_length=64
     )
@@ -183,6 +208,11 @@ class Recipe(Strict):
                 problem = "`auto` needs a budget: set max_size (such as 92MB) or max_kl"
                 raise OptionError(("targets", index, "quant"), problem)
         return self
+
+    def template_text(self) -> str | None:
+        if not self.chat_template or is_inline_template(self.chat_template):
+            return self.chat_template
+        return read_text(Path(self.chat_template))
 
     def merged_targets(self) -> list[Target]:
         """The targets, each with the recipe's `serve` and `gates` keys under its own."""

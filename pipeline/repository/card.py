@@ -103,7 +103,8 @@ def licence(manifest: Manifest) -> str:
 def llama_server_flags(manifest: Manifest) -> list[str]:
     settings = {"alias": manifest.served_name} | llama_server.preset_settings(manifest)
     flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
-    return [*flags, "--port", "8080"]
+    # A switch is `true` in a preset, and has no value on the command line.
+    return [*(word for word in flags if word != "true"), "--port", "8080"]
 
 
 def _commands(manifest: Manifest) -> list[str]:
@@ -152,10 +153,11 @@ def _base_model(source: SourceRecord) -> str | None:
 
 
 def _origin(source: SourceRecord) -> str:
+    adapter = f", with the adapter {text(source.adapter)} merged in" if source.adapter else ""
     if not (model := _base_model(source)):
-        return "a local checkpoint"
+        return f"a local checkpoint{adapter}"
     commit = f" at commit {text(source.commit[:12])}" if source.commit else ""
-    return f"[{text(model)}](https://huggingface.co/{model}){commit}"
+    return f"[{text(model)}](https://huggingface.co/{model}){commit}{adapter}"
 
 
 def _licence_keys(source: SourceRecord) -> dict[str, Any]:

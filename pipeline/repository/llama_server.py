@@ -19,7 +19,8 @@ _PREAMBLE = [
     "version = 1",
 ]
 _DERIVED_KEYS = {"model", "alias", "ctx-size", "parallel", "n-predict", "n-gpu-layers"}
-_DERIVED_KEYS |= {"main-gpu", "split-mode"}
+_DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj"}
+_EMBEDDING_KEYS = {"embeddings", "pooling", "embd-normalize", "batch-size", "ubatch-size"}
 
 
 def preset_settings(manifest: Manifest) -> dict[str, object]:
@@ -36,6 +37,13 @@ def preset_settings(manifest: Manifest) -> dict[str, object]:
         settings |= {"main-gpu": index, "split-mode": "none"}
     if serving.max_tokens:
         settings["n-predict"] = serving.max_tokens
+    if manifest.projector:
+        settings["mmproj"] = manifest.projector
+    if manifest.task == "embeddings":
+        settings |= {"embeddings": "true", "pooling": serving.pooling}
+        # An input cannot be cut into batches.
+        settings |= dict.fromkeys(("batch-size", "ubatch-size"), serving.context)
+        settings |= {} if serving.normalize else {"embd-normalize": -1}
     return settings
 
 
@@ -47,13 +55,16 @@ def _section(manifest: Manifest, holds_plain_name: bool, added_by_hand: list[str
         "model": f"{folder}/{manifest.entrypoint}",
         "alias": f"{served},{manifest.name}" if holds_plain_name else served,
     } | preset_settings(manifest)
+    if manifest.projector:
+        settings["mmproj"] = f"{folder}/{manifest.projector}"
     lines = [f"[{header}]", *(f"{key} = {value}" for key, value in settings.items())]
     return Section(header, lines + added_by_hand)
 
 
 def _added_by_hand(section: Section) -> list[str]:
+    derived = _DERIVED_KEYS | (_EMBEDDING_KEYS if "embeddings" in section.settings else set())
     keyed = ((line, setting_of(line)) for line in section.lines[1:] if line.strip())
-    return [line for line, setting in keyed if not setting or setting[0] not in _DERIVED_KEYS]
+    return [line for line, setting in keyed if not setting or setting[0] not in derived]
 
 
 def render_presets(root: Path, manifests: list[Manifest]) -> dict[str, bytes]:

@@ -19,6 +19,7 @@ def render_modelfile(manifest: Manifest) -> bytes:
         # A TEMPLATE is Go, not Jinja, and a REQUIRES line would stop older releases outright.
         "# Written by modelkiln. Ollama 0.30 and later render the GGUF's own chat template.",
         *(f"FROM ./{part.name}" for part in gguf_parts(Path(manifest.entrypoint))),
+        *([f"FROM ./{manifest.projector}"] if manifest.projector else []),
         *(f"PARAMETER {key} {value:.10g}" for key, value in parameters.items()),
     ]
     return ("\n".join(lines) + "\n").encode()

@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.repository.ownership import is_derived, plain_name_holders, refuse_clashes
 from serve.configs.ovms import CONFIG_FILE, GRAPH_LIST, MODEL_LIST, listed_items, load_config
 from serve.manifest import Manifest
+from serve.settings import ENCODER_TASKS
 
 _GRAPH = """\
 # Written by modelkiln from modelkiln.json. Needs OpenVINO Model Server {release} or later.
@@ -44,10 +45,31 @@ node {{
 """
 
 
+_ENCODER_GRAPH = """\
+# Written by modelkiln from modelkiln.json. Needs OpenVINO Model Server {release} or later.
+input_stream: "REQUEST_PAYLOAD:input"
+output_stream: "RESPONSE_PAYLOAD:output"
+node {{
+  name: "{task}"
+  calculator: "{kind}CalculatorOV"
+  input_side_packet: "{packet}_NODE_RESOURCES:{task}_servable"
+  input_stream: "REQUEST_PAYLOAD:input"
+  output_stream: "RESPONSE_PAYLOAD:output"
+  node_options {{
+    [type.googleapis.com/mediapipe.{kind}CalculatorOVOptions] {{
+{options}
+    }}
+  }}
+}}
+"""
+
+
 def minimum_release(manifest: Manifest) -> str:
+    if manifest.task in ENCODER_TASKS:
+        return {None: "2025.2", "mean": "2025.4"}.get(manifest.serving.pooling, "2025.3")
     if manifest.serving.parsers:
         return "2025.3"
-    return "2025.1" if manifest.device == "NPU" else "2024.5"
+    return "2025.1" if manifest.device == "NPU" or manifest.task == "vision" else "2024.5"
 
 
 def _graph_options(manifest: Manifest) -> dict[str, Any]:
@@ -70,9 +92,27 @@ def _graph_options(manifest: Manifest) -> dict[str, Any]:
     return options | serving.parsers
 
 
+def _encoder_options(manifest: Manifest) -> dict[str, Any]:
+    serving = manifest.serving
+    options: dict[str, Any] = {"models_path": "./", "target_device": manifest.device}
+    if manifest.task == "rerank":
+        return options | {"max_position_embeddings": serving.context}
+    # Left out, pooling is by the first token, which gives wrong vectors and no error.
+    return options | {"normalize_embeddings": serving.normalize, "pooling": serving.pooling}
+
+
 def render_graph(manifest: Manifest) -> bytes:
-    lines = (f"      {key}: {json.dumps(value)}" for key, value in _graph_options(manifest).items())
-    return _GRAPH.format(release=minimum_release(manifest), options="\n".join(lines)).encode()
+    task, is_encoder = manifest.task, manifest.task in ENCODER_TASKS
+    options = _encoder_options(manifest) if is_encoder else _graph_options(manifest)
+    lines = (
+        f"      {key}: {value.upper() if key == 'pooling' else json.dumps(value)}"
+        for key, value in options.items()
+    )
+    names = {"task": task, "kind": task.title(), "packet": task.upper()}
+    template = _ENCODER_GRAPH if is_encoder else _GRAPH
+    return template.format(
+        release=minimum_release(manifest), options="\n".join(lines), **names
+    ).encode()
 
 
 def render_config(root: Path, manifests: list[Manifest]) -> dict[str, bytes]:

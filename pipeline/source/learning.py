@@ -10,10 +10,10 @@ from pipeline.cache import cached_file
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
 from pipeline.source.checkpoint import SourceError
+from pipeline.source.headers import check_headers
 from pipeline.source.reference import Blueprint, Reference
 from pipeline.workers import JobError
 from serve.documents import read_text
-from serve.shape import shape_from_config
 
 _TEXTS = Path(__file__).parents[1] / "gates" / "texts"
 _MAX_TEXT_BYTES = 2_000_000
@@ -46,7 +46,12 @@ def learn_blueprint(source: Source, run: Run) -> Blueprint:
     return Blueprint.model_validate_json(file.read_bytes())
 
 
-def learn_reference(source: Source, blueprint: Blueprint, run: Run) -> Reference:
+def learn_reference(source: Source, run: Run) -> Reference:
+    """Fetches the weights, and refuses them if they are not what the config implies."""
+    source.fetch_weights(run)
+    blueprint = learn_blueprint(source, run)
+    source.notices += check_headers(source.tensors, blueprint)
+
     def write(path: Path) -> None:
         with run.progress.stage("Checking the source's weights") as advance:
             arguments = source.folder, blueprint, source.trust_remote_code
@@ -64,13 +69,14 @@ def quality_texts(own_text: Path | None, built_in: Path = _TEXTS) -> list[tuple[
 
 
 def learn_scores(source: Source, own_text: Path | None, run: Run, built_in: Path = _TEXTS) -> Path:
-    texts = quality_texts(own_text, built_in)
+    texts, blueprint = quality_texts(own_text, built_in), learn_blueprint(source, run)
 
     def write(path: Path) -> None:
         with run.progress.stage("Scoring the source") as advance:
-            context = shape_from_config(source.config).max_context
-            arguments = source.folder, texts, context, source.trust_remote_code, path
-            job = "pipeline.source.scoring:score"
+            arguments = source.folder, texts, blueprint, source.trust_remote_code, path
+            job = (
+                f"pipeline.source.{'encoding' if blueprint.purpose.is_encoder else 'scoring'}:score"
+            )
             run.workers.run(job, *arguments, what="scoring the source", advance=advance)
 
     return _learned("scores.npz", source, (source.fingerprint, texts), write)

@@ -3,6 +3,7 @@
 It travels with the artifact, so that the gates can run again on another machine.
 """
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from serve.documents import read_json
 from serve.errors import GateError, InputError
+from serve.purpose import Purpose
+from serve.settings import Task
+from serve.shape import ModelShape
 
 REFERENCE_FILE = "modelkiln-reference.json"
 SCORES_FILE = "modelkiln-scores.npz"
@@ -17,6 +21,17 @@ SAMPLE_VALUES = 32
 
 Shapes = dict[str, tuple[int, ...]]
 _MAX_REFERENCE_BYTES = 256 * 2**20
+
+
+def sees(name: str) -> bool:
+    """Whether a tensor of a vision model belongs to its vision tower or projector."""
+    return bool(re.search("vision|visual|projector|connector|image_", name))
+
+
+def text_name(name: str) -> str:
+    """A vision model's decoder tensor, without the wrappers that its name has around it."""
+    bare = re.sub(r"^((model|language_model|text_model)\.)+", "", name)
+    return bare if bare.startswith("lm_head") else f"model.{bare}"
 
 
 class TextCase(BaseModel):
@@ -55,6 +70,8 @@ class Blueprint(BaseModel):
     """What the config and tokenizer imply. It is known before any weight is downloaded."""
 
     architecture: str
+    purpose: Purpose
+    shape: ModelShape
     saved_tensors: Shapes
     """As transformers saves them, such as one tensor an expert."""
     loaded_tensors: Shapes
@@ -71,8 +88,32 @@ class Blueprint(BaseModel):
     rope_frequencies: list[list[float]]
     tokenizer: TokenizerFacts
 
+    @property
+    def task(self) -> Task:
+        is_base_model = self.purpose.task == "chat" and not self.tokenizer.template
+        return "completion" if is_base_model else self.purpose.task
+
+    @property
+    def is_text_decoder(self) -> bool:
+        return self.purpose.task == "chat"
+
+    def language_part(self) -> Self:
+        """A vision model's decoder, named as a text model's is. Any other model as it is."""
+        if self.task != "vision":
+            return self
+        forms = {
+            key: {text_name(n): shape for n, shape in getattr(self, key).items() if not sees(n)}
+            for key in ("saved_tensors", "loaded_tensors")
+        }
+        tied = {text_name(copy): text_name(original) for copy, original in self.tied.items()}
+        return self.model_copy(
+            update=forms | {"tied": tied, "embedding": text_name(self.embedding)}
+        )
+
     def untied(self, tensors: Shapes) -> Shapes:
-        return {name: shape for name, shape in tensors.items() if name not in self.tied}
+        # A vision model's head is saved under another name than it is loaded.
+        copies = {*self.tied, *(f"language_model.{name}" for name in self.tied)}
+        return {name: shape for name, shape in tensors.items() if name not in copies}
 
 
 class Turn(BaseModel):
@@ -90,7 +131,10 @@ class Reference(BaseModel):
     blueprint: Blueprint
     samples: dict[str, list[float]]
     """The first values of each matrix: enough to recognise it after quantization."""
-    turn: Turn
+    uniform: list[str] = []
+    """Vectors of one repeated value, such as an untrained bias, which a graph may fold away."""
+    turn: Turn | None
+    """None for an encoder."""
 
     @classmethod
     def read(cls, path: Path) -> Self:

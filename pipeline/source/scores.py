@@ -1,4 +1,4 @@
-"""The source's next-token distributions on a text, cut to their likeliest tokens."""
+"""What the source gives on a text: its likeliest next tokens, or its vectors or ranking scores."""
 
 import zipfile
 from dataclasses import asdict, dataclass
@@ -14,7 +14,22 @@ TOP_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Scores:
+class _Stored:
+    def save(self, path: Path) -> None:
+        arrays: dict[str, Any] = asdict(self)
+        np.savez_compressed(path, **arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            with np.load(path) as arrays:
+                return cls(**arrays)
+        except (OSError, ValueError, TypeError, zipfile.BadZipFile) as error:
+            raise GateError(f"{path} is missing or damaged: {error}") from error
+
+
+@dataclass(frozen=True)
+class Scores(_Stored):
     """Windows lie end to end. Row `i` of the last three predicts the token after `tokens[i]`."""
 
     kinds: NDArray[np.str_]
@@ -31,14 +46,10 @@ class Scores:
     def windows(self) -> list[list[int]]:
         return [self.tokens[span].tolist() for span in self.spans()]
 
-    def save(self, path: Path) -> None:
-        arrays: dict[str, Any] = asdict(self)
-        np.savez_compressed(path, **arrays)
 
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        try:
-            with np.load(path) as arrays:
-                return cls(**arrays)
-        except (OSError, ValueError, TypeError, zipfile.BadZipFile) as error:
-            raise GateError(f"{path} is missing or damaged: {error}") from error
+@dataclass(frozen=True)
+class EncoderScores(_Stored):
+    passages: NDArray[np.str_]
+    queries: NDArray[np.str_]
+    values: NDArray[np.float32]
+    """A vector for each passage; or for each query, a score for each passage."""

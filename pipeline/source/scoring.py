@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.source.reference import Blueprint
 from pipeline.source.scores import TOP_TOKENS, Scores
 from pipeline.source.tokenizer_study import load_tokenizer, render
 from pipeline.source.weights import load_model
@@ -55,12 +56,12 @@ def _windows(tokenizer: Any, kind: str, text: str, length: int) -> list[list[int
 
 
 def score(
-    folder: Path, texts: list[tuple[str, str]], max_context: int, trust_code: bool, output: Path
+    folder: Path, texts: list[tuple[str, str]], blueprint: Blueprint, trust_code: bool, output: Path
 ) -> None:
     """`texts` are pairs of kind and text. A built-in one gives one window."""
     tokenizer, model = load_tokenizer(folder, trust_code), load_model(folder, trust_code)
     compute_in_float32(model)
-    length = min(_WINDOW_TOKENS, max_context)
+    length = min(_WINDOW_TOKENS, blueprint.shape.max_context)
     windows = [(kind, w) for kind, text in texts for w in _windows(tokenizer, kind, text, length)]
     following, top_ids, top_logprobs = [], [], []
     for number, (_, window) in enumerate(windows):

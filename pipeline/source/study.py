@@ -5,22 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers import __version__ as transformers_version
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.source.checkpoint import SourceError
-from pipeline.source.reference import Blueprint, Rope, Shapes
+from pipeline.source.reference import Blueprint, Rope, Shapes, sees
 from pipeline.source.tokenizer_study import study_tokenizer
+from pipeline.source.weights import model_class
 from serve.documents import read_json
 from serve.errors import InputError
+from serve.purpose import read_purpose
+from serve.shape import shape_from_config
 
 # Older transformers releases saved these buffers with the weights.
 _OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"\.masked_bias$", r"\.position_ids$"]
-_GENERATES_TEXT = ("ForCausalLM", "LMHeadModel")
+# An embedding is pooled from the tokens, so BERT's own pooler is dead weight.
+_POOLER = "pooler."
 
 
 def _load_config(folder: Path, trust_code: bool) -> Any:
@@ -36,11 +39,6 @@ def _load_config(folder: Path, trust_code: bool) -> Any:
             f"transformers {transformers_version} does not know the model type {kind!r}, so "
             f"neither format can take it; {remedy}"
         )
-    named = (raw.get("architectures") or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind, kind)])[0]
-    if not named.endswith(_GENERATES_TEXT) and "AutoModelForCausalLM" not in raw.get(
-        "auto_map", {}
-    ):
-        raise InputError(f"{named} is not a text-generating decoder, so neither format can take it")
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
     except Exception as error:  # Each config class validates in its own way.
@@ -53,8 +51,8 @@ def _shapes(tensors: dict[str, Any]) -> Shapes:
 
 def _row_widths(model: Any) -> list[int]:
     head, widths = model.get_output_embeddings(), set()
-    for module in model.modules():
-        if module is not head and not isinstance(module, torch.nn.Embedding):
+    for name, module in model.named_modules():
+        if not sees(name) and module is not head and not isinstance(module, torch.nn.Embedding):
             axis = 0 if isinstance(module, Conv1D) else -1
             matrices = (p for p in module.parameters(recurse=False) if p.dim() > 1)
             widths |= {matrix.shape[axis] for matrix in matrices}
@@ -72,9 +70,8 @@ def _rope(config: Any) -> Rope | None:
 
 def _rope_frequencies(model: Any) -> list[list[float]]:
     """Buffers have no values on the meta device, so the rotary module is built again."""
-    rotary = next(
-        (m for m in model.modules() if type(m).__name__.endswith("RotaryEmbedding")), None
-    )
+    modules = (module for name, module in model.named_modules() if not sees(name))
+    rotary = next((m for m in modules if type(m).__name__.endswith("RotaryEmbedding")), None)
     try:
         buffers = dict(type(rotary)(rotary.config).named_buffers()) if rotary else {}
     except (TypeError, AttributeError):
@@ -88,17 +85,28 @@ def _rope_frequencies(model: Any) -> list[list[float]]:
 
 def study(folder: Path, trust_code: bool) -> Blueprint:
     config = _load_config(folder, trust_code)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_code)
-    state = model.state_dict()
+    purpose, text_config = read_purpose(folder), config.get_text_config()
+    try:
+        with torch.device("meta"):
+            model = model_class(purpose).from_config(config, trust_remote_code=trust_code)
+    except ValueError as error:
+        raise InputError(
+            f"transformers cannot build a {config.model_type} model for {purpose.task}, so neither "
+            f"format can take it: {str(error).splitlines()[0]}"
+        ) from error
+    unused = (_POOLER,) if purpose.task == "embeddings" else ()
+    state = {name: t for name, t in model.state_dict().items() if not name.startswith(unused)}
     embedding = model.get_input_embeddings().weight
     return Blueprint(
         architecture=type(model).__name__,
+        purpose=purpose,
+        shape=shape_from_config(text_config.to_dict(), purpose.task),
         saved_tensors=_shapes(revert_weight_conversion(model, dict(state))),
         loaded_tensors=_shapes(state),
         tied=dict(model.all_tied_weights_keys or {}),
         ignorable=[
             *_OLD_BUFFERS,
+            *map(re.escape, unused),
             *(rf"(^|\.)({p})" for p in model._keys_to_ignore_on_load_unexpected or []),
             *(model._keys_to_ignore_on_load_missing or []),
             *(re.escape(name) + "$" for name, _ in model.named_buffers() if name not in state),
@@ -106,7 +114,7 @@ def study(folder: Path, trust_code: bool) -> Blueprint:
         prefix=model.base_model_prefix,
         embedding=next(name for name, tensor in model.named_parameters() if tensor is embedding),
         row_widths=_row_widths(model),
-        rope=_rope(config),
+        rope=_rope(text_config),
         rope_frequencies=_rope_frequencies(model),
-        tokenizer=study_tokenizer(folder, config, trust_code),
+        tokenizer=study_tokenizer(folder, text_config, purpose, trust_code),
     )

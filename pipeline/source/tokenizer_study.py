@@ -1,6 +1,7 @@
 """What the source's tokenizer and chat template do. Runs inside a job."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ from transformers import AutoTokenizer
 from pipeline.source import probes
 from pipeline.source.checkpoint import SourceError
 from pipeline.source.reference import ChatCase, TextCase, TokenizerFacts
+from pipeline.source.small_files import STOP_TOKENS_FILE
 from serve.documents import read_optional_json
+from serve.errors import InputError
+from serve.purpose import Purpose
 
 _MARKER = "Marker"
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
@@ -28,14 +32,25 @@ def load_tokenizer(folder: Path, trust_code: bool) -> Any:
         raise SourceError(f"the tokenizer files cannot be loaded: {str(error)[:300]}") from error
 
 
-def render(tokenizer: Any, messages: list[dict[str, str]], *, reply_next: bool = True) -> str:
+def _apply(tokenizer: Any, messages: list[dict[str, Any]], reply_next: bool) -> str:
     options = {"add_generation_prompt": reply_next, "strftime_now": probes.fixed_date}
     return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
 
-def _encoder(folder: Path, tokenizer: Any) -> Encode:
-    file = folder / "tokenizer.json"
-    literal = Tokenizer.from_file(str(file)) if file.is_file() else None
+def _as_the_template_wants(tokenizer: Any, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Some vision models' templates drop any content that is not a list of typed parts."""
+    with suppress(Exception):
+        if _MARKER in _apply(tokenizer, [{"role": "user", "content": _MARKER}], True):
+            return messages
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+
+
+def render(tokenizer: Any, messages: list[dict[str, Any]], *, reply_next: bool = True) -> str:
+    return _apply(tokenizer, _as_the_template_wants(tokenizer, messages), reply_next)
+
+
+def _encoder(tokenizer: Any, literal: Any) -> Encode:
+    """`literal` is tokenizer.json as it is written; transformers rebuilds parts of it."""
     if literal:
         literal.no_padding()
         literal.no_truncation()
@@ -56,7 +71,8 @@ def _chats(tokenizer: Any, encode: Encode) -> list[ChatCase]:
         except Exception as error:  # Some templates rightly refuse a system message.
             refusal = error
         else:
-            cases.append(ChatCase(messages=messages, prompt=prompt, ids=encode(prompt, False)))
+            typed = _as_the_template_wants(tokenizer, messages)
+            cases.append(ChatCase(messages=typed, prompt=prompt, ids=encode(prompt, False)))
     if not cases:
         raise SourceError(f"the chat template cannot render a chat: {refusal}")
     return cases
@@ -76,26 +92,37 @@ def _listed_stops(folder: Path, config: Any, tokenizer: Any) -> list[int]:
     generation = read_optional_json(folder / "generation_config.json")
     # transformers stops on the generation config's tokens, and else on the model config's.
     named = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+    if chosen := read_optional_json(folder / STOP_TOKENS_FILE).get("tokens"):
+        vocabulary = tokenizer.get_vocab()
+        if unknown := [text for text in chosen if text not in vocabulary]:
+            raise InputError(f"stop_tokens: {unknown[0]!r} is not one token of the vocabulary")
+        named = [vocabulary[text] for text in chosen]
     ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
     return list(dict.fromkeys(t for t in ids if isinstance(t, int) and 0 <= t < len(tokenizer)))
 
 
-def study_tokenizer(folder: Path, config: Any, trust_code: bool) -> TokenizerFacts:
+def study_tokenizer(
+    folder: Path, config: Any, purpose: Purpose, trust_code: bool
+) -> TokenizerFacts:
     tokenizer = load_tokenizer(folder, trust_code)
-    encode = _encoder(folder, tokenizer)
+    file = folder / "tokenizer.json"
+    literal = Tokenizer.from_file(str(file)) if file.is_file() else None
+    encode = _encoder(tokenizer, literal)
     texts = [TextCase(text=text, ids=encode(text, False)) for text in probes.COMMON_TEXTS]
     texts += [TextCase(text=text, ids=encode(text, False), rare=True) for text in probes.RARE_TEXTS]
     first = probes.COMMON_TEXTS[0]
-    texts.append(TextCase(text=first, ids=encode(first, True), add_special=True))
-    template = tokenizer.chat_template
+    # A reranker's special tokens are put in by the server, around a pair; `quality` proves those.
+    if purpose.task != "rerank":
+        texts.append(TextCase(text=first, ids=encode(first, True), add_special=True))
+    template = None if purpose.is_encoder else tokenizer.chat_template
     if isinstance(template, dict):
         template = template.get("default")
     chats = _chats(tokenizer, encode) if template else []
-    stops = _listed_stops(folder, config, tokenizer)
+    stops = [] if purpose.is_encoder else _listed_stops(folder, config, tokenizer)
     end = _end_of_turn(tokenizer) if template else None
     unlisted = end is not None and end not in stops
     return TokenizerFacts(
-        size=max(tokenizer.get_vocab().values()) + 1,
+        size=max(max(t.get_vocab().values()) for t in (tokenizer, literal or tokenizer)) + 1,
         texts=texts,
         template=template,
         chats=chats,

@@ -5,26 +5,39 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
 
 from pipeline.source import probes
 from pipeline.source.checkpoint import SourceError
-from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference, Turn
+from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference, Turn, sees, text_name
 from pipeline.source.tokenizer_study import load_tokenizer, render
 from pipeline.wording import grouped
 from pipeline.workers import report_progress
+from serve.purpose import Purpose, read_purpose
 
 _F16_MAX = 65504
 _REPLY_TOKENS = 24
 _SURE = 0.5
 
 
+def model_class(purpose: Purpose) -> Any:
+    classes = {"vision": AutoModelForImageTextToText, "rerank": AutoModelForSequenceClassification}
+    return (classes | {"embeddings": AutoModel}).get(purpose.task, AutoModelForCausalLM)
+
+
 def load_model(folder: Path, trust_code: bool) -> Any:
     """In its stored precision, mapped from the files, and never with a weight made up."""
-    model, loading = AutoModelForCausalLM.from_pretrained(
+    purpose = read_purpose(folder)
+    model, loading = model_class(purpose).from_pretrained(
         folder, dtype=_stored_dtype(folder), trust_remote_code=trust_code, output_loading_info=True
     )
-    if missing := loading["missing_keys"]:
+    if missing := [name for name in loading["missing_keys"] if not name.startswith("pooler.")]:
         raise SourceError(f"transformers finds no weights for {grouped(missing)}")
     return model.eval()
 
@@ -38,9 +51,10 @@ def _stored_dtype(folder: Path) -> Any:
     return torch.bfloat16 if "BF16" in kinds else torch.float16 if "F16" in kinds else torch.float32
 
 
-def _scan(folder: Path, blueprint: Blueprint) -> dict[str, list[float]]:
+def _scan(folder: Path, blueprint: Blueprint) -> tuple[dict[str, list[float]], list[str]]:
+    """The samples, and the uniform vectors, of `Reference`."""
     wanted = blueprint.saved_tensors | blueprint.loaded_tensors
-    samples, broken, huge = {}, [], []
+    samples, uniform, broken, huge = {}, [], [], []
     files = sorted(folder.glob("*.safetensors"))
     for number, path in enumerate(files):
         report_progress(number, len(files) + 1)
@@ -50,14 +64,17 @@ def _scan(folder: Path, blueprint: Blueprint) -> dict[str, list[float]]:
                 tensor = file.get_tensor(stored)
                 if name not in wanted or not tensor.is_floating_point() or not tensor.numel():
                     continue
+                key = text_name(name) if blueprint.task == "vision" else name
                 extremes = torch.stack(tensor.aminmax()).float()
                 if not extremes.isfinite().all():
                     broken.append(stored)
                 elif extremes.abs().max() > _F16_MAX:
                     huge.append(stored)
-                elif tensor.dim() == 2 and ".experts." not in name:
+                elif tensor.dim() == 1 and extremes[0] == extremes[1]:
+                    uniform.append(key)
+                elif tensor.dim() == 2 and ".experts." not in name and not sees(name):
                     values = tensor[0, :SAMPLE_VALUES].float().tolist()
-                    samples[name] = [float(f"{value:.3g}") for value in values]
+                    samples[key] = [float(f"{value:.3g}") for value in values]
     if broken:
         raise SourceError(f"NaN or infinity in {grouped(broken)}; use an earlier checkpoint")
     if huge:
@@ -65,7 +82,7 @@ def _scan(folder: Path, blueprint: Blueprint) -> dict[str, list[float]]:
             f"{grouped(huge)} holds values beyond f16's range ({_F16_MAX}), which the runtimes "
             "would turn into infinity; use an earlier checkpoint"
         )
-    return samples
+    return samples, uniform
 
 
 def _greedy_turn(folder: Path, blueprint: Blueprint, trust_code: bool) -> Turn:
@@ -99,6 +116,6 @@ def _greedy_turn(folder: Path, blueprint: Blueprint, trust_code: bool) -> Turn:
 
 def examine(folder: Path, blueprint: Blueprint, trust_code: bool) -> Reference:
     with torch.inference_mode():
-        samples = _scan(folder, blueprint)
-        turn = _greedy_turn(folder, blueprint, trust_code)
-    return Reference(blueprint=blueprint, samples=samples, turn=turn)
+        samples, uniform = _scan(folder, blueprint)
+        turn = None if blueprint.purpose.is_encoder else _greedy_turn(folder, blueprint, trust_code)
+    return Reference(blueprint=blueprint, samples=samples, uniform=uniform, turn=turn)

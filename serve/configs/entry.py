@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
-from serve.settings import Format
+from serve.settings import Format, Pooling
 
 
 @dataclass(frozen=True)
@@ -16,4 +17,11 @@ class ConfigEntry:
     limits: dict[str, int] = field(default_factory=dict)
     """The `ServeOptions` keys that the config sets; `context` is per request."""
     fault: str | None = None
-    """Why a server would not answer completions under these names."""
+    """Why a server would not answer under these names."""
+    projector: Path | None = None
+    pooling: Pooling | None = None
+
+
+def pooling_named(word: str) -> Pooling | None:
+    known: tuple[Pooling, ...] = get_args(Pooling)
+    return next((pooling for pooling in known if pooling == word.lower()), None)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from serve.configs.entry import ConfigEntry
+from serve.configs.entry import ConfigEntry, pooling_named
 from serve.documents import read_text
 from serve.errors import InputError
 
@@ -15,6 +15,7 @@ _SETTING = re.compile(r"([A-Za-z_][\w.-]*)\s*=([^;#]*)(?:[;#].*)?")
 _NOTHING = re.compile(r"\s*(?:[;#].*)?")
 _LONG_KEYS = {"m": "model", "a": "alias", "c": "ctx-size", "np": "parallel", "n": "n-predict"}
 _LONG_KEYS |= {"ngl": "n-gpu-layers", "gpu-layers": "n-gpu-layers", "kvu": "kv-unified"}
+_LONG_KEYS |= {"mm": "mmproj"}
 
 
 @dataclass
@@ -68,11 +69,19 @@ def read_presets(path: Path) -> list[ConfigEntry]:
         if section.name in (None, "*") or "model" not in settings:
             continue
         model = path.parent / settings["model"]
-        absent = f"[{section.name}] points at {model}, which does not exist"
-        fault = None if model.is_file() else absent
-        names = section_names(section)
+        projector = path.parent / settings["mmproj"] if "mmproj" in settings else None
+        absent = next((file for file in (model, projector) if file and not file.is_file()), None)
         entries.append(
-            ConfigEntry(names, "gguf", model, _device(settings), _limits(settings), fault)
+            ConfigEntry(
+                section_names(section),
+                "gguf",
+                model,
+                _device(settings),
+                _limits(settings),
+                f"[{section.name}] points at {absent}, which does not exist" if absent else None,
+                projector,
+                pooling_named(settings.get("pooling", "")),
+            )
         )
     return entries
 

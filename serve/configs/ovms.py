@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from serve.configs.entry import ConfigEntry
+from serve.configs.entry import ConfigEntry, pooling_named
 from serve.configs.pbtxt import parse_pbtxt, values_of
 from serve.documents import read_json, read_text
 from serve.errors import InputError
@@ -15,11 +15,21 @@ MODEL_LIST, GRAPH_LIST = "model_config_list", "mediapipe_config_list"
 _ROOT_KEYS = {MODEL_LIST, GRAPH_LIST, "pipeline_config_list", "monitoring"}
 _ROOT_KEYS |= {"custom_loader_config_list", "custom_node_library_config_list"}
 _GRAPH_KEYS = {"name", "base_path", "graph_path", "subconfig"}
-_TEXT_GRAPH_NEEDS = {
-    "input_stream": {"HTTP_REQUEST_PAYLOAD", "LOOPBACK"},
-    "output_stream": {"HTTP_RESPONSE_PAYLOAD", "LOOPBACK"},
-    "input_side_packet": {"LLM_NODE_RESOURCES"},
+# Each calculator that we know, with its input, output and side packet.
+_CALCULATORS = {
+    "HttpLLMCalculator": (
+        {"HTTP_REQUEST_PAYLOAD", "LOOPBACK"},
+        {"HTTP_RESPONSE_PAYLOAD", "LOOPBACK"},
+        {"LLM_NODE_RESOURCES"},
+    ),
+    "EmbeddingsCalculatorOV": (
+        {"REQUEST_PAYLOAD"},
+        {"RESPONSE_PAYLOAD"},
+        {"EMBEDDINGS_NODE_RESOURCES"},
+    ),
+    "RerankCalculatorOV": ({"REQUEST_PAYLOAD"}, {"RESPONSE_PAYLOAD"}, {"RERANK_NODE_RESOURCES"}),
 }
+_STREAMS = ("input_stream", "output_stream", "input_side_packet")
 _LIMITS = {"max_num_seqs": "parallel", "max_tokens_limit": "max_tokens"}
 
 
@@ -95,16 +105,17 @@ def graphless_entry(base: Path, name: str) -> ConfigEntry | None:
 
 
 def read_graph(graph: Path, name: str) -> ConfigEntry | None:
-    """None for a graph that does something other than generate text."""
+    """None for a graph that is no language model, embedder or reranker."""
     try:
         fields = parse_pbtxt(read_text(graph))
     except (ValueError, InputError) as error:
         return ConfigEntry([name], "openvino", graph.parent, fault=f"{graph} is damaged: {error}")
     calculators = values_of(fields, "calculator")
-    if calculators and "HttpLLMCalculator" not in calculators:
+    known = next((name for name in calculators if name in _CALCULATORS), None)
+    if calculators and not known:
         return None
     lacking = [key for key in ("calculator", "models_path") if not values_of(fields, key)]
-    for key, tags in _TEXT_GRAPH_NEEDS.items():
+    for key, tags in zip(_STREAMS, _CALCULATORS.get(known or "", ()), strict=False):
         present = {value.partition(":")[0] for value in values_of(fields, key)}
         lacking += [f"{key} {tag}" for tag in sorted(tags - present)]
     if lacking:
@@ -117,6 +128,9 @@ def read_graph(graph: Path, name: str) -> ConfigEntry | None:
         for value in values_of(fields, key)
         if value.isdecimal() and int(value)
     }
-    device = next(iter(values_of(fields, "device")), "CPU")
+    device = next(iter(values_of(fields, "device") + values_of(fields, "target_device")), "CPU")
+    # An embeddings graph that names no pooling takes the first token.
+    unset = "cls" if known == "EmbeddingsCalculatorOV" else ""
+    pooling = pooling_named(next(iter(values_of(fields, "pooling")), unset))
     absent = None if path.exists() else f"{graph} points at {path}, which does not exist"
-    return ConfigEntry([name], "openvino", path, device, limits, absent)
+    return ConfigEntry([name], "openvino", path, device, limits, absent, pooling=pooling)

@@ -50,6 +50,7 @@ def test_an_example_loads_and_suits_the_schema(path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        f"```yaml\n{CLEAN}```\n",
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  \n"),
         CLEAN.replace("  ", "\u00a0\u00a0"),

@@ -12,12 +12,14 @@ from pipeline.formats.gguf.types import FILE_TYPES, FLOAT_TYPES, bits_of
 from pipeline.gates.findings import Findings
 from pipeline.quantize import stages
 from pipeline.quantize.inputs import AUTO, Rewrite
+from pipeline.quantize.options import check_model_calibrates
 from pipeline.repository.ollama import MODELFILE, render_modelfile
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
-from pipeline.source.reference import Blueprint
+from pipeline.source.reference import Blueprint, Reference
 from serve.configs.llama_server import PRESETS_FILE
 from serve.documents import read_text
+from serve.engines.model_files import PROJECTOR_PREFIX, projector_of, read_facts
 from serve.gguf_header import gguf_parts, read_gguf
 from serve.manifest import Manifest, TensorEntry
 
@@ -57,11 +59,17 @@ class GgufBackend(Backend):
 
     def fit_to_model(self, target: "Target", blueprint: Blueprint) -> "Target":
         options.check_imatrix_files(target)
+        check_model_calibrates(blueprint, target.quant == AUTO or options.computes_imatrix(target))
         return target
 
     def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
+        if blueprint.task == "rerank":
+            return (
+                "a reranker converts to GGUF and then ranks wrongly, since its pooler and token "
+                "types are lost"
+            )
         self.prefetch(run)
-        arguments = toolchain.converter_folder(), source.folder
+        arguments = toolchain.converter_folder(), source.folder, blueprint.task == "vision"
         if run.workers.run(f"{_CONVERT}:is_supported", *arguments, what="llama.cpp's converter"):
             return None
         converter = f"llama.cpp's converter (llama-cpp-python {toolchain.converter_version()})"
@@ -96,11 +104,25 @@ class GgufBackend(Backend):
             )
         if floats != output:
             self._quantize(build, floats, output)
+        if build.blueprint.task == "vision":
+            with run.progress.stage("Converting the projector"):
+                projector = output.with_name(f"{PROJECTOR_PREFIX}-{model}-F16.gguf")
+                arguments = toolchain.converter_folder(), build.source.folder, projector
+                run.workers.run(
+                    f"{_CONVERT}:convert_projector", *arguments, what="llama.cpp's converter"
+                )
+        if (limit := build.target.split_size) and output.stat().st_size > limit:
+            with run.progress.stage("Splitting"):
+                job = "pipeline.formats.gguf.split:split"
+                first: str = run.workers.run(job, output, limit, what="splitting", fresh=True)
+            if first != output.name:
+                output.unlink()
+            return first
         return output.name
 
     def _quantize(self, build: Build, floats: Path, output: Path) -> None:
         run, target, imatrix = build.run, build.target, _imatrix(build, floats)
-        if target.effort == "best":
+        if stages.solver_applies(build):
             modules = "pipeline.formats.gguf.rewriter", self.logits_module
             stages.quantize_accurately(build, Rewrite(*modules, floats, output, target, imatrix))
             return
@@ -109,7 +131,7 @@ class GgufBackend(Backend):
             arguments = floats, output, FILE_TYPES[target.quant].number, imatrix
             run.workers.run(job, *arguments, what=what, fresh=True, advance=advance)
 
-    def tools(self, source: Source) -> dict[str, str]:
+    def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in ("llama-cpp-python", "transformers", "torch")}
         return versions | {"llama.cpp converter": toolchain.converter_version()}
 
@@ -128,6 +150,10 @@ class GgufBackend(Backend):
         header = read_gguf(path)
         if not header.tensors:
             findings.fail(f"{path.name} holds no tensors")
+        if (projector := projector_of(path)) and not read_gguf(projector).tensors:
+            findings.fail(f"the projector {projector.name} holds no tensors")
+        if not projector and str(header.metadata.get("general.architecture")).endswith("vl"):
+            findings.fail(f"it is a vision model, and no {PROJECTOR_PREFIX}*.gguf lies beside it")
         for key in ("general.architecture", "tokenizer.ggml.model", "tokenizer.ggml.tokens"):
             if key not in header.metadata:
                 findings.fail(f"{path.name} has no {key} in its metadata")
@@ -143,14 +169,16 @@ class GgufBackend(Backend):
         # Ollama takes a path that does not exist for the name of a model to download.
         for file in (name for name in named if not (folder / name).is_file()):
             findings.fail(f"the {MODELFILE} points at {file}, which does not exist")
-        for part in gguf_parts(folder / manifest.entrypoint):
+        projectors = [folder / manifest.projector] if manifest.projector else []
+        for part in gguf_parts(folder / manifest.entrypoint) + projectors:
             if part not in (folder / name for name in named):
                 findings.fail(f"the {MODELFILE} has no FROM line for {part.name}")
         if ["PARAMETER", "num_ctx", str(manifest.serving.context)] not in lines:
             findings.fail(f"the {MODELFILE} does not set num_ctx {manifest.serving.context}")
 
     def inventory(self, path: Path) -> list[TensorEntry]:
-        tensors = read_gguf(path).tensors
+        files = filter(None, (path, read_facts(self.name, path).projector))
+        tensors = (tensor for file in files for tensor in read_gguf(file).tensors)
         return [TensorEntry(name=t.name, shape=list(t.shape), dtype=t.type) for t in tensors]
 
     def check_structure(self, path: Path, findings: Findings) -> None:
@@ -164,8 +192,8 @@ class GgufBackend(Backend):
     ) -> None:
         precision.check_precision(quant, tensors, findings)
 
-    def check_against_source(self, path: Path, blueprint: Blueprint, findings: Findings) -> None:
-        comparison.check_against_source(path, blueprint, findings)
+    def check_against_source(self, path: Path, reference: Reference, findings: Findings) -> None:
+        comparison.check_against_source(path, reference.blueprint, findings)
 
     def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
         return comparison.samples(path, blueprint)

@@ -7,9 +7,10 @@ import gguf
 import numpy as np
 
 from pipeline.formats.gguf.types import block_of
-from pipeline.formats.reconcile import reconcile
+from pipeline.formats.reconcile import check_vision_weights, reconcile
 from pipeline.gates.findings import Findings
 from pipeline.source.reference import SAMPLE_VALUES, Blueprint
+from serve.engines.model_files import projector_of
 from serve.gguf_header import GgufHeader, GgufTensor, read_gguf
 
 # The converter computes these from the config.
@@ -38,13 +39,25 @@ def gguf_names(header: GgufHeader, blueprint: Blueprint) -> dict[str, str]:
 
 
 def check_against_source(path: Path, blueprint: Blueprint, findings: Findings) -> None:
-    header = read_gguf(path)
+    if blueprint.task == "vision":
+        _check_projector(path, blueprint, findings)
+    header, blueprint = read_gguf(path), blueprint.language_part()
     artifact = {t.name: t.shape for t in header.tensors if t.name not in _GENERATED}
     names, source = gguf_names(header, blueprint), blueprint.untied(blueprint.saved_tensors)
     if _HEAD in artifact:
         source = blueprint.saved_tensors
     reconcile(source, artifact, names, findings)
     _check_rope(header, blueprint, findings)
+
+
+def _check_projector(path: Path, blueprint: Blueprint, findings: Findings) -> None:
+    if projector := projector_of(path):
+        weights = sum(math.prod(tensor.shape) for tensor in read_gguf(projector).tensors)
+        check_vision_weights(blueprint, weights, findings)
+    else:
+        findings.fail(
+            "the source is a vision model, and no projector (mmproj*.gguf) lies beside it"
+        )
 
 
 def check_block_count(header: GgufHeader, findings: Findings) -> None:

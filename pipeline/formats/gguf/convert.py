@@ -21,15 +21,18 @@ def _converter(toolchain: Path) -> Any:
     return importlib.import_module("conversion")
 
 
-def _model_class(conversion: Any, folder: Path) -> Any:
+def _model_class(conversion: Any, folder: Path, projector: bool = False) -> Any:
     config = conversion.ModelBase.load_hparams(folder, False)
-    architecture = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
-    return conversion.get_model_class(architecture)
+    kind = conversion.ModelType.MMPROJ if projector else conversion.ModelType.TEXT
+    architecture = conversion.get_model_architecture(config, kind)
+    return conversion.get_model_class(architecture, mmproj=projector)
 
 
-def is_supported(toolchain: Path, folder: Path) -> bool:
+def is_supported(toolchain: Path, folder: Path, is_vision: bool) -> bool:
+    conversion = _converter(toolchain)
     try:
-        _model_class(_converter(toolchain), folder)
+        for projector in {False, is_vision}:
+            _model_class(conversion, folder, projector)
     except NotImplementedError:
         return False
     return True
@@ -82,3 +85,12 @@ def convert(
 
         model.set_vocab, model.get_vocab_base_pre = vocabulary_with_stop_tokens, pre_tokenizer_name
         model.write()
+
+
+def convert_projector(toolchain: Path, folder: Path, output: Path) -> None:
+    """A vision tower suffers more from quantizing than it saves, so it stays in f16."""
+    logging.basicConfig(level=logging.INFO, force=True)
+    conversion = _converter(toolchain)
+    f16 = importlib.import_module("gguf").LlamaFileType.MOSTLY_F16
+    with torch.inference_mode():
+        _model_class(conversion, folder, projector=True)(folder, f16, output).write()

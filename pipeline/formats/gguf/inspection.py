@@ -10,6 +10,7 @@ import llama_cpp
 from pipeline.formats.base import RuntimeView
 from pipeline.formats.gguf.native_log import captured_log
 from serve.engines import list_devices
+from serve.engines.model_files import projector_of
 from serve.gguf_header import GgufTensor, read_gguf, tensor_types
 
 _TAKEN = re.compile(r"create_tensor: loading tensor (\S+)")
@@ -34,14 +35,15 @@ def _is_finite(tensor: GgufTensor) -> bool:
 
 def inspect(path: Path) -> RuntimeView:
     """Which tensors a model takes does not depend on the device, so nothing is offloaded."""
-    tensors = read_gguf(path).tensors
+    tensors, projector = read_gguf(path).tensors, projector_of(path)
+    scanned = tensors + (read_gguf(projector).tensors if projector else [])
     parameters = llama_cpp.llama_model_default_params()
     parameters.n_gpu_layers = 0
     parameters.use_extra_bufts = False
     with captured_log() as lines:
         loaded = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
     log = "".join(lines)
-    view = RuntimeView(non_finite=[tensor.name for tensor in tensors if not _is_finite(tensor)])
+    view = RuntimeView(non_finite=[tensor.name for tensor in scanned if not _is_finite(tensor)])
     if not loaded:
         reason = re.search(r"error loading model: (.*)", log)
         view.error = reason[1] if reason else log.strip().rpartition("\n")[2]

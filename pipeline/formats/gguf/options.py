@@ -10,7 +10,7 @@ from pipeline.formats.gguf.types import ALIASES, FILE_TYPES, FLOAT_TYPES, bits_o
 from pipeline.quantize.inputs import AUTO
 from pipeline.quantize.options import check_budget_keys, check_calibration_is_used
 from pipeline.recipe.errors import OptionError, nearest
-from pipeline.source.reference import Blueprint
+from pipeline.source.reference import Blueprint, sees
 from serve.errors import InputError
 
 if TYPE_CHECKING:
@@ -80,10 +80,12 @@ def estimate_bytes(quant: str, blueprint: Blueprint) -> int:
     vocabulary = blueprint.loaded_tensors[blueprint.embedding][0]
     bits = 0.0
     for name, shape in blueprint.untied(blueprint.saved_tensors).items():
-        is_head = shape[0] == vocabulary and (tied or name != blueprint.embedding)
+        is_head = shape[0] == vocabulary and (tied or "head" in name or "embed_out" in name)
         kinds = [main]
         if len(shape) < 2:
             kinds = ["F32"]
+        elif sees(name):
+            kinds = ["F16"]
         elif is_head and main not in (*FLOAT_TYPES, "Q8_0"):
             kinds = ["Q6_K"]
         elif _FAVOURED.search(name):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.formats.base import Backend, Build
-from pipeline.formats.openvino import comparison, options, precision, weights
+from pipeline.formats.openvino import comparison, layout, options, precision, toolchain, weights
 from pipeline.formats.openvino.ir import read_graph
 from pipeline.gates.findings import Findings
 from pipeline.quantize import stages
@@ -15,20 +15,55 @@ from pipeline.quantize.inputs import Rewrite
 from pipeline.repository.ovms import minimum_release, render_graph
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
-from pipeline.source.reference import Blueprint
+from pipeline.source.reference import Blueprint, Reference, sees
 from serve.configs import ovms
-from serve.documents import read_json
-from serve.engines.model_files import IR_FILE
-from serve.errors import KilnError
+from serve.engines.model_files import main_ir, model_irs, read_facts
 from serve.manifest import Manifest, TensorEntry
-from serve.shape import shape_from_config
 
 if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
 _CONVERT = "pipeline.formats.openvino.convert"
-_TOKENIZERS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
+_COMPRESS = "pipeline.formats.openvino.compress:compress"
+# The exporter takes more vision models than GenAI can run.
+_GENAI_VISION_TYPES = {
+    "llava",
+    "llava_next",
+    "llava_next_video",
+    "llava-qwen2",
+    "minicpmv",
+    "minicpmo",
+    "internvl_chat",
+    "phi3_v",
+    "phi4mm",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "gemma3",
+    "gemma3n",
+    "gemma4",
+    "qwen3_5",
+    "qwen3_5_moe",
+}
 _TOOLS = ("optimum-intel", "nncf", "openvino", "openvino-tokenizers", "openvino-genai")
+
+
+def _transformers_range(
+    source: Source, blueprint: Blueprint, run: Run
+) -> tuple[str | None, str | None] | None:
+    arguments = f"{_CONVERT}:transformers_range", source.config["model_type"], blueprint.task
+    bounds: tuple[str | None, str | None] | None = run.workers.run(*arguments, what="optimum-intel")
+    return bounds
+
+
+def _transformers_version(build: Build) -> str:
+    bounds = _transformers_range(build.source, build.blueprint, build.run) or (None, None)
+    return toolchain.suitable_version(*bounds) or version("transformers")
+
+
+def _moved(xml: Path, folder: Path) -> Path:
+    xml.with_suffix(".bin").rename(folder / xml.with_suffix(".bin").name)
+    return xml.rename(folder / xml.name)
 
 
 class OpenVinoBackend(Backend):
@@ -48,42 +83,60 @@ class OpenVinoBackend(Backend):
         return options.fit_to_model(target, blueprint)
 
     def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
-        kind = source.config["model_type"]
-        reason: str | None = run.workers.run(f"{_CONVERT}:refusal", kind, what="optimum-intel")
-        return reason
+        kind, exporter = source.config["model_type"], f"optimum-intel {version('optimum-intel')}"
+        if blueprint.task == "vision" and kind not in _GENAI_VISION_TYPES:
+            return (
+                f"OpenVINO GenAI {version('openvino-genai')} cannot serve a {kind!r} vision model"
+            )
+        if not (bounds := _transformers_range(source, blueprint, run)):
+            return f"{exporter} does not support the model type {kind!r} for {blueprint.task}"
+        if not toolchain.suitable_version(*bounds):
+            return (
+                f"{exporter} converts {kind!r} only with transformers {bounds[0] or 'any'} to "
+                f"{bounds[1] or 'any'}, and modelkiln has {version('transformers')} and "
+                f"{', '.join(toolchain.PINNED)}"
+            )
+        return None
 
     def estimate_bytes(self, target: "Target", blueprint: Blueprint) -> int:
         return options.estimate_bytes(target, blueprint)
 
     def prefetch(self, run: Run) -> None:
-        """The exporter is installed with modelkiln."""
+        with run.progress.stage("Getting older transformers versions"):
+            for pinned in toolchain.PINNED:
+                toolchain.module_paths(pinned)
 
     def build(self, build: Build) -> str:
         run, source, quant = build.run, build.source, build.target.quant
         with run.progress.stage("Converting to OpenVINO IR"):
-            arguments = quant == "fp16", build.blueprint.tokenizer, source.trust_remote_code
+            paths = toolchain.module_paths(_transformers_version(build))
+            arguments = build.folder, quant == "fp16", build.blueprint, source.trust_remote_code
             job = f"{_CONVERT}:convert"
-            run.workers.run(job, source.folder, build.folder, *arguments, what="optimum-intel")
+            run.workers.run(job, source.folder, *arguments, what="optimum-intel", paths=paths)
+        main, *others = model_irs(build.folder)
         if quant != "fp16":
-            floats = (build.folder / IR_FILE).rename(build.scratch / IR_FILE)
-            (build.folder / IR_FILE).with_suffix(".bin").rename(floats.with_suffix(".bin"))
-            self._compress(build, floats, build.folder / IR_FILE)
-        return IR_FILE
+            self._compress(build, _moved(main, build.scratch), main)
+            # A vision tower suffers more from 4 bits than it saves.
+            int8 = build.target.model_copy(update={"quant": "int8"})
+            for xml in others:
+                with run.progress.stage(f"Compressing {xml.stem} to int8"):
+                    run.workers.run(_COMPRESS, _moved(xml, build.scratch), xml, int8, None, what="NNCF")
+        return main.name
 
     def _compress(self, build: Build, floats: Path, output: Path) -> None:
         run, target = build.run, build.target
-        if target.effort == "best":
+        if stages.solver_applies(build):
             modules = "pipeline.formats.openvino.rewriter", self.logits_module
             stages.quantize_accurately(build, Rewrite(*modules, floats, output, target))
             return
         calibrates = target.awq or target.scale_estimation
         windows = stages.calibration_windows(build) if calibrates else None
         with run.progress.stage(f"Compressing to {target.quant}"):
-            job = "pipeline.formats.openvino.compress:compress"
-            run.workers.run(job, floats, output, target, windows, what="NNCF")
+            run.workers.run(_COMPRESS, floats, output, target, windows, what="NNCF")
 
-    def tools(self, source: Source) -> dict[str, str]:
-        return {name: version(name) for name in (*_TOOLS, "transformers", "torch")}
+    def tools(self, build: Build) -> dict[str, str]:
+        versions = {name: version(name) for name in (*_TOOLS, "torch")}
+        return versions | {"transformers": _transformers_version(build)}
 
     def serving_files(self, manifest: Manifest) -> dict[str, bytes]:
         return {ovms.GRAPH_FILE: render_graph(manifest)}
@@ -94,53 +147,47 @@ class OpenVinoBackend(Backend):
         return {server: shlex.join([*command, "--rest_bind_address", "127.0.0.1"])}
 
     def check_layout(self, path: Path, findings: Findings) -> None:
-        for name in _TOKENIZERS:
-            try:
-                read_graph(path / name)
-            except KilnError as error:
-                findings.fail(str(error))
-        graph = read_graph(path / IR_FILE)
-        read_json(path / "config.json")
-        if "ReadValue" not in graph.operations or "beam_idx" not in graph.inputs:
-            findings.fail("the IR is stateless, so it cannot be batched; export it as stateful")
-        if "ScaledDotProductAttention" not in graph.operations:
-            findings.fail(
-                "the IR has no fused attention (ScaledDotProductAttention), so it cannot be "
-                "batched; export it with SDPA attention"
-            )
+        layout.check_layout(path, findings)
 
     def check_serving_files(self, folder: Path, manifest: Manifest, findings: Findings) -> None:
         entry = ovms.read_graph(folder / ovms.GRAPH_FILE, manifest.name)
         if not entry or entry.fault:
-            findings.fail((entry and entry.fault) or f"{ovms.GRAPH_FILE} does not generate text")
+            findings.fail(
+                (entry and entry.fault) or f"{ovms.GRAPH_FILE} has no calculator for this model"
+            )
         elif entry.path.resolve() != folder.resolve():
             findings.fail(f"{ovms.GRAPH_FILE} points at {entry.path}, not at its own folder")
         elif entry.device != manifest.device:
             findings.fail(f"{ovms.GRAPH_FILE} names {entry.device}, not {manifest.device}")
 
     def inventory(self, path: Path) -> list[TensorEntry]:
-        return weights.inventory(read_graph(path / IR_FILE))
+        main, *others = model_irs(path)
+        return weights.inventory(read_graph(main)) + [
+            tensor.model_copy(update={"name": f"{xml.stem}/{tensor.name}"})
+            for xml in others
+            for tensor in weights.inventory(read_graph(xml))
+        ]
 
     def check_structure(self, path: Path, findings: Findings) -> None:
-        stated = shape_from_config(read_json(path / "config.json")).layers
-        indexes = (re.search(r"\.(\d+)\.", tensor.name) for tensor in self.inventory(path))
-        layers = {index[1] for index in indexes if index}
+        stated = read_facts(self.name, path).shape.layers
+        tensors = weights.inventory(read_graph(main_ir(path)))
+        layers = {index[1] for t in tensors if (index := re.search(r"\.(\d+)\.", t.name))}
         if layers and len(layers) != stated:
             findings.fail(f"config.json has {stated} layers, and the IR has {len(layers)}")
 
     def stated_quants(self, path: Path) -> list[str]:
-        return precision.stated_quants(path, read_graph(path / IR_FILE))
+        return precision.stated_quants(path, read_graph(main_ir(path)))
 
     def check_precision(
         self, quant: str, ratio: float | None, tensors: list[TensorEntry], findings: Findings
     ) -> None:
-        precision.check_precision(quant, ratio, tensors, findings)
+        precision.check_precision(quant, ratio, [t for t in tensors if not sees(t.name)], findings)
 
-    def check_against_source(self, path: Path, blueprint: Blueprint, findings: Findings) -> None:
-        comparison.check_against_source(read_graph(path / IR_FILE), blueprint, findings)
+    def check_against_source(self, path: Path, reference: Reference, findings: Findings) -> None:
+        comparison.check_against_source(path, reference, findings)
 
     def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
-        return comparison.samples(read_graph(path / IR_FILE), blueprint)
+        return comparison.samples(read_graph(main_ir(path)), blueprint)
 
 
 BACKEND = OpenVinoBackend()

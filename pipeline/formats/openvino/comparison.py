@@ -2,28 +2,53 @@
 
 import math
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
-from pipeline.formats.openvino.ir import FLOAT_TYPES, Graph
+from pipeline.formats.openvino.ir import FLOAT_TYPES, Graph, read_graph
+from pipeline.formats.openvino.layout import TEXT_EMBEDDINGS_IR
 from pipeline.formats.openvino.weights import inventory, is_weight, logical_shape, source_name
-from pipeline.formats.reconcile import reconcile
+from pipeline.formats.reconcile import check_vision_weights, reconcile
 from pipeline.gates.findings import Findings
-from pipeline.source.reference import SAMPLE_VALUES, Blueprint
+from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference, text_name
+from serve.engines.model_files import model_irs
 
 # These compute their frequencies inside the graph, from the prompt's length.
 _COMPUTED_ROPE = ("dynamic", "longrope")
 
 
-def check_against_source(graph: Graph, blueprint: Blueprint, findings: Findings) -> None:
-    names = set(map(source_name, graph.constants))
-    tensors = inventory(graph)
-    artifact = {t.name: tuple(t.shape) for t in tensors if t.name in names}
+def _source_names(graph: Graph, blueprint: Blueprint) -> dict[str, str]:
+    """Each named weight, with the blueprint's name for it."""
+    names = filter(None, map(source_name, graph.constants))
+    return {name: text_name(name) if blueprint.task == "vision" else name for name in names}
+
+
+def _weights_in(xml: Path) -> int:
+    return sum(math.prod(tensor.shape) for tensor in inventory(read_graph(xml)))
+
+
+def check_against_source(folder: Path, reference: Reference, findings: Findings) -> None:
+    blueprint, (main, *others) = reference.blueprint.language_part(), model_irs(folder)
+    graph = read_graph(main)
+    names, tensors = _source_names(graph, blueprint), inventory(graph)
+    artifact = {names[t.name]: tuple(t.shape) for t in tensors if t.name in names}
     unnamed = Counter(math.prod(t.shape) for t in tensors if t.name not in names)
+    # A vector too short to tell from the graph's own numbers is matched among those.
+    unnamed.update(c.count for c in graph.constants if c.type in FLOAT_TYPES and not is_weight(c))
+    if blueprint.task == "vision":
+        if embeddings := next((xml for xml in others if xml.name == TEXT_EMBEDDINGS_IR), None):
+            table = max(inventory(read_graph(embeddings)), key=lambda t: math.prod(t.shape))
+            artifact[blueprint.embedding] = tuple(table.shape)
+        found = sum(_weights_in(xml) for xml in others if xml != embeddings)
+        check_vision_weights(reference.blueprint, found, findings)
     source = dict(blueprint.loaded_tensors)
     for copy, original in blueprint.tied.items():
         if copy not in artifact or original not in artifact:
             del source[original if copy in artifact else copy]
+    source = {
+        n: shape for n, shape in source.items() if n in artifact or n not in reference.uniform
+    }
     for name, shape in list(source.items()):
         if name not in artifact and unnamed[math.prod(shape)] > 0:
             unnamed[math.prod(shape)] -= 1
@@ -46,9 +71,9 @@ def _check_rope(graph: Graph, blueprint: Blueprint, findings: Findings) -> None:
 
 
 def samples(graph: Graph, blueprint: Blueprint) -> dict[str, list[float]]:
-    found = {}
+    found, names = {}, _source_names(graph, blueprint)
     for constant in filter(is_weight, graph.constants):
-        name, shape = source_name(constant), logical_shape(constant)
+        name, shape = names.get(source_name(constant) or ""), logical_shape(constant)
         # The values must share one scale.
         one_group = len(shape) == 2 and constant.shape[-1] >= SAMPLE_VALUES
         if name and one_group and blueprint.loaded_tensors.get(name) == shape:

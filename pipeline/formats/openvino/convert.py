@@ -1,63 +1,82 @@
 """Jobs that run optimum-intel's exporter."""
 
 import json
-from importlib.metadata import version
+import shutil
 from pathlib import Path
 
+import openvino
 import optimum.exporters.openvino.model_configs  # noqa: F401  (registers the architectures)
-import transformers
+from openvino_tokenizers import convert_tokenizer
 from optimum.exporters.openvino import main_export
 from optimum.exporters.tasks import TasksManager
 from optimum.intel import OVConfig
-from optimum.intel.utils.import_utils import is_transformers_version
+from transformers import AutoTokenizer
 
-from pipeline.source.reference import TokenizerFacts
+from pipeline.source.reference import Blueprint
 from serve.documents import read_optional_json
+from serve.purpose import LENGTH_FILE, MODULES_FILE
+from serve.settings import Task
 
-_TASK = "text-generation-with-past"
+_TASKS = {"embeddings": "feature-extraction", "rerank": "text-classification"}
+_TASKS |= {"vision": "image-text-to-text"}
+_TEXT_TASK = "text-generation-with-past"
 
 
-def refusal(model_type: str) -> str | None:
-    exporter = f"optimum-intel {version('optimum-intel')}"
+def transformers_range(model_type: str, task: Task) -> tuple[str | None, str | None] | None:
+    """The oldest and newest version that it converts with; None if it cannot at all."""
     try:
         config = TasksManager.get_exporter_config_constructor(
-            exporter="openvino", model_type=model_type, task=_TASK, library_name="transformers"
+            exporter="openvino",
+            model_type=model_type,
+            task=_TASKS.get(task, _TEXT_TASK),
+            library_name="transformers",
         ).func
     except (KeyError, ValueError):
-        return f"{exporter} does not support the model type {model_type!r}"
-    for bound, outside, words in (("MIN", "<", "or newer"), ("MAX", ">", "or older")):
-        limit = getattr(config, f"{bound}_TRANSFORMERS_VERSION", None)
-        if limit and is_transformers_version(outside, str(limit)):
-            return (
-                f"{exporter} converts {model_type!r} only with transformers {limit} {words}, "
-                f"and has {transformers.__version__}"
-            )
-    return None
+        return None
+    limits = (getattr(config, f"{bound}_TRANSFORMERS_VERSION", None) for bound in ("MIN", "MAX"))
+    oldest, newest = (str(limit) if limit else None for limit in limits)
+    return oldest, newest
 
 
-def convert(
-    folder: Path, output: Path, fp16: bool, facts: TokenizerFacts, trust_code: bool
-) -> None:
-    """A stateful IR of floats, with its tokenizer and detokenizer."""
+def convert(folder: Path, output: Path, fp16: bool, blueprint: Blueprint, trust_code: bool) -> None:
+    """An IR of floats, stateful if it decodes, with its tokenizer and detokenizer."""
+    purpose, facts = blueprint.purpose, blueprint.tokenizer
     main_export(
         str(folder),
         output,
-        task=_TASK,
+        task=_TASKS.get(purpose.task, _TEXT_TASK),
         # Without a config, a model over 1B parameters would be compressed to int8 unasked.
         ov_config=OVConfig(dtype="fp16" if fp16 else "auto"),
-        stateful=True,
+        stateful=not purpose.is_encoder,
         convert_tokenizer=True,
         library_name="transformers",
         trust_remote_code=trust_code,
     )
     _edit(output / "config.json")
-    _edit(output / "generation_config.json", eos_token_id=facts.stop_ids or None)
     # OpenVINO Model Server before 2025.3 looks for the template only here.
     _edit(output / "tokenizer_config.json", chat_template=facts.template)
+    if not purpose.is_encoder:
+        _edit(output / "generation_config.json", eos_token_id=facts.stop_ids or None)
+    if purpose.task == "rerank":
+        # OpenVINO Model Server puts a pair's special tokens in by itself.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
+        converted = convert_tokenizer(tokenizer, add_special_tokens=False)
+        openvino.save_model(converted, output / "openvino_tokenizer.xml")
+    # The exporter leaves out how an embedding is pooled, and how an image is prepared.
+    for pattern in (MODULES_FILE, LENGTH_FILE, "*_Pooling/config.json", "*processor_config.json"):
+        for file in folder.glob(pattern):
+            if not (copy := output / file.relative_to(folder)).exists():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
 
 
 def _edit(path: Path, **values: object) -> None:
     """Sets these keys, and drops the ones that hold a path of this machine."""
     document = read_optional_json(path) | {k: v for k, v in values.items() if v is not None}
-    kept = {k: v for k, v in document.items() if not k.endswith(("name_or_path", "_file"))}
-    path.write_bytes(json.dumps(kept, indent=2, ensure_ascii=False).encode() + b"\n")
+    path.write_bytes(json.dumps(_pathless(document), indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def _pathless(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {k: _pathless(v) for k, v in value.items() if not k.endswith(("name_or_path", "_file"))}

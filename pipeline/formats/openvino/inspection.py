@@ -9,7 +9,7 @@ from pipeline.formats.base import RuntimeView
 from pipeline.formats.openvino.ir import FLOAT_TYPES, Constant, Graph, read_graph
 from pipeline.formats.openvino.weights import source_name
 from serve.engines import list_devices
-from serve.engines.model_files import IR_FILE
+from serve.engines.model_files import model_irs
 
 _CHUNK = 2**24
 
@@ -25,7 +25,16 @@ def _is_finite(graph: Graph, constant: Constant) -> bool:
 
 
 def inspect(path: Path) -> RuntimeView:
-    graph = read_graph(path / IR_FILE)
+    views = list(map(_inspect_graph, model_irs(path)))
+    return RuntimeView(
+        error=next((view.error for view in views if view.error), None),
+        unconsumed=[name for view in views for name in view.unconsumed],
+        non_finite=[name for view in views for name in view.non_finite],
+    )
+
+
+def _inspect_graph(xml: Path) -> RuntimeView:
+    graph = read_graph(xml)
     floats = (c for c in graph.constants if c.type in FLOAT_TYPES and c.count > 1)
     view = RuntimeView(
         non_finite=[
@@ -35,7 +44,7 @@ def inspect(path: Path) -> RuntimeView:
         ]
     )
     try:
-        model = openvino.Core().read_model(path / IR_FILE)
+        model = openvino.Core().read_model(xml)
     except RuntimeError as error:
         lines = [line for line in str(error).splitlines() if line and "Exception from" not in line]
         view.error = " ".join(lines)[:500]

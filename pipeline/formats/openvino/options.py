@@ -5,9 +5,13 @@ import re
 from typing import TYPE_CHECKING
 
 from pipeline.quantize.inputs import AUTO
-from pipeline.quantize.options import check_budget_keys, check_calibration_is_used
+from pipeline.quantize.options import (
+    check_budget_keys,
+    check_calibration_is_used,
+    check_model_calibrates,
+)
 from pipeline.recipe.errors import OptionError, nearest
-from pipeline.source.reference import Blueprint
+from pipeline.source.reference import Blueprint, sees
 from serve.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,7 +36,7 @@ def check_target(target: "Target") -> None:
     if not _DEVICE.fullmatch(target.device):
         forms = "CPU, GPU, GPU.<n>, NPU, AUTO, AUTO:<list> or HETERO:<list>"
         raise OptionError("device", f"{target.device!r} is not an OpenVINO device; use {forms}")
-    for key in ("pre_tokenizer", "imatrix", "save_imatrix"):
+    for key in ("pre_tokenizer", "imatrix", "save_imatrix", "split_size"):
         if getattr(target, key) is not None:
             raise OptionError(key, "only a gguf target has this key")
     for key, quants in _KEYS.items():
@@ -71,6 +75,9 @@ def _check_for_npu(target: "Target") -> None:
 
 
 def fit_to_model(target: "Target", blueprint: Blueprint) -> "Target":
+    check_model_calibrates(
+        blueprint, bool(target.quant == AUTO or target.awq or target.scale_estimation)
+    )
     if target.quant == "fp16":
         return target
     on_npu = target.device == "NPU"
@@ -93,7 +100,11 @@ def fit_to_model(target: "Target", blueprint: Blueprint) -> "Target":
 def estimate_bytes(target: "Target", blueprint: Blueprint) -> int:
     vocabulary = blueprint.loaded_tensors[blueprint.embedding][0]
     bits = 0.0
-    for shape in blueprint.untied(blueprint.loaded_tensors).values():
+    # A vision model's embedding is a graph of its own, so a tied head is stored again.
+    tensors = blueprint.loaded_tensors
+    for name, shape in (
+        tensors if blueprint.task == "vision" else blueprint.untied(tensors)
+    ).items():
         if len(shape) < 2 or target.quant == "fp16":
             bits += math.prod(shape) * (16 if target.quant == "fp16" else 32)
             continue
@@ -101,7 +112,7 @@ def estimate_bytes(target: "Target", blueprint: Blueprint) -> int:
         row, zero_point = shape[-1], not target.symmetric
         group = target.group_size if target.group_size and target.group_size > 0 else row
         eight, four = 8 + (16 + 8 * zero_point) / row, 4 + (16 + 4 * zero_point) / group
-        share = 0 if shape[0] == vocabulary else target.ratio or 0
+        share = 0 if shape[0] == vocabulary or sees(name) else target.ratio or 0
         bits += math.prod(shape) * (share * four + (1 - share) * eight)
     # With no ratio, `auto` was counted at its widest.
     return min(round(bits / 8), target.max_size or round(bits / 8))

@@ -1,0 +1,59 @@
+"""The smoke requests that are for a vision model only."""
+
+import base64
+import io
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from pipeline.gates.findings import Findings
+from pipeline.probing.client import Prompt, Reply, Server, StatusError
+from pipeline.probing.expectations import Expectations
+
+_QUESTION = "What colour is the shape in this picture?"
+_SIDE = 112
+
+
+def _picture(shape: str, colour: str, background: str) -> dict[str, Any]:
+    image, file = Image.new("RGB", (_SIDE, _SIDE), background), io.BytesIO()
+    getattr(ImageDraw.Draw(image), shape)((16, 16, _SIDE - 16, _SIDE - 16), fill=colour)
+    image.save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _chat(text: str, *pictures: dict[str, Any]) -> Prompt:
+    return [{"role": "user", "content": [*pictures, {"type": "text", "text": text}]}]
+
+
+def probe_vision(server: Server, expected: Expectations, findings: Findings) -> None:
+    def ask(prompt: Prompt) -> Reply:
+        return server.ask(expected.names[0], prompt, max_tokens=12)
+
+    disc, square = _picture("ellipse", "red", "white"), _picture("rectangle", "blue", "black")
+    prompts = [_chat(_QUESTION, disc), _chat(_QUESTION, square), _chat(_QUESTION)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        first, second, blind = pool.map(ask, prompts)
+    for shown, reply in (("a red disc", first), ("a blue square", second)):
+        sample = {"prompt": f"[{shown}] {_QUESTION}", "reply": reply.text}
+        findings.figures["samples"].append(sample | {"finish_reason": reply.finish_reason})
+        if not reply.finish_reason or not reply.usage:
+            findings.fail(f"a request with an image got an incomplete success: {reply}")
+    if first.text == second.text:
+        findings.fail(f"the image does not change the output: two pictures give {first.text!a}")
+    image_tokens = first.count("prompt_tokens") - blind.count("prompt_tokens")
+    findings.figures["image_tokens"] = image_tokens
+    if image_tokens < 2:
+        findings.fail("an image's tokens are not counted in usage")
+    elif expected.bundled and expected.context:
+        # Words that fit by themselves, and not with the image.
+        room = expected.context - blind.count("prompt_tokens") - image_tokens // 2
+        try:
+            ask(_chat(_QUESTION + " a" * room, disc))
+        except StatusError as error:
+            if error.status != 400:
+                findings.fail(f"an image that overfills the context must get 400, and {error}")
+        else:
+            findings.fail("an image that overfills the context must get 400, and got 200")
+    findings.summary += "; the image changes the reply"

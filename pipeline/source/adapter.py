@@ -1,0 +1,69 @@
+"""A PEFT adapter: finding its base, and laying its tokenizer and merged weights over that."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from pipeline.cache import cached_folder
+from pipeline.repository.artifact import file_sha256
+from pipeline.runs import Run
+from pipeline.source import checkpoint
+from pipeline.source.checkpoint import SourceError
+from pipeline.source.origin import Origin, find_origin
+from pipeline.workers import JobError
+from serve.documents import read_json
+from serve.errors import InputError
+
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_EMBEDDING_ENDINGS = (".base_layer.weight", ".modules_to_save.weight", ".weight")
+
+
+def is_only_an_adapter(origin: Origin) -> bool:
+    return ADAPTER_CONFIG in origin.files and not checkpoint.find_index(origin.files)
+
+
+class Adapter:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        for name in (ADAPTER_CONFIG, _WEIGHTS):
+            if name not in origin.files:
+                raise SourceError(f"the adapter {origin.label} has no {name}; save it with PEFT")
+        self.config = read_json(origin.fetch([ADAPTER_CONFIG])[0])
+        if (kind := self.config.get("peft_type")) != "LORA":
+            raise SourceError(f"{origin.label} is a {kind} adapter; only LoRA can be merged")
+
+    def find_base(self) -> Origin:
+        base = str(self.config.get("base_model_name_or_path"))
+        try:
+            return find_origin(base, self.config.get("revision"))
+        except InputError as error:
+            raise SourceError(
+                f"{self.origin.label} is only an adapter, and its base {base} is not to be found "
+                f"({error}); name the base as the source, and this folder as source.adapter"
+            ) from error
+
+    def embedding_rows(self) -> int | None:
+        """An adapter that added tokens carries the whole resized embedding."""
+        for tensor in self.origin.headers([_WEIGHTS]) or []:
+            is_table = "embed" in tensor.name or ".wte." in tensor.name
+            whole = tensor.name.endswith(_EMBEDDING_ENDINGS) and "lora_" not in tensor.name
+            if is_table and whole and "pos" not in tensor.name and len(tensor.shape) == 2:
+                return tensor.shape[0]
+        return None
+
+    def merged_into(self, base: Path, base_digest: str, trust_code: bool, run: Run) -> Path:
+        """A folder with the merged weights and their config."""
+        weights = self.origin.fetch([_WEIGHTS])[0]
+        checkpoint.read_safetensors(weights)
+        inputs = json.dumps([base_digest, file_sha256(weights), self.config], sort_keys=True)
+
+        def merge(folder: Path) -> None:
+            arguments = base, self.config, weights, self.embedding_rows(), folder, trust_code
+            with run.progress.stage(f"Merging the adapter {self.origin.label}"):
+                try:
+                    run.workers.run("pipeline.source.merge:merge", *arguments, what="PEFT")
+                except JobError as error:
+                    raise SourceError(f"the adapter does not fit its base: {error}") from error
+
+        return cached_folder("merged", hashlib.sha256(inputs.encode()).hexdigest()[:32], merge)
