@@ -9,6 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.formats.gguf import toolchain
+from pipeline.progress import SILENT
+from pipeline.recipe.loading import load_recipe
+from pipeline.runs import start_run
+from pipeline.source.checkout import open_source
 
 
 def write_calibration(source: Path, tokens: int, folder: Path) -> None:
@@ -16,7 +20,10 @@ def write_calibration(source: Path, tokens: int, folder: Path) -> None:
     from pipeline.quantize.decoder import Decoder
     from pipeline.quantize.inputs import Calibration
 
-    calibration = Calibration(source, fingerprint=str(source), tokens=tokens)
+    # Under the export's own fingerprint, so that both read one cache entry.
+    with start_run(SILENT) as run, open_source(load_recipe(source), run) as opened:
+        opened.fetch_weights(run)
+        calibration = Calibration(source, opened.fingerprint, tokens=tokens)
     windows = calibration_windows(calibration, Decoder(source)).tolist()
     text = "".join(map(load_tokenizer(calibration).decode, windows))
     (folder / "windows.json").write_text(json.dumps(windows), encoding="utf-8")

@@ -14,7 +14,7 @@ from pipeline.quantize.decoder import Decoder
 from pipeline.quantize.sensitivity import measure_sensitivity
 from pipeline.quantize.solver import Solver
 from pipeline.recipe.model import Target
-from pipeline.source.reference import TokenizerFacts
+from pipeline.source.study import study
 from pipeline.workers import Workers
 from tests.support.tiny import make_tiny_model
 
@@ -28,19 +28,19 @@ FAMILIES = {
     "mixtral": EXPERTS,
     "gpt2": {"n_ctx": 512},
 }
-FACTS = TokenizerFacts(size=0, texts=[], template=None, chats=[], stop_ids=[], end_of_turn=None)
 # Few distinct tokens make the inputs correlated, as those of a trained model are.
 WINDOWS = torch.randint(100, 124, (36, 32), generator=torch.Generator().manual_seed(0))
 CALIBRATION, SCORED = WINDOWS[:32], WINDOWS[32:]
 
 
 def rewriter_for(quant, source, folder):
-    workers, target = Workers(folder / "log"), Target(quant=quant)
+    workers, target, blueprint = Workers(folder / "log"), Target(quant=quant), study(source, False)
     if target.format == "gguf":
-        arguments = toolchain.converter_folder(), source, folder / "floats.gguf", None, "t", FACTS
-        workers.run("pipeline.formats.gguf.convert:convert", *arguments, None, what="converting")
+        arguments = toolchain.converter_folder(), source, folder / "floats.gguf", None, "tiny"
+        arguments += blueprint.tokenizer, None
+        workers.run("pipeline.formats.gguf.convert:convert", *arguments, what="converting")
         return GgufRewriter(folder / "floats.gguf", folder / "solved.gguf", target)
-    arguments = source, folder / "floats", False, FACTS, False
+    arguments = source, folder / "floats", False, blueprint, False
     workers.run("pipeline.formats.openvino.convert:convert", *arguments, what="converting")
     paths = (folder / part / "openvino_model.xml" for part in ("floats", "solved"))
     return OpenVinoRewriter(*paths, target.model_copy(update={"group_size": 32, "ratio": 1.0}))
