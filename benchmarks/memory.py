@@ -23,7 +23,7 @@ from serve.settings import ServeOptions
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 QUANTS = ("int4", "Q4_0", "Q4_K_M")
-SIZES = ((512, 2), (2048, 4))
+SIZES = ((512, 2), (1024, 8))
 REPLY_TOKENS = 4
 
 

@@ -25,6 +25,8 @@ class ModelShape(BaseModel):
     window_layers: int = Field(default=0, ge=0)
     """Layers that attend only to the last `window` tokens."""
     task: Task = "chat"
+    narrow_cache: bool = False
+    """Whether the runtime may keep its KV cache in 8 bits. Our exports ask for 16."""
 
 
 def _first(config: Mapping[str, Any], *keys: str) -> Any:

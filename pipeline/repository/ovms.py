@@ -81,9 +81,6 @@ def _graph_options(manifest: Manifest) -> dict[str, Any]:
         if manifest.device.startswith("HETERO"):
             policy = {"MODEL_DISTRIBUTION_POLICY": "PIPELINE_PARALLEL"}
             options["plugin_config"] = json.dumps(policy)
-        elif manifest.device == "CPU":
-            # Older releases default to a cache twice the size that the fit gate counted.
-            options["plugin_config"] = json.dumps({"KV_CACHE_PRECISION": "u8"})
         options["cache_size"] = max(1, math.ceil(serving.kv_cache_bytes / 2**30))
         options["max_num_seqs"] = serving.parallel
         options["enable_prefix_caching"] = True

@@ -36,14 +36,14 @@ class LlamaCppFootprint:
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:
         activations = self._BATCH * 4 * (3 * shape.feed_forward + 4 * shape.hidden + context)
-        return 180 * _MB + activations + 8 * shape.vocabulary * parallel
+        return 155 * _MB + activations + 8 * shape.vocabulary * parallel
 
 
 class OpenVinoFootprint:
     _BATCH = 256
 
     def token_bytes(self, shape: ModelShape, device: str) -> int:
-        if device != "CPU":
+        if device != "CPU" or not shape.narrow_cache:
             return 2 * shape.kv_heads * shape.head_dim * 2
         # u8, with 8 bytes of scale and zero point per 32 tokens of a key channel and per value.
         return shape.kv_heads * (shape.head_dim * 40 // 32 + shape.head_dim + 8)
@@ -54,7 +54,9 @@ class OpenVinoFootprint:
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:
         activations = self._BATCH * 4 * (3 * shape.feed_forward + 4 * shape.hidden)
-        return 400 * _MB + weights + activations + 8 * shape.vocabulary * parallel
+        graph = 228 * _MB + shape.layers * 5 * _MB // 4
+        repacked = weights * 117 // 100
+        return graph + repacked + activations + 8 * shape.vocabulary * parallel
 
 
 FOOTPRINTS: dict[Format, Footprint] = {"gguf": LlamaCppFootprint(), "openvino": OpenVinoFootprint()}

@@ -1,5 +1,6 @@
 """Recognises a GGUF file or an IR folder made by any tool, and reads what serving it needs."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,12 +85,22 @@ def read_facts(format: Format, path: Path) -> ModelFacts:
     return _ir_facts(path) if format == "openvino" else _gguf_facts(path)
 
 
+def _asks_for_a_wide_cache(xml: Path) -> bool:
+    """The options that an IR sets for the runtime stand at its end."""
+    if not xml.is_file():
+        return False
+    with xml.open("rb") as file:
+        file.seek(max(0, xml.stat().st_size - 16384))
+        return bool(re.search(rb'KV_CACHE_PRECISION value="b?f16"', file.read()))
+
+
 def _ir_facts(folder: Path) -> ModelFacts:
     weights = [xml.with_suffix(".bin") for xml in model_irs(folder)]
     if missing := [file for file in weights if not file.is_file()]:
         raise InputError(f"{missing[0]} is missing")
     purpose, size = read_purpose(folder), sum(file.stat().st_size for file in weights)
     shape = shape_from_config(read_json(folder / "config.json"), purpose.task)
+    shape.narrow_cache = not _asks_for_a_wide_cache(main_ir(folder))
     sampling = sampling_defaults(read_optional_json(folder / "generation_config.json"))
     return ModelFacts(shape, size, size, sampling, purpose)
 

@@ -36,7 +36,21 @@ def fit(format="gguf", config=None, **options):
 )
 def test_kv_bytes_per_token(config, expected):
     assert fit(config=config).load.kv_bytes_per_token == expected
-    assert 0.5 < fit("openvino", config).load.kv_bytes_per_token / expected < 0.65
+    assert fit("openvino", config).load.kv_bytes_per_token == expected
+
+
+def test_an_irs_own_cache_precision_counts(bare_ir):
+    wide = verdict(bare_ir, "fit").figures["kv_bytes_per_token"]
+    xml = bare_ir / "openvino_model.xml"
+    xml.write_text(xml.read_text().replace("KV_CACHE_PRECISION", "UNSET"))
+    assert 0.5 < verdict(bare_ir, "fit").figures["kv_bytes_per_token"] / wide < 0.7
+
+
+def test_sliding_windows_shrink_only_llama_cpps_cache():
+    windowed = {"sliding_window": 512, "layer_types": ["sliding_attention"] * 9 + ["full"] * 3}
+    for format, share in (("gguf", (3 + 9 / 8) / 12), ("openvino", 1)):
+        sizes = [fit(format, config, context=8192).kv_cache_bytes for config in (windowed, None)]
+        assert sizes[0] == sizes[1] * share
 
 
 @pytest.mark.parametrize("format", ["gguf", "openvino"])

@@ -76,7 +76,8 @@ def give_sentencepiece_tokenizer(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_in_both_formats(family, tmp_path):
-    source = make_tiny_model(tmp_path / family, family, **FAMILIES[family])
+    # llama.cpp expects Phi-3's own special tokens of any model with "phi3" in its name.
+    source = make_tiny_model(tmp_path / "tiny", family, **FAMILIES[family])
     if family.startswith("gemma"):
         give_sentencepiece_tokenizer(source)
     targets = [{"quant": "F16"}, {"quant": "int8"}]

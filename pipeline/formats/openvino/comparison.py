@@ -50,9 +50,15 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
         n: shape for n, shape in source.items() if n in artifact or n not in reference.uniform
     }
     for name, shape in list(source.items()):
-        if name not in artifact and unnamed[math.prod(shape)] > 0:
-            unnamed[math.prod(shape)] -= 1
-            del source[name]
+        # The exporter cuts the experts' fused gate and up matrix in two.
+        for pieces in (1, 2) if len(shape) > 2 else (1,):
+            if (
+                name in source
+                and name not in artifact
+                and unnamed[math.prod(shape) // pieces] >= pieces
+            ):
+                unnamed[math.prod(shape) // pieces] -= pieces
+                del source[name]
     reconcile(source, artifact, {name: name for name in source}, findings)
     _check_rope(graph, blueprint, findings)
 

@@ -48,6 +48,9 @@ def load_model(path: Path, device: str, *, vocab_only: bool = False) -> Any:
     params.devices = ctypes.cast(devices, ctypes.c_void_p)
     params.n_gpu_layers = -1 if on_gpu else 0
     params.vocab_only = vocab_only
+    if not on_gpu:
+        # Mapped weights that are then repacked for the CPU would be resident twice.
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         raise GateError(f"llama.cpp cannot load {path}: {take_errors()}")
