@@ -42,9 +42,9 @@ class Products(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.linear and not kwargs:
-            inputs, weights, bias = (*args, None)[:3]
+            inputs, weights, bias = args[0], args[1], args[2] if len(args) > 2 else None
         elif function is torch.addmm and not kwargs:
-            bias, inputs, weights = *args[:2], args[2].T
+            bias, inputs, weights = args[0], args[1], args[2].T
         else:
             return function(*args, **(kwargs or {}))
         if not (site := self.sites.get((weights.data_ptr(), weights.numel()))):

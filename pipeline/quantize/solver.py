@@ -26,7 +26,7 @@ class Solver:
 
     def _moments(self, matrix: Matrix) -> Moments:
         found = Moments.load(self.moments_folder, matrix.site, self.device)
-        return found or Moments.unseen(*matrix.source.shape, self.device)
+        return found or Moments.unseen(len(matrix.source), matrix.columns, self.device)
 
     def _each_tensor(self) -> Iterator[tuple[str, list[Matrix]]]:
         done, total = 0, sum(m.source.numel() for ms in self.matrices.values() for m in ms)
