@@ -11,13 +11,14 @@ from pipeline.gates.findings import Findings
 from pipeline.probing.client import Prompt, Reply, Server, StatusError
 from pipeline.probing.expectations import Expectations
 
-_QUESTION = "What colour is the shape in this picture?"
-_SIDE = 112
+_QUESTION = "What color is this? Answer in one word."
+# Models that cut a picture into tiles need far fewer for a wide one.
+_WIDTH, _HEIGHT = 448, 112
 
 
 def _picture(shape: str, colour: str, background: str) -> dict[str, Any]:
-    image, file = Image.new("RGB", (_SIDE, _SIDE), background), io.BytesIO()
-    getattr(ImageDraw.Draw(image), shape)((16, 16, _SIDE - 16, _SIDE - 16), fill=colour)
+    image, file = Image.new("RGB", (_WIDTH, _HEIGHT), background), io.BytesIO()
+    getattr(ImageDraw.Draw(image), shape)((16, 16, _WIDTH - 16, _HEIGHT - 16), fill=colour)
     image.save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
@@ -31,11 +32,11 @@ def probe_vision(server: Server, expected: Expectations, findings: Findings) -> 
     def ask(prompt: Prompt) -> Reply:
         return server.ask(expected.names[0], prompt, max_tokens=12)
 
-    disc, square = _picture("ellipse", "red", "white"), _picture("rectangle", "blue", "black")
-    prompts = [_chat(_QUESTION, disc), _chat(_QUESTION, square), _chat(_QUESTION)]
+    oval, bar = _picture("ellipse", "red", "white"), _picture("rectangle", "blue", "yellow")
+    prompts = [_chat(_QUESTION, oval), _chat(_QUESTION, bar), _chat(_QUESTION)]
     with ThreadPoolExecutor(len(prompts)) as pool:
         first, second, blind = pool.map(ask, prompts)
-    for shown, reply in (("a red disc", first), ("a blue square", second)):
+    for shown, reply in (("a red oval", first), ("a blue bar", second)):
         sample = {"prompt": f"[{shown}] {_QUESTION}", "reply": reply.text}
         findings.figures["samples"].append(sample | {"finish_reason": reply.finish_reason})
         if not reply.finish_reason or not reply.usage:
@@ -50,7 +51,7 @@ def probe_vision(server: Server, expected: Expectations, findings: Findings) -> 
         # Words that fit by themselves, and not with the image.
         room = expected.context - blind.count("prompt_tokens") - image_tokens // 2
         try:
-            ask(_chat(_QUESTION + " a" * room, disc))
+            ask(_chat(_QUESTION + " a" * room, oval))
         except StatusError as error:
             if error.status != 400:
                 findings.fail(f"an image that overfills the context must get 400, and {error}")

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from pipeline.source.checkpoint import SourceError, StoredTensor
 from pipeline.source.reference import Blueprint, Shapes
@@ -32,14 +33,17 @@ def check_headers(stored: list[StoredTensor] | None, blueprint: Blueprint) -> li
         )
     if stored is None:
         return []
+    plain = blueprint.plain_name
+    stored = [replace(tensor, name=plain(tensor.name)) for tensor in stored]
+    forms = (blueprint.saved_tensors, blueprint.loaded_tensors)
     expected = max(
-        (blueprint.saved_tensors, blueprint.loaded_tensors),
+        ({plain(name): shape for name, shape in form.items()} for form in forms),
         key=lambda form: len(form.keys() & {tensor.name for tensor in stored}) / len(form),
     )
     found = _named_as_expected(stored, expected, blueprint.prefix)
     ignorable = re.compile("|".join(blueprint.ignorable))
     # An original need not be saved if its tied copy is.
-    copies = {original: copy for copy, original in blueprint.tied.items()}
+    copies = {plain(original): plain(copy) for copy, original in blueprint.tied.items()}
     missing = [
         name
         for name in blueprint.untied(expected)

@@ -29,7 +29,7 @@ def sees(name: str) -> bool:
 
 
 def text_name(name: str) -> str:
-    """A vision model's decoder tensor, without the wrappers that its name has around it."""
+    """A vision model's tensor, without the wrappers that its name has around it."""
     bare = re.sub(r"^((model|language_model|text_model)\.)+", "", name)
     return bare if bare.startswith("lm_head") else f"model.{bare}"
 
@@ -97,6 +97,10 @@ class Blueprint(BaseModel):
     def is_text_decoder(self) -> bool:
         return self.purpose.task == "chat"
 
+    def plain_name(self, name: str) -> str:
+        """One spelling for a vision model's tensor, which transformers has saved under several."""
+        return text_name(name) if self.task == "vision" else name
+
     def language_part(self) -> Self:
         """A vision model's decoder, named as a text model's is. Any other model as it is."""
         if self.task != "vision":
@@ -111,9 +115,8 @@ class Blueprint(BaseModel):
         )
 
     def untied(self, tensors: Shapes) -> Shapes:
-        # A vision model's head is saved under another name than it is loaded.
-        copies = {*self.tied, *(f"language_model.{name}" for name in self.tied)}
-        return {name: shape for name, shape in tensors.items() if name not in copies}
+        copies = set(map(self.plain_name, self.tied))
+        return {n: shape for n, shape in tensors.items() if self.plain_name(n) not in copies}
 
 
 class Turn(BaseModel):

@@ -15,7 +15,7 @@ from transformers import (
 
 from pipeline.source import probes
 from pipeline.source.checkpoint import SourceError
-from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference, Turn, sees, text_name
+from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference, Turn, sees
 from pipeline.source.tokenizer_study import load_tokenizer, render
 from pipeline.wording import grouped
 from pipeline.workers import report_progress
@@ -53,28 +53,28 @@ def _stored_dtype(folder: Path) -> Any:
 
 def _scan(folder: Path, blueprint: Blueprint) -> tuple[dict[str, list[float]], list[str]]:
     """The samples, and the uniform vectors, of `Reference`."""
-    wanted = blueprint.saved_tensors | blueprint.loaded_tensors
+    wanted = set(map(blueprint.plain_name, blueprint.saved_tensors | blueprint.loaded_tensors))
     samples, uniform, broken, huge = {}, [], [], []
     files = sorted(folder.glob("*.safetensors"))
     for number, path in enumerate(files):
         report_progress(number, len(files) + 1)
         with safe_open(path, "pt") as file:
             for stored in file.keys():  # noqa: SIM118
-                name = stored if stored in wanted else f"{blueprint.prefix}.{stored}"
+                name = blueprint.plain_name(stored)
+                name = name if name in wanted else f"{blueprint.prefix}.{stored}"
                 tensor = file.get_tensor(stored)
                 if name not in wanted or not tensor.is_floating_point() or not tensor.numel():
                     continue
-                key = text_name(name) if blueprint.task == "vision" else name
                 extremes = torch.stack(tensor.aminmax()).float()
                 if not extremes.isfinite().all():
                     broken.append(stored)
                 elif extremes.abs().max() > _F16_MAX:
                     huge.append(stored)
                 elif tensor.dim() == 1 and extremes[0] == extremes[1]:
-                    uniform.append(key)
+                    uniform.append(name)
                 elif tensor.dim() == 2 and ".experts." not in name and not sees(name):
                     values = tensor[0, :SAMPLE_VALUES].float().tolist()
-                    samples[key] = [float(f"{value:.3g}") for value in values]
+                    samples[name] = [float(f"{value:.3g}") for value in values]
     if broken:
         raise SourceError(f"NaN or infinity in {grouped(broken)}; use an earlier checkpoint")
     if huge:

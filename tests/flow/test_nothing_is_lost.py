@@ -42,6 +42,8 @@ def export_until(stage, signal_number, source, root):
     mark = uuid.uuid4().hex
     command = [*COMMAND, "export", source, "--quant", "Q8_0", "--out", root]
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    # A shell starts its background jobs with Ctrl-C ignored, and a child would inherit that.
+    streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, env=os.environ | {"MARK": mark}, **streams) as process:
         assert any(line.startswith(stage) for line in process.stderr), f"no stage {stage}"
         time.sleep(1 if stage == "Gate smoke" else 0.05)

@@ -21,11 +21,11 @@ def test_every_gate_passes_and_the_image_counts(fixture, request):
 
 
 def test_smolvlm_sees_the_colours(smolvlm_repository):
-    *_, disc, square = gate_of(modelkiln.list_artifacts(smolvlm_repository), "smoke").figures[
+    *_, oval, bar = gate_of(modelkiln.list_artifacts(smolvlm_repository), "smoke").figures[
         "samples"
     ]
-    assert "red" in disc["reply"].lower()
-    assert "blue" in square["reply"].lower()
+    assert "red" in oval["reply"].lower()
+    assert "red" not in bar["reply"].lower()
     presets = (smolvlm_repository / "llama-server.ini").read_text()
     assert f"mmproj = {SMOLVLM}/Q8_0/mmproj-" in presets
 

@@ -98,7 +98,7 @@ class GgufBackend(Backend):
                 FILE_TYPES[quant].number if quant in FLOAT_TYPES else None,
                 # The loader treats some architectures differently by this name.
                 build.source.folder.name,
-                build.blueprint.tokenizer,
+                build.blueprint,
                 build.target.pre_tokenizer,
                 what="llama.cpp's converter",
             )

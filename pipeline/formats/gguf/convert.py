@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers  # noqa: F401  (imported here once, not in every forked job)
 
-from pipeline.source.reference import TokenizerFacts
+from pipeline.source.reference import Blueprint, TokenizerFacts
 from serve.errors import InputError
 
 
@@ -49,13 +49,30 @@ def _add_stop_tokens(writer: Any, facts: TokenizerFacts) -> None:
         writer.add_uint32(key, token)
 
 
+def _skip_unused_tensors(model: Any, blueprint: Blueprint) -> None:
+    """The converter stops at a tensor that it has no name for, such as GPT-2's saved mask."""
+    modify = model.modify_tensors
+
+    def modify_if_used(tensor: Any, name: str, block: int | None) -> list[Any]:
+        try:
+            return list(modify(tensor, name, block))
+        except ValueError as error:
+            used = any(known.endswith(name) for known in blueprint.language_part().saved_tensors)
+            if used or "Can not map tensor" not in str(error):
+                raise
+            logging.info("skipping %s, which the model does not use", name)
+            return []
+
+    model.modify_tensors = modify_if_used
+
+
 def convert(
     toolchain: Path,
     folder: Path,
     output: Path,
     file_type: int | None,
     name: str,
-    facts: TokenizerFacts,
+    blueprint: Blueprint,
     pre_tokenizer: str | None,
 ) -> None:
     """Writes a GGUF of floats: of `file_type`, or else as precise as the source."""
@@ -69,7 +86,7 @@ def convert(
 
         def vocabulary_with_stop_tokens() -> None:
             set_vocab()
-            _add_stop_tokens(model.gguf_writer, facts)
+            _add_stop_tokens(model.gguf_writer, blueprint.tokenizer)
 
         def pre_tokenizer_name(tokenizer: Any) -> str:
             try:
@@ -84,6 +101,7 @@ def convert(
                 ) from error
 
         model.set_vocab, model.get_vocab_base_pre = vocabulary_with_stop_tokens, pre_tokenizer_name
+        _skip_unused_tensors(model, blueprint)
         model.write()
 
 

@@ -11,7 +11,7 @@ from pipeline.formats.openvino.layout import TEXT_EMBEDDINGS_IR
 from pipeline.formats.openvino.weights import inventory, is_weight, logical_shape, source_name
 from pipeline.formats.reconcile import check_vision_weights, reconcile
 from pipeline.gates.findings import Findings
-from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference, text_name
+from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference
 from serve.engines.model_files import model_irs
 
 # These compute their frequencies inside the graph, from the prompt's length.
@@ -21,7 +21,7 @@ _COMPUTED_ROPE = ("dynamic", "longrope")
 def _source_names(graph: Graph, blueprint: Blueprint) -> dict[str, str]:
     """Each named weight, with the blueprint's name for it."""
     names = filter(None, map(source_name, graph.constants))
-    return {name: text_name(name) if blueprint.task == "vision" else name for name in names}
+    return {name: blueprint.plain_name(name) for name in names}
 
 
 def _weights_in(xml: Path) -> int:
