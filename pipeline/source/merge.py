@@ -1,5 +1,6 @@
 """A job: merges a LoRA adapter into its base. PEFT only warns when the two do not match."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,12 @@ def merge(
     }
     adapted = get_peft_model(model, LoraConfig(**known))
     loading = set_peft_model_state_dict(adapted, tensors)
-    if loading.unexpected_keys:
-        raise SourceError(
-            f"the base has no place for the adapter's {grouped(loading.unexpected_keys)}"
-        )
+    # PEFT saves a resized table that is also a saved module under two or three names.
+    copies = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
+    if extra := [
+        n for n in loading.unexpected_keys if copies.sub("", n) not in tensors.keys() - {n}
+    ]:
+        raise SourceError(f"the base has no place for the adapter's {grouped(extra)}")
     if missing := [name for name in loading.missing_keys if "lora_" in name]:
         raise SourceError(f"the adapter lacks {grouped(missing)}, which its config implies")
     merged = adapted.merge_and_unload(safe_merge=True)

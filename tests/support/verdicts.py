@@ -34,7 +34,7 @@ def verdict(path, gate, source=None, settings=None, **options):
 def assert_fails(result, *phrases):
     assert result.status == "failed", result
     for phrase in phrases:
-        assert phrase in result.message
+        assert phrase in result.message, result.message
 
 
 def statuses(report, artifact=0):
