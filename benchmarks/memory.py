@@ -1,10 +1,9 @@
 """The fit gate's estimate beside the server's measured memory, with the KV cache full.
 
-`python -m benchmarks.memory [MODEL...]`
+`python -m benchmarks.memory`
 """
 
 import random
-import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,9 +20,12 @@ from serve.engines.model_files import read_facts
 from serve.memory import fit_model
 from serve.settings import ServeOptions
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-QUANTS = ("int4", "Q4_0", "Q4_K_M")
-SIZES = ((512, 2), (1024, 8))
+CASES = {
+    ("135M", "int4"): ((512, 2), (2048, 2), (1024, 12)),
+    ("360M", "int4"): ((512, 2), (1024, 4)),
+    ("135M", "Q4_K_M"): ((512, 2), (1024, 4)),
+    ("360M", "Q4_K_M"): ((256, 2), (512, 3)),
+}
 REPLY_TOKENS = 4
 
 
@@ -63,19 +65,19 @@ def main() -> None:
     print("| Model | Quant | Context x parallel | Estimate MB | Measured MB | Ratio |")
     print("|---|---|---|---|---|---|")
     repository = cache_dir() / "benchmarks" / "memory"
-    for model in sys.argv[1:] or MODELS:
-        for quant in QUANTS:
-            if not (folder := repository / model / quant).exists():
-                modelkiln.export(model, quant=quant, out=repository)
-            (spec,) = discover(folder)
-            facts = read_facts(spec.format, spec.path)
-            for context, parallel in SIZES:
-                options = ServeOptions(context=context, parallel=parallel)
-                fit = fit_model(spec.format, "CPU", facts.shape, facts.weight_bytes, options)
-                peak = measure(folder, model, facts.shape.vocabulary, context, parallel)
-                cells = [model.rpartition("/")[2], quant, f"{context} x {parallel}"]
-                cells += [f"{fit.total_bytes / 1e6:.0f}", f"{peak / 1e6:.0f}"]
-                print(f"| {' | '.join(cells)} | {fit.total_bytes / peak:.2f} |", flush=True)
+    for (size, quant), settings in CASES.items():
+        model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        if not (folder := repository / model / quant).exists():
+            modelkiln.export(model, quant=quant, out=repository)
+        (spec,) = discover(folder)
+        facts = read_facts(spec.format, spec.path)
+        for context, parallel in settings:
+            options = ServeOptions(context=context, parallel=parallel)
+            fit = fit_model(spec.format, "CPU", facts.shape, facts.weight_bytes, options)
+            peak = measure(folder, model, facts.shape.vocabulary, context, parallel)
+            cells = [size, quant, f"{context} x {parallel}"]
+            cells += [f"{fit.total_bytes / 1e6:.0f}", f"{peak / 1e6:.0f}"]
+            print(f"| {' | '.join(cells)} | {fit.total_bytes / peak:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from pipeline.probing.client import ProbeError, Server
 from pipeline.workers.client import log_tail
 from pipeline.workers.lifetime import describe_exit, start_module, stop
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
+_OUR_POLLING = " INFO GET /"
 _GRACE_SECONDS = 15
 _HEALTH_ROUTES = ("/v2/health/ready", "/health", "/v1/models", "/v3/models")
 _LOOPBACK = "127.0.0.1"
@@ -28,7 +29,7 @@ class _Child:
     def aftermath(self) -> str:
         code = self.process.poll()
         ending = "" if code is None else f"\nThe server {describe_exit(code)}."
-        return f"{ending}\nThe end of its log:\n{log_tail(self.log)}"
+        return f"{ending}\nThe end of its log:\n{log_tail(self.log, noise=_OUR_POLLING)}"
 
     def wait_until(self, ready: Callable[[], object]) -> None:
         while not ready():

@@ -19,6 +19,7 @@ from pipeline.workers.lifetime import describe_exit, start_module, stop
 from serve.errors import GateError, MachineError
 
 _KILLED = -9
+_TAIL_LINES = 12
 _NEARLY_FULL = 2**20
 _DISK_FULL_SIGNS = ("No space left", "Disk quota exceeded", "File too large")
 # Jobs get local files only. Bars would fill the log.
@@ -56,11 +57,13 @@ def _host(paths: tuple[Path, ...], reuse: bool) -> "subprocess.Popen[bytes]":
     return start_module("pipeline.workers.host", *map(str, paths), env=environment, **pipes)
 
 
-def log_tail(log: Path, start: int = 0, lines: int = 12) -> str:
+def log_tail(log: Path, start: int = 0, noise: str | None = None) -> str:
+    """Its last lines after `start`, without those that hold `noise`."""
     with log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - 8192))
+        file.seek(max(start, log.stat().st_size - 2**16))
         text = file.read().decode(errors="replace")
-    return "\n".join(f"    {line[:300]}" for line in text.splitlines()[-lines:] if line.strip())
+    lines = [line for line in text.splitlines() if line.strip() and not (noise and noise in line)]
+    return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
 
 
 class Workers:

@@ -66,7 +66,8 @@ def test_a_projector_that_ignores_the_image_fails_smoke(bare_files):
     projector, model = bare_files
     parts = gguf_parts(projector)
     for name, (data, _) in parts.tensors.items():
-        if name.startswith("mm."):
+        # The biases stay, so every image becomes the same embeddings.
+        if name.startswith("mm.") and name.endswith(".weight"):
             data[...] = 0
     parts.write(projector)
     assert_fails(gate_of(outcome(modelkiln.smoke, model), "smoke"), "does not change the output")
