@@ -18,7 +18,8 @@ TOOLCHAINS = ("llama-cpp-source", "llama-cpp-converter", "transformers")
 def pytest_configure(config):
     """Each parallel worker gets cores of its own: an engine's threads crawl on shared ones."""
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
-        cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        cores = sorted(os.sched_getaffinity(0))
+        workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers] or cores)
 
 

@@ -120,7 +120,8 @@ class OpenVinoBackend(Backend):
             int8 = build.target.model_copy(update={"quant": "int8"})
             for xml in others:
                 with run.progress.stage(f"Compressing {xml.stem} to int8"):
-                    run.workers.run(_COMPRESS, _moved(xml, build.scratch), xml, int8, None, what="NNCF")
+                    floats = _moved(xml, build.scratch)
+                    run.workers.run(_COMPRESS, floats, xml, int8, None, what="NNCF")
         return main.name
 
     def _compress(self, build: Build, floats: Path, output: Path) -> None:
