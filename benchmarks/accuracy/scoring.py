@@ -1,6 +1,7 @@
 """Mean KL(source || artifact) over the whole vocabulary, through the real runtime."""
 
 import json
+import sys
 import sysconfig
 from functools import cached_property
 from importlib import import_module
@@ -31,6 +32,7 @@ class Scorer:
     def __init__(self, source: Path, prose: Path | None) -> None:
         self.source = source
         tokenizer = AutoTokenizer.from_pretrained(source)
+        tokenizer.model_max_length = sys.maxsize  # Whole texts are cut into windows below.
         built_in = quality_texts(None) + quality_texts(None, SEARCH_TEXTS)
         text = read_text(prose) if prose else "\n".join(t for k, t in built_in if k == "prose")
         library = Path(sysconfig.get_path("stdlib"))
