@@ -37,7 +37,7 @@ def rewriter_for(quant, source, folder):
     workers, target, blueprint = Workers(folder / "log"), Target(quant=quant), study(source, False)
     if target.format == "gguf":
         arguments = toolchain.converter_folder(), source, folder / "floats.gguf", None, "tiny"
-        arguments += blueprint.tokenizer, None
+        arguments += blueprint, None
         workers.run("pipeline.formats.gguf.convert:convert", *arguments, what="converting")
         return GgufRewriter(folder / "floats.gguf", folder / "solved.gguf", target)
     arguments = source, folder / "floats", False, blueprint, False
