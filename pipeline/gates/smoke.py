@@ -10,6 +10,7 @@ from pipeline.probing.servers import bundled_server, command_server
 from pipeline.repository.artifact import Artifact
 from serve.catalog import discover
 from serve.engines.model_files import read_facts
+from serve.settings import ServeOptions
 
 
 def check(subject: Subject, findings: Findings) -> None:
@@ -19,7 +20,10 @@ def check(subject: Subject, findings: Findings) -> None:
     names = subject.names[::-1] if subject.artifact else subject.names
     # Another tool's repository can hold models that are not being asked about.
     picked = {} if subject.artifact else {"name": names[0], "device": subject.device}
-    spec = discover(served, name=picked.get("name"), device=picked.get("device"))[0]
+    options = ServeOptions() if subject.artifact else subject.serve
+    spec = discover(served, name=picked.get("name"), device=picked.get("device"), options=options)[
+        0
+    ]
     expected = Expectations(
         names=names,
         context=spec.serving.context,
@@ -33,6 +37,9 @@ def check(subject: Subject, findings: Findings) -> None:
     )
     findings.device = subject.device
     arguments = [f"--{key}={value}" for key, value in picked.items()]
+    arguments += [
+        f"--set={k}={value}" for k, value in options.model_dump(exclude_none=True).items()
+    ]
     with bundled_server(served, arguments, subject.run.folder, timeout) as server:
         probe_server(server, expected, findings)
     if subject.options.server_command and not findings.problems:

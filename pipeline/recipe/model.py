@@ -82,7 +82,7 @@ class GateOptions(Strict):
     server_command: list[str] = []
     """The deployment's own server, smoked after the bundled one. It must hold {port}."""
 
-    @field_validator("server_command", mode="before")
+    @field_validator("server_command", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _split_command(cls, value: Any) -> Any:
         return shlex.split(value) if isinstance(value, str) else value

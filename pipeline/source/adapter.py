@@ -26,21 +26,23 @@ def is_only_an_adapter(origin: Origin) -> bool:
 class Adapter:
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
-        for name in (ADAPTER_CONFIG, _WEIGHTS):
-            if name not in origin.files:
-                raise SourceError(f"the adapter {origin.label} has no {name}; save it with PEFT")
+        if ADAPTER_CONFIG not in origin.files:
+            raise SourceError(f"{origin.label} has no {ADAPTER_CONFIG}, so it is no PEFT adapter")
         self.config = read_json(origin.fetch([ADAPTER_CONFIG])[0])
-        if (kind := self.config.get("peft_type")) != "LORA":
-            raise SourceError(f"{origin.label} is a {kind} adapter; only LoRA can be merged")
+        self.base = str(self.config.get("base_model_name_or_path"))
+        if self.config.get("peft_type") != "LORA" or _WEIGHTS not in origin.files:
+            raise SourceError(
+                f"{origin.label} is an adapter for {self.base}, and only LoRA saved as {_WEIGHTS} "
+                "can be merged here; merge it into that model first"
+            )
 
     def find_base(self) -> Origin:
-        base = str(self.config.get("base_model_name_or_path"))
         try:
-            return find_origin(base, self.config.get("revision"))
+            return find_origin(self.base, self.config.get("revision"))
         except InputError as error:
             raise SourceError(
-                f"{self.origin.label} is only an adapter, and its base {base} is not to be found "
-                f"({error}); name the base as the source, and this folder as source.adapter"
+                f"{self.origin.label} is only an adapter, and its base {self.base} is not to be "
+                f"found ({error}); name the base as the source, and this folder as source.adapter"
             ) from error
 
     def embedding_rows(self) -> int | None:
