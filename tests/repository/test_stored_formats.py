@@ -1,0 +1,41 @@
+"""What users stored with a release opens whole in every later one.
+
+format-1/ is what that format wrote for a tiny model, without the weights. It is never edited.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import modelkiln
+from pipeline.repository.store import find_artifacts, render_configs
+from pipeline.source.reference import REFERENCE_FILE, Reference
+
+STORED = Path(__file__).with_name("format-1")
+
+
+def test_the_repository_lists_as_proven():
+    artifacts = modelkiln.list_artifacts(STORED).artifacts
+    assert [(a.served_name, a.verified) for a in artifacts] == [
+        ("tiny:Q8_0", True),
+        ("tiny:int8", True),
+    ]
+
+
+@pytest.mark.parametrize("artifact", find_artifacts(STORED), ids=lambda a: a.manifest.variant)
+def test_a_rewrite_keeps_every_key_and_the_binding(artifact):
+    stored = json.loads((artifact.folder / "modelkiln.json").read_bytes())
+    assert json.loads(artifact.manifest.to_bytes()).items() >= stored.items()
+    assert artifact.manifest.files_digest() == stored["gated_digest"]
+
+
+def test_its_configs_are_recognised_as_ours():
+    configs = render_configs(STORED, [artifact.manifest for artifact in find_artifacts(STORED)])
+    assert configs == {name: (STORED / name).read_bytes() for name in configs} != {}
+
+
+def test_the_reference_opens():
+    reference = Reference.read(STORED / "tiny" / "Q8_0" / REFERENCE_FILE)
+    assert reference.blueprint.tokenizer.stop_ids == [2]
+    assert reference.turn.reply
