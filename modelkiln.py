@@ -14,6 +14,7 @@ from serve.errors import GateError, InputError, KilnError, MachineError
 
 if TYPE_CHECKING:
     from pipeline.api import export, list_artifacts, plan, remove, smoke, validate
+    from pipeline.cache.command import cache
     from pipeline.doctor import doctor, prefetch
     from pipeline.publish import Signer, Verifier, publish, pull
     from pipeline.report import ArtifactReport, Report
@@ -29,6 +30,7 @@ __all__ = [
     "Report",
     "Signer",
     "Verifier",
+    "cache",
     "doctor",
     "export",
     "list_artifacts",
@@ -45,6 +47,7 @@ __all__ = [
 # Loaded on first use, so that importing this module, and `--help`, take no time.
 _HOMES = {
     "api": ("export", "list_artifacts", "plan", "remove", "smoke", "validate"),
+    "cache.command": ("cache",),
     "doctor": ("doctor", "prefetch"),
     "publish": ("Signer", "Verifier", "publish", "pull"),
     "report": ("ArtifactReport", "Report"),

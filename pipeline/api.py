@@ -4,17 +4,20 @@ Each returns a `Report`, or raises a `KilnError` whose `report` holds what was d
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from pipeline.export import export_recipe
+from pipeline.batch import Start, expand, export_each
+from pipeline.export import Export, export_recipe
 from pipeline.listing import list_artifacts as list_path
 from pipeline.listing import remove_artifact
-from pipeline.plan import plan_recipe
+from pipeline.needs import plan_recipe
 from pipeline.progress import SILENT, Progress
 from pipeline.publish import Signer, Verifier
 from pipeline.recipe.loading import Overrides, load_recipe
+from pipeline.recipe.model import Recipe
 from pipeline.report import Report
 from pipeline.smoke import smoke_path
 from pipeline.smoke_url import smoke_url
@@ -27,7 +30,7 @@ Settings = Mapping[str, Any] | None
 
 
 def export(
-    source: Place,
+    source: Place | Sequence[Place],
     *,
     format: str | None = None,
     quant: str | None = None,
@@ -40,29 +43,48 @@ def export(
     plain_http: bool = False,
     signer: Signer | None = None,
     defer_smoke: bool = False,
+    reuse: bool = True,
+    ray: str | None = None,
+    exchange: Place | None = None,
     progress: Progress = SILENT,
 ) -> Report:
     """Converts a recipe file, Hub id, Hub URL or model folder, and proves each artifact.
 
+    Given several, or a folder of recipes, it carries on past a failure and raises at the end.
     `settings` takes any recipe key by its dotted path, such as {"serve.context": 2048}.
-    `publish` adds to the recipe's destinations.
+    `publish` adds to the recipe's destinations. Without `reuse`, every stage and gate runs again.
+    `ray` is the address of a Ray cluster, and `exchange` a folder or S3 prefix that its nodes share.
     """
     overrides = Overrides(format, quant, device, effort, name, settings or {})
-    recipe = load_recipe(fspath(source), overrides)
-    destinations = [publish] if isinstance(publish, str | PathLike) else publish or []
+    destinations, given = _listed(publish or []), _listed(source)
     if (destinations or signer) and defer_smoke:
         raise InputError(
             "a deferred artifact cannot be published or signed; run `smoke`, then `publish`"
         )
-    recipe.publish = [*recipe.publish, *(fspath(place) for place in destinations)]
-    return export_recipe(
-        recipe,
-        Path(out),
-        defer_smoke=defer_smoke,
-        plain_http=plain_http,
-        signer=signer,
-        progress=progress,
-    )
+    if exchange and not ray:
+        raise InputError("--exchange is for a cluster; give --ray too")
+    sources = expand(given)
+    options = Export(Path(out), defer_smoke, reuse, plain_http, signer, progress)
+
+    def recipe_of(text: str) -> Recipe:
+        recipe = load_recipe(text, overrides)
+        recipe.publish = [*recipe.publish, *destinations]
+        return recipe
+
+    def finish(start: Start) -> Report:
+        is_one = len(given) == 1 and sources == given
+        return start(sources[0])() if is_one else export_each(sources, start)
+
+    if not ray:
+        return finish(lambda text: partial(export_recipe, recipe_of(text), options))
+    from pipeline.cluster.driver import connect
+
+    with connect(ray, exchange and fspath(exchange), options) as cluster:
+        return finish(lambda text: cluster.start(recipe_of(text)))
+
+
+def _listed(places: Place | Sequence[Place]) -> list[str]:
+    return list(map(fspath, [places] if isinstance(places, str | PathLike) else places))
 
 
 def plan(

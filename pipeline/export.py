@@ -1,79 +1,94 @@
 """The flow: recipe, plan, fetch, convert, quantize, package, gates, repository, publish."""
 
 import shutil
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pipeline.formats import get_format
-from pipeline.formats.base import Build
+from pipeline.building import build_target
+from pipeline.cache import pruning
 from pipeline.gates.running import DEVICE_GATES, GATES, run_gates
 from pipeline.gates.subject import Subject
 from pipeline.listing import describe
+from pipeline.needs import shortages
 from pipeline.packaging import draft_manifest, package, write_trial_configs
-from pipeline.plan import Plan, artifact_stub, planned, shortages
+from pipeline.plan import Plan, artifact_stub, planned
 from pipeline.progress import SILENT, Progress
 from pipeline.publish import Signer, check_destination, publish_artifacts
 from pipeline.recipe.model import Recipe, Target
-from pipeline.report import ArtifactReport, Report
+from pipeline.report import ArtifactReport, Report, combined
+from pipeline.repository.admission import admit
 from pipeline.repository.artifact import Artifact, describe_files
-from pipeline.repository.sealing import seal
 from pipeline.repository.store import Repository
 from pipeline.runs import Run, start_run
 from pipeline.sizing import check_device
-from pipeline.source.learning import learn_reference, learn_scores
+from pipeline.source.checkpoint import SourceError
+from pipeline.source.learning import fetch_source, learn_reference, learn_scores
 from pipeline.source.reference import SCORES_FILE, Reference
-from pipeline.workers import JobError
 from serve.errors import InputError, KilnError, MachineError
-from serve.manifest import MANIFEST_FILE, read_manifest
 
 
-def export_recipe(
-    recipe: Recipe,
-    out: Path,
-    *,
-    defer_smoke: bool = False,
-    plain_http: bool = False,
-    signer: Signer | None = None,
-    progress: Progress = SILENT,
-) -> Report:
-    repository, report = Repository(out), Report()
-    destinations = [] if defer_smoke else recipe.publish
-    _check_machine(recipe, defer_smoke)
-    with start_run(progress) as run, report.kept_on_failure(), planned(recipe, run) as plan:
-        _check_room(plan, repository, defer_smoke)
-        drafts = [draft_manifest(plan, target) for target in plan.targets]
-        for destination in destinations:
-            check_destination(destination, plain_http=plain_http, manifests=drafts)
-        reference = learn_reference(plan.source, run)
-        # Merging an adapter can change what the config implies.
-        plan = replace(plan, blueprint=reference.blueprint)
+@dataclass(frozen=True)
+class Export:
+    """What one command asks of all its recipes."""
+
+    out: Path
+    defer_smoke: bool = False
+    reuse: bool = True
+    plain_http: bool = False
+    signer: Signer | None = None
+    progress: Progress = SILENT
+    claimed: set[str] = field(default_factory=set)
+    """The artifacts of its earlier recipes."""
+
+
+def export_recipe(recipe: Recipe, export: Export) -> Report:
+    report, limit = Report(), pruning.size_limit()
+    errors: list[KilnError] = []
+    _check_machine(recipe, export.defer_smoke)
+    with (
+        start_run(export.progress, export.reuse) as run,
+        report.kept_on_failure(),
+        planned(recipe, run) as plan,
+    ):
+        check_places(recipe, plan, export)
+        if lacking := shortages(plan, export.out, deferred=export.defer_smoke):
+            raise MachineError("\n".join(lacking))
+        plan = replace(plan, blueprint=fetch_source(plan.source, run))
         for target in plan.targets:
-            made = _export_target(plan, target, reference, repository, run, defer_smoke)
-            report.artifacts.append(made)
-        report.checked()
-        _publish(report, destinations, plain_http, signer, progress)
-    if defer_smoke and recipe.publish:
-        progress.note("Not published: run `modelkiln smoke`, then `modelkiln publish`")
+            try:
+                report.artifacts.append(_export_target(plan, target, run, export))
+            except SourceError:
+                raise
+            except KilnError as error:
+                errors.append(error)
+                report.artifacts.append(artifact_stub(plan.name, target, error=str(error)))
+        conclude(recipe, report, errors, export)
+    pruning.prune(pruning.results(), limit)
     return report
 
 
-def _export_target(
-    plan: Plan, target: Target, reference: Reference, repository: Repository, run: Run, defer: bool
-) -> ArtifactReport:
-    manifest = draft_manifest(plan, target)
+def _export_target(plan: Plan, target: Target, run: Run, export: Export) -> ArtifactReport:
+    manifest, repository = draft_manifest(plan, target), Repository(export.out)
     run.progress.note(f"Exporting {manifest.served_name}")
-    scores = None
-    if "quality" not in target.gates.skip:
-        scores = learn_scores(plan.source, target.gates.text, run)
-    with repository.staging() as stage:
-        root = stage / "repository"
+
+    def learn() -> tuple[Reference, Path | None]:
+        reference = learn_reference(plan.source, plan.blueprint, run)
+        if "quality" in target.gates.skip:
+            return reference, None
+        return reference, learn_scores(plan.source, plan.blueprint, target.gates.text, run)
+
+    # A broken source must not wait for minutes of calibration to end.
+    at_once = plan.is_small and target.effort == "fast"
+    (reference, scores), built = run.both(learn, lambda: build_target(plan, target, run), at_once)
+    manifest.entrypoint = built.record.entrypoint
+    manifest.tools |= built.record.tools
+    with repository.staging() as root:
         artifact = Artifact(root / manifest.name / manifest.variant, manifest)
-        notices = _convert(plan, target, artifact, stage / "scratch", run)
+        digests = built.copy_to(artifact.folder)
         package(artifact, plan, target, reference)
-        if defer and scores:
+        if export.defer_smoke and scores:
             shutil.copyfile(scores, artifact.folder / SCORES_FILE)
-        manifest.files = describe_files(artifact.folder)
+        manifest.files = describe_files(artifact.folder, digests)
         write_trial_configs(root, artifact)
         subject = Subject(
             run=run,
@@ -88,35 +103,15 @@ def _export_target(
             reference=reference,
             scores=scores,
             source_notices=plan.source.notices,
-            build_notices=notices,
+            build_notices=built.record.notices,
+            reused=built.reused,
+            overlap=plan.is_small,
         )
-        manifest.gates = run_gates(subject, GATES, DEVICE_GATES if defer else ())
+        manifest.gates = run_gates(subject, GATES, DEVICE_GATES if export.defer_smoke else ())
         if any(gate.status == "failed" for gate in manifest.gates):
             return artifact_stub(plan.name, target, gates=manifest.gates, kept=run.folder)
-        return describe(_commit(artifact, repository))
-
-
-def _convert(plan: Plan, target: Target, artifact: Artifact, scratch: Path, run: Run) -> list[str]:
-    scratch.mkdir()
-    artifact.folder.mkdir(parents=True)
-    build = Build(plan.source, plan.blueprint, target, plan.name, artifact.folder, scratch, run)
-    try:
-        artifact.manifest.entrypoint = get_format(target.format).build(build)
-    except JobError as error:
-        raise InputError(f"cannot convert {plan.source.origin.label}: {error}") from error
-    artifact.manifest.tools |= get_format(target.format).tools(build)
-    shutil.rmtree(scratch)
-    return build.notices
-
-
-def _commit(artifact: Artifact, repository: Repository) -> Artifact:
-    with repository.locked():
-        earlier = repository.root / artifact.location
-        if (earlier / MANIFEST_FILE).is_file():
-            with suppress(KilnError):  # Exporting again is the remedy for a damaged manifest.
-                artifact.manifest.first_created = read_manifest(earlier).first_created
-        seal(artifact)
-        return repository.add(artifact)
+        reused = sorted(built.reused)
+        return describe(admit(artifact, repository)).model_copy(update={"reused": reused})
 
 
 def _check_machine(recipe: Recipe, defer_smoke: bool) -> None:
@@ -129,23 +124,37 @@ def _check_machine(recipe: Recipe, defer_smoke: bool) -> None:
             raise MachineError(f"{error}; {remedy}") from error
 
 
-def _check_room(plan: Plan, repository: Repository, defer_smoke: bool) -> None:
-    if repository.root.is_file():
-        raise InputError(f"--out {repository.root} is a file, not a folder")
-    for target in plan.targets:
-        repository.check_room_for(draft_manifest(plan, target))
-    if lacking := shortages(plan, repository.root, deferred=defer_smoke):
-        raise MachineError("\n".join(lacking))
+def check_places(recipe: Recipe, plan: Plan, export: Export) -> None:
+    """Raises if the repository or a destination would refuse the artifacts."""
+    if export.out.is_file():
+        raise InputError(f"--out {export.out.absolute()} is a file, not a folder")
+    drafts = [draft_manifest(plan, target) for target in plan.targets]
+    for draft in drafts:
+        if draft.served_name.lower() in export.claimed:
+            raise InputError(
+                f"an earlier recipe also makes {draft.served_name}; set `name` or `variant`"
+            )
+        Repository(export.out).check_room_for(draft)
+    export.claimed.update(draft.served_name.lower() for draft in drafts)
+    for destination in [] if export.defer_smoke else recipe.publish:
+        check_destination(destination, plain_http=export.plain_http, manifests=drafts)
 
 
-def _publish(
-    report: Report, places: list[str], plain_http: bool, signer: Signer | None, progress: Progress
-) -> None:
+def conclude(recipe: Recipe, report: Report, errors: list[KilnError], export: Export) -> None:
+    """Raises unless every target came through; then signs and publishes them."""
+    if failures := errors + report.gate_failures():
+        raise report.failed_with(combined(failures))
+    if export.defer_smoke:
+        if recipe.publish:
+            export.progress.note("Not published: run `modelkiln smoke`, then `modelkiln publish`")
+        return
     artifacts = [Artifact.open(made.path) for made in report.artifacts if made.path]
-    if signer:
+    if export.signer:
         for artifact in artifacts:
-            signer.sign(artifact.folder)
-    for place in places:
-        deliveries = publish_artifacts(artifacts, place, plain_http=plain_http, progress=progress)
+            export.signer.sign(artifact.folder)
+    for place in recipe.publish:
+        deliveries = publish_artifacts(
+            artifacts, place, plain_http=export.plain_http, progress=export.progress
+        )
         for made, delivery in zip(report.artifacts, deliveries, strict=True):
             made.published.append(delivery.address)

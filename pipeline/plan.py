@@ -1,20 +1,17 @@
 """Everything that can be known, and refused, before a weight is downloaded."""
 
 import math
-import shutil
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.formats import FORMATS, get_format
-from pipeline.progress import SILENT, Progress
 from pipeline.quantize.overlap import check_calibration_text
 from pipeline.recipe.model import Recipe, Target
 from pipeline.report import ArtifactReport, Report
-from pipeline.runs import Run, start_run
-from pipeline.sizing import fit_here, has_device
+from pipeline.runs import Run
+from pipeline.sizing import fit_here
 from pipeline.source.checkout import Source, open_source
 from pipeline.source.checkpoint import SourceError
 from pipeline.source.headers import check_headers
@@ -25,10 +22,11 @@ from serve.errors import InputError, MachineError
 from serve.manifest import GateResult
 from serve.memory import Fit
 from serve.names import name_from
-from serve.sizes import format_size
 
 # Tokenizer files, the graph's XML and the reference results.
 _SMALL_FILES_BYTES = 20 * 10**6
+_SMALL_CHECKPOINT_BYTES = 800 * 10**6
+_LIBRARIES_BYTES = 1500 * 10**6
 
 
 @dataclass(frozen=True)
@@ -61,11 +59,33 @@ class Plan:
         absent = sum(not self.source.origin.is_local(name) for name in files)
         return self.checkpoint_bytes * absent // len(files)
 
+    def artifact_bytes(self, target: Target) -> int:
+        return get_format(target.format).estimate_bytes(target, self.blueprint) + _SMALL_FILES_BYTES
+
     @property
     def output_bytes(self) -> int:
-        """At the peak: all the artifacts, and one intermediate file of floats."""
-        artifacts = sum(self.fit(t).load.weights + _SMALL_FILES_BYTES for t in self.targets)
-        return artifacts + self.checkpoint_bytes
+        return sum(map(self.artifact_bytes, self.targets))
+
+    def cache_bytes(self, targets: list[Target]) -> int:
+        """A file of floats for each format, a merged adapter, and a copy of each artifact."""
+        copies = len({target.format for target in targets}) + bool(self.source.adapter)
+        return copies * self.checkpoint_bytes + sum(map(self.artifact_bytes, targets))
+
+    @property
+    def is_small(self) -> bool:
+        """Then starting a stage takes longer than its work, and two at once fit in memory."""
+        return self.checkpoint_bytes < _SMALL_CHECKPOINT_BYTES
+
+    def export_memory(self, target: Target) -> int:
+        """The peak of all processes, up to the device's gates."""
+        backend, checkpoint = get_format(target.format), self.checkpoint_bytes
+        building = backend.build_memory(target, self.blueprint, checkpoint)
+        return _LIBRARIES_BYTES + max(building, checkpoint)
+
+    def proving_memory(self, target: Target) -> int:
+        """The host's memory that the device's gates take, with one conversation in the cache."""
+        fit = self.fit(target)
+        return _LIBRARIES_BYTES + fit.load.total(fit.context if target.serve.context else 1, 1)
 
 
 def artifact_stub(name: str, target: Target, **known: object) -> ArtifactReport:
@@ -127,75 +147,3 @@ def _refuse_unsupported(
                     f"; --format {other} {'cannot take it either' if refused else 'can take it'}"
                 )
         raise InputError(reason)
-
-
-def _existing(path: Path) -> Path:
-    return next(place for place in (path, *path.absolute().parents) if place.exists())
-
-
-def shortages(plan: Plan, out: Path, *, deferred: bool) -> list[str]:
-    """What the disks and the devices lack for this plan."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    found = [
-        f"{plan.name}:{target.variant_name} will not fit: {fit.describe()}"
-        for target in plan.targets
-        # A deferred target runs on another machine, whose memory only the recipe can tell.
-        if not (fit := plan.fit(target)).fits and (target.serve.memory or not deferred)
-        if "fit" not in target.gates.skip
-    ]
-    needs: Counter[int] = Counter()
-    for path, size in ((Path(HF_HUB_CACHE), plan.download_bytes), (out, plan.output_bytes)):
-        disk = _existing(path).stat().st_dev
-        needs[disk] += size
-        if size and needs[disk] > (free := shutil.disk_usage(_existing(path)).free):
-            found.append(
-                f"the disk of {path} has {format_size(free)} free, and the export needs "
-                f"{format_size(needs[disk])}; free some space, or move --out or HF_HOME"
-            )
-    return found
-
-
-def plan_recipe(recipe: Recipe, out: Path, progress: Progress = SILENT) -> Report:
-    with start_run(progress) as run, planned(recipe, run) as plan:
-        report = Report(artifacts=[_describe(plan, target, out) for target in plan.targets])
-        if lacking := shortages(plan, out, deferred=False):
-            raise report.failed_with(MachineError("\n".join(lacking)))
-        return report
-
-
-def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
-    fit, blueprint = plan.fit(target), plan.blueprint
-    figures, present = fit.figures(), has_device(target.format, target.device)
-    free = shutil.disk_usage(_existing(out)).free
-    basis = "headers" if plan.source.tensors else "config"
-    settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
-    lines = [
-        f"{blueprint.architecture} for {blueprint.task}, "
-        f"{plan.parameters / 1e6:,.1f}M parameters (from its {basis})",
-        f"Disk: {format_size(plan.download_bytes)} to download, {format_size(plan.output_bytes)} "
-        f"to write, {format_size(free)} free",
-        f"Memory: {fit.describe()}",
-        f"KV cache: {format_size(fit.load.kv_bytes_per_token)} a token; the largest context that "
-        f"fits is {figures['largest_context']}, or {figures['largest_parallel']} parallel at "
-        f"{fit.context}",
-    ]
-    if not present:
-        lines.append(f"{target.device} is absent here: export with --defer-smoke")
-    return artifact_stub(
-        plan.name,
-        target,
-        bytes=fit.load.weights,
-        tensors=len(blueprint.untied(blueprint.saved_tensors)),
-        lines=lines,
-        plan=figures
-        | {
-            "parameters": plan.parameters,
-            "basis": basis,
-            "task": blueprint.task,
-            "target": settings,
-            "fits": fit.fits,
-        }
-        | {"download_bytes": plan.download_bytes, "disk_bytes": plan.output_bytes}
-        | {"free_disk_bytes": free, "device_present": present},
-    )

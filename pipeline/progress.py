@@ -8,6 +8,8 @@ Advance = Callable[[float, float], None]
 
 
 class Progress:
+    """Two stages can be under way at once, on different threads."""
+
     @contextmanager
     def stage(self, label: str) -> Iterator[Advance]:
         yield lambda done, total: None

@@ -31,6 +31,10 @@ class ArtifactReport(BaseModel):
     """For each server that can run it, the command line that does."""
     kept: Path | None = None
     """After a failed export, the folder with its report and log."""
+    error: str | None = None
+    """Why it was not made, unless a gate that failed on this machine says so."""
+    reused: list[str] = []
+    """The stages and gates of an export whose results came from the cache."""
     plan: dict[str, Any] | None = None
     lines: list[str] = Field(default=[], exclude=True)
     """For the summary only: the same facts in words."""
@@ -48,10 +52,29 @@ class ArtifactReport(BaseModel):
         )
 
 
+class RecipeOutcome(BaseModel):
+    source: str
+    ok: bool
+    error: str | None
+    artifacts: list[str]
+    """Their served names."""
+
+
+def combined(errors: list[KilnError]) -> KilnError:
+    """One error with every message, and the highest exit code among them."""
+    if len(errors) == 1:
+        return errors[0]
+    return type(max(errors, key=lambda error: error.exit_code))("\n".join(map(str, errors)))
+
+
 class Report(BaseModel):
     ok: bool = True
     error: str | None = None
     artifacts: list[ArtifactReport] = []
+    recipes: list[RecipeOutcome] = []
+    """For an export of several sources or of a folder of recipes: how each one went."""
+    cache: dict[str, Any] | None = None
+    """For `cache`: what it holds."""
     lines: list[str] = Field(default=[], exclude=True)
     """For the summary only: the same facts in words."""
 
@@ -71,15 +94,19 @@ class Report(BaseModel):
                 self.failed_with(error)
             raise
 
-    def checked(self) -> Self:
-        """This report, unless a gate in it failed."""
-        failures = [
-            f"{artifact.served_name} failed the {gate.gate} gate: {gate.message}"
-            + (f"\nIts report and log are in {artifact.kept}" if artifact.kept else "")
+    def gate_failures(self) -> list[KilnError]:
+        return [
+            GateError(
+                f"{artifact.served_name} failed the {gate.gate} gate: {gate.message}"
+                + (f"\nIts report and log are in {artifact.kept}" if artifact.kept else "")
+            )
             for artifact in self.artifacts
             for gate in artifact.gates
-            if gate.status == "failed"
+            if gate.status == "failed" and not artifact.error
         ]
-        if failures:
-            raise self.failed_with(GateError("\n".join(failures)))
+
+    def checked(self) -> Self:
+        """This report, unless a gate in it failed."""
+        if failures := self.gate_failures():
+            raise self.failed_with(combined(failures))
         return self

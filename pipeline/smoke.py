@@ -24,7 +24,10 @@ from serve.manifest import GateResult, read_manifest
 from serve.settings import ServeOptions
 
 
-def smoke_path(path: Path, choices: Choices, progress: Progress = SILENT) -> Report:
+def smoke_path(
+    path: Path, choices: Choices, progress: Progress = SILENT, reuse: bool = False
+) -> Report:
+    """With `reuse`, a gate's earlier pass on the same bytes, runtime and device stands."""
     with start_run(progress) as run:
         found, report = find_subjects(path, choices, run), Report()
         subjects = [item for item in found if isinstance(item, Subject)]
@@ -34,6 +37,7 @@ def smoke_path(path: Path, choices: Choices, progress: Progress = SILENT) -> Rep
                 if not isinstance(item, Subject):
                     report.artifacts.append(item)
                 elif item not in absent:
+                    item.reused = [] if reuse else None
                     report.artifacts.append(_smoke_subject(item))
             report.checked()
             for subject in absent:
@@ -55,6 +59,7 @@ def _smoke_subject(subject: Subject) -> ArtifactReport:
         results += _run_on_trial_copy(subject, artifact, rewritten)
     _record(artifact, results, rewritten, before)
     report = describe(artifact)
+    report.reused = subject.reused or []
     report.kept = None if artifact.manifest.verified else subject.run.folder
     return report
 

@@ -11,7 +11,7 @@ from pipeline.report import Report
 from pipeline.runs import Run, start_run
 from pipeline.sizing import has_device
 from pipeline.source.checkout import open_source
-from pipeline.source.learning import learn_reference, learn_scores
+from pipeline.source.learning import fetch_source, learn_reference, learn_scores
 from pipeline.subjects import Choices, find_subjects, report_on
 
 
@@ -43,8 +43,10 @@ def validate_path(
 
 def _attach_source(subjects: list[Subject], recipe: Recipe, run: Run) -> None:
     with open_source(recipe, run) as source:
-        reference = learn_reference(source, run)
+        reference = learn_reference(source, fetch_source(source, run), run)
         for subject in subjects:
             subject.reference, subject.source_notices = reference, source.notices
             if "quality" not in subject.options.skip:
-                subject.scores = learn_scores(source, subject.options.text, run)
+                subject.scores = learn_scores(
+                    source, reference.blueprint, subject.options.text, run
+                )

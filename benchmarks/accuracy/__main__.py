@@ -11,8 +11,8 @@ from benchmarks.accuracy.contenders import AUTO, COMPARISONS, IR, Q4_0, Contende
 from benchmarks.accuracy.plot import Point, plot
 from benchmarks.accuracy.scoring import KINDS, Scorer
 from pipeline.cache import cache_dir
+from pipeline.digests import file_sha256
 from pipeline.quantize.inputs import DEFAULT_TOKENS
-from pipeline.repository.artifact import file_sha256
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = {IR: 0.6, Q4_0: 0.6, AUTO: 0.75}

@@ -1,6 +1,7 @@
 """Progress on standard error, and the closing summary on standard output."""
 
 import re
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from rich.text import Text
 
 from pipeline.progress import Advance, Progress
 from pipeline.report import ArtifactReport, Report
+from pipeline.reports.overview import HEADINGS, overview_rows
 from serve.sizes import format_size
 
 _COLOURS = {"passed": "green", "failed": "bold red", "deferred": "yellow", "skipped": "dim"}
@@ -31,6 +33,7 @@ class ConsoleProgress(Progress):
 
     def __init__(self) -> None:
         self._console = _console(stderr=True)
+        self._lock = threading.Lock()
         self._bars = bars.Progress(
             bars.SpinnerColumn(),
             bars.TextColumn("{task.description}", markup=False),
@@ -45,17 +48,19 @@ class ConsoleProgress(Progress):
     @contextmanager
     def stage(self, label: str) -> Iterator[Advance]:
         started = time.monotonic()
-        if self._console.is_terminal:
-            self._bars.start()
-        else:
-            self.note(f"{label} ...")
-        task = self._bars.add_task(label, total=None)
+        with self._lock:
+            if self._console.is_terminal:
+                self._bars.start()
+            else:
+                self.note(f"{label} ...")
+            task = self._bars.add_task(label, total=None)
         try:
             yield lambda done, total: self._bars.update(task, completed=done, total=total)
         finally:
-            self._bars.remove_task(task)
-            if self._console.is_terminal and not self._bars.tasks:
-                self._bars.stop()
+            with self._lock:
+                self._bars.remove_task(task)
+                if self._console.is_terminal and not self._bars.tasks:
+                    self._bars.stop()
         if self._console.is_terminal:
             self._console.print(_plain(f"{label} ({time.monotonic() - started:.1f} s)", "dim"))
 
@@ -77,6 +82,17 @@ def print_report(report: Report) -> None:
             console.print(text)
 
 
+def print_overview(report: Report) -> None:
+    """Padded by hand, since a table that is fitted to a CI log's 80 columns cuts the names."""
+    console, rows = _console(), [HEADINGS, *overview_rows(report)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    console.print()
+    for row in rows:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        style = "bold" if row is HEADINGS else "red" if row[-1].startswith("failed") else ""
+        console.print(_plain(line.rstrip(), style))
+
+
 def _artifact_lines(artifact: ArtifactReport) -> Iterator[Text]:
     facts = [
         " ".join(filter(None, [artifact.format, artifact.quant])),
@@ -96,6 +112,8 @@ def _artifact_lines(artifact: ArtifactReport) -> Iterator[Text]:
         yield _plain(f"  {gate.gate:<10}") + status + _plain(gate.message.partition("\n")[0])
         for warning in gate.warnings:
             yield _plain(f"{'':<12}warning  ", "yellow") + _plain(warning)
+    if artifact.reused:
+        yield _plain(f"  From the cache: {', '.join(artifact.reused)}", "dim")
     for destination in artifact.published:
         yield _plain(f"  Published to {destination}")
     for server, command in artifact.commands.items():

@@ -21,6 +21,7 @@ for command in (
     publishing.pull,
     managing.list_artifacts,
     managing.remove,
+    managing.cache,
     managing.doctor,
     managing.prefetch,
 ):

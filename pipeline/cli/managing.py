@@ -1,7 +1,7 @@
-"""`list`, `remove`, `doctor` and `prefetch`."""
+"""`list`, `remove`, `cache`, `doctor` and `prefetch`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -27,6 +27,16 @@ def list_artifacts(path: Path, progress: Progress) -> "Report":
 def remove(path: Path, name: str, progress: Progress) -> "Report":
     """Take the artifact NAME (name:variant) out of a repository and its configs."""
     return modelkiln.remove(path, name)
+
+
+@verb("cache")
+@click.option("--prune", is_flag=True, help="Remove results and logs that are not in use.")
+@click.option("--max-size", metavar="SIZE", help="With --prune: keep the newest that fit in this.")
+@click.option("--older-than", type=float, metavar="DAYS", help="With --prune: unused for so long.")
+@click.option("--toolchains", is_flag=True, help="With --prune: the downloaded converters too.")
+def cache(progress: Progress, **options: Any) -> "Report":
+    """Show what the cache holds, or prune it."""
+    return modelkiln.cache(**options)
 
 
 @verb("doctor")

@@ -34,7 +34,6 @@ def recipe_options(function: Function) -> Function:
         click.option("--device", help="The device that must serve it. [default: CPU]"),
         click.option("--quant", help="[default: int4, or Q4_K_M for GGUF]"),
         click.option("--format", metavar="openvino|gguf", help="[default: openvino]"),
-        click.argument("source"),
     ):
         function = option(function)
     return function

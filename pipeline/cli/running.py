@@ -69,7 +69,7 @@ def verb(name: str) -> Callable[[Callable[..., "Report"]], click.Command]:
 def _run(
     name: str, call: Callable[..., "Report"], as_json: bool, debug: bool, files: "ReportFiles"
 ) -> NoReturn:
-    from pipeline.cli.console import ConsoleProgress, print_error, print_report
+    from pipeline.cli.console import ConsoleProgress, print_error, print_overview, print_report
     from pipeline.report import Report
 
     # CI runners cancel a job with SIGTERM; it must clean up as Ctrl-C does.
@@ -97,6 +97,8 @@ def _run(
         print_report(report)
     if report.error:
         print_error(report.error)
+    if report.recipes and not as_json:
+        print_overview(report)
     sys.exit(exit_code)
 
 

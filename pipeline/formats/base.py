@@ -1,7 +1,7 @@
 """The contract between the flow and a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,8 @@ from serve.settings import Format
 if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
+IMATRIX_FILE = "imatrix.gguf"
+
 
 @dataclass(frozen=True)
 class Build:
@@ -29,9 +31,24 @@ class Build:
     """The artifact's folder, which exists and is empty."""
     scratch: Path
     """For intermediate files, on the same disk."""
+    extras: Path
+    """For what the user asked to have besides the artifact: `IMATRIX_FILE`."""
     run: Run
+    reused: list[str] = field(default_factory=list)
+    """The stages that came from the cache."""
     notices: list[str] = field(default_factory=list)
     """What the quantizer wants said; they become warnings of the `tensors` gate."""
+
+    def conversion(self, inputs: object, fill: Callable[[Path], object]) -> Path:
+        """The source in this format at full precision, made once for all its variants."""
+
+        def convert(folder: Path) -> None:
+            self.reused.remove("conversion")
+            fill(folder)
+
+        self.reused.append("conversion")
+        known = self.target.format, self.source.identity, inputs
+        return self.run.stage("conversions", known, convert)
 
 
 @dataclass
@@ -49,6 +66,8 @@ class Backend(ABC):
     name: Format
     quants: Mapping[str, float]
     """Each quant's label, with its nominal bits per weight."""
+    runtime_packages: tuple[str, ...]
+    """What a gate's result depends on."""
     inspect_job: str
     """A job `(path) -> RuntimeView`."""
     describe_job: str
@@ -82,10 +101,18 @@ class Backend(ABC):
         """The size of the weight files."""
 
     @abstractmethod
+    def build_memory(self, target: "Target", blueprint: Blueprint, checkpoint_bytes: int) -> int:
+        """The most that `build` holds, beyond its libraries."""
+
+    @abstractmethod
     def prefetch(self, run: Run) -> None:
         """Gets whatever converting would download."""
 
     # Making the artifact.
+
+    @abstractmethod
+    def converter_identity(self) -> object:
+        """Changes with any tool that `build` uses."""
 
     @abstractmethod
     def build(self, build: Build) -> str:

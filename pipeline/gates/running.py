@@ -1,9 +1,11 @@
 """Runs gates in order, and turns their findings into results."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 from pipeline.gates import config, fit, layout, quality, smoke, source, tensors, tokenizer
 from pipeline.gates.findings import Findings, NotApplicableError, UnusableError
+from pipeline.gates.reuse import earlier_or_new
 from pipeline.gates.subject import Subject
 from pipeline.wording import some
 from serve.errors import GateError, InputError
@@ -24,27 +26,36 @@ NOT_RUN = "not run"
 
 # Running a model is pointless, and can exhaust the machine, once one of these has failed.
 _NEEDED_FIRST = {"quality": ("tensors",), "smoke": ("layout", "tensors", "fit")}
+# Each of these can run beside the gate before it. `smoke` must be the one that gets Ctrl-C.
+_BESIDE = {"tokenizer": "tensors", "smoke": "quality"}
 
 
 def run_gates(
     subject: Subject, names: Iterable[str], deferred: Collection[str] = ()
 ) -> list[GateResult]:
     results: list[GateResult] = []
-    unusable: tuple[str, ...] = ()
-    for name in names:
+    unusable: list[str] = []
+
+    def result_of(name: str) -> GateResult:
         needed = (*_NEEDED_FIRST.get(name, ()), *(unusable if name != "config" else ()))
         blocker = next((r.gate for r in results if r.status == "failed" and r.gate in needed), None)
         if name in subject.options.skip:
-            results.append(_bare(name, "skipped", "switched off by the recipe"))
-        elif blocker:
-            results.append(_bare(name, "skipped", f"{NOT_RUN}, since {blocker} failed"))
-        elif name in deferred:
+            return _bare(name, "skipped", "switched off by the recipe")
+        if blocker:
+            return _bare(name, "skipped", f"{NOT_RUN}, since {blocker} failed")
+        if name in deferred:
             where = f"run `modelkiln smoke` on a machine that has the device {subject.device}"
-            results.append(_bare(name, "deferred", where))
+            return _bare(name, "deferred", where)
+        return earlier_or_new(name, subject, lambda: _run_gate(name, subject, unusable))
+
+    waiting = list(names)
+    while waiting:
+        name = waiting.pop(0)
+        if subject.overlap and waiting and _BESIDE.get(waiting[0]) == name:
+            pair = subject.run.both(partial(result_of, waiting.pop(0)), partial(result_of, name))
+            results += reversed(pair)
         else:
-            result, usable = _run_gate(name, subject)
-            results.append(result)
-            unusable += () if usable else (name,)
+            results.append(result_of(name))
     return results
 
 
@@ -52,18 +63,18 @@ def _bare(name: str, status: GateStatus, message: str) -> GateResult:
     return GateResult(gate=name, status=status, message=message)
 
 
-def _run_gate(name: str, subject: Subject) -> tuple[GateResult, bool]:
-    findings, usable = Findings(), True
+def _run_gate(name: str, subject: Subject, unusable: list[str]) -> GateResult:
+    findings = Findings()
     try:
         with subject.run.progress.stage(f"Gate {name}"):
             GATES[name](subject, findings)
     except NotApplicableError as reason:
-        return _bare(name, "skipped", str(reason)), True
+        return _bare(name, "skipped", str(reason))
     except UnusableError:
-        usable = False
+        unusable.append(name)
     except (GateError, InputError) as error:
         findings.fail(str(error))
-    return as_result(name, findings, subject.options.strict), usable
+    return as_result(name, findings, subject.options.strict)
 
 
 def as_result(name: str, findings: Findings, strict: bool) -> GateResult:

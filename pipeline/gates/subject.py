@@ -37,6 +37,10 @@ class Subject:
     scores: Path | None = None
     source_notices: list[str] = field(default_factory=list)
     build_notices: list[str] = field(default_factory=list)
+    reused: list[str] | None = None
+    """With a list, gates may take earlier results, and name themselves in it when they do."""
+    overlap: bool = False
+    """Whether there is memory to run two gates at once."""
 
     @property
     def backend(self) -> Backend:

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.repository.artifact import SIGNATURE_FILE, Artifact, file_sha256
+from pipeline.digests import file_sha256
+from pipeline.repository.artifact import SIGNATURE_FILE, Artifact
 from serve.errors import GateError
 from serve.manifest import MANIFEST_FILE, MAX_MANIFEST_BYTES, Manifest, parse_manifest
 

@@ -117,7 +117,7 @@ class Bucket:
             path = item["Key"].removeprefix(self._prefix)
             if path and not path.endswith("/"):
                 matches = partial(self._matches, path, item["ETag"].strip('"'))
-                stored = StoredFile(item["Size"], partial(self._read, path), matches)
+                stored = StoredFile(item["Size"], partial(self.read, path), matches)
                 files[path.removeprefix(start)] = stored
         return files
 
@@ -137,7 +137,7 @@ class Bucket:
     def _at(self, path: str) -> dict[str, str]:
         return {"Bucket": self._name, "Key": self._prefix + path}
 
-    def _read(self, path: str, start: int) -> Iterator[bytes]:
+    def read(self, path: str, start: int) -> Iterator[bytes]:
         offset = {"Range": f"bytes={start}-"} if start else {}
         with closing(self._client.get_object(**self._at(path), **offset)["Body"]) as body:
             yield from body.iter_chunks(CHUNK_BYTES)
@@ -151,6 +151,6 @@ class Bucket:
 
     def _sha256(self, path: str) -> str:
         digest = hashlib.sha256()
-        for chunk in self._read(path, 0):
+        for chunk in self.read(path, 0):
             digest.update(chunk)
         return digest.hexdigest()

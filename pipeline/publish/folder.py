@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from pipeline.digests import file_sha256
 from pipeline.publish.base import Delivery, Sent, Slot, Store, StoredFile, file_chunks
 from pipeline.publish.receiving import receive
-from pipeline.repository.artifact import SIGNATURE_FILE, content_files, file_sha256
+from pipeline.repository.artifact import SIGNATURE_FILE, content_files
 from pipeline.repository.store import Repository, find_artifacts
 from serve.errors import InputError, MachineError
 from serve.manifest import MANIFEST_FILE, Manifest

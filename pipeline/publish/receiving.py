@@ -7,11 +7,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from pipeline.digests import file_sha256
 from pipeline.progress import SILENT, Progress
 from pipeline.publish.base import Sent, Slot, Store, StoredFile
 from pipeline.publish.retry import Transient, retrying
 from pipeline.publish.signing import Verifier
-from pipeline.repository.artifact import SIGNATURE_FILE, Artifact, file_sha256
+from pipeline.repository.artifact import SIGNATURE_FILE, Artifact
 from pipeline.repository.store import Repository
 from pipeline.repository.transaction import write_durably
 from serve.errors import GateError, MachineError

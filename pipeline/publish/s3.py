@@ -43,16 +43,21 @@ def _locations(files: dict[str, StoredFile]) -> list[str]:
     return sorted(folder for folder in folders if folder.count("/") <= 2)
 
 
+def bucket_at(address: str) -> Bucket:
+    """`address` is what follows s3://."""
+    bucket, _, prefix = address.partition("/")
+    odd = prefix and any(name in ("", ".", "..") for name in prefix.split("/"))
+    if not _BUCKET.fullmatch(bucket) or odd or "?" in prefix:
+        raise InputError(
+            f"{scrubbed(f's3://{address}')} is not an S3 address; write s3://bucket/prefix, "
+            "with the bucket in lower case and no empty, '.' or '..' folder"
+        )
+    return Bucket(bucket, prefix)
+
+
 class S3Store(Store):
     def __init__(self, address: str) -> None:
-        bucket, _, prefix = address.partition("/")
-        odd = prefix and any(name in ("", ".", "..") for name in prefix.split("/"))
-        if not _BUCKET.fullmatch(bucket) or odd or "?" in prefix:
-            raise InputError(
-                f"{scrubbed(f's3://{address}')} is not an S3 address; write s3://bucket/prefix, "
-                "with the bucket in lower case and no empty, '.' or '..' folder"
-            )
-        self._bucket = Bucket(bucket, prefix)
+        self._bucket = bucket_at(address)
         self.url = self._bucket.url
 
     def explaining(self) -> AbstractContextManager[None]:

@@ -1,6 +1,5 @@
 """Windows of token ids to calibrate on: sampled from the model and cached, or the user's own."""
 
-import hashlib
 import json
 import random
 from pathlib import Path
@@ -10,14 +9,13 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from pipeline.cache import cached_file
+from pipeline.cache import cached_file, installed, key_of
 from pipeline.quantize.decoder import Decoder
 from pipeline.quantize.inputs import WINDOW, Calibration, Document, read_documents
-from pipeline.quantize.sampling import OPENINGS, sample_rows
+from pipeline.quantize.sampling import sample_rows
 from serve.errors import InputError
 
 # Part of the cache key: raise it when the same settings would give other text.
-_SAMPLER_VERSION = 1
 
 
 def load_tokenizer(calibration: Calibration) -> Any:
@@ -73,8 +71,8 @@ def _sampled_windows(
             row[kept:] = row[cut:] + row[kept:cut]
         path.write_text(json.dumps(rows), encoding="utf-8")
 
-    settings = (_SAMPLER_VERSION, calibration.fingerprint, count, length, calibration.seed)
-    key = hashlib.sha256(repr(settings).encode() + OPENINGS.read_bytes()).hexdigest()[:32]
+    tools = installed("torch", "transformers")
+    key = key_of(calibration.fingerprint, count, length, calibration.seed, tools)
     return list(json.loads(cached_file("calibration.json", key, sample).read_bytes()))
 
 

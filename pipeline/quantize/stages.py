@@ -71,7 +71,11 @@ def quantize_accurately(build: Build, rewrite: Rewrite) -> None:
         with run.progress.stage("Checking the budget"):
             run.workers.run(f"{_JOBS}:check_budget", *arguments, target.max_size, what="the solver")
     _study(build)
-    scores = learn_scores(build.source, None, run, SEARCH_TEXTS) if target.max_kl else None
+    scores = (
+        learn_scores(build.source, build.blueprint, None, run, SEARCH_TEXTS)
+        if target.max_kl
+        else None
+    )
     with run.progress.stage(f"Solving for {target.quant}") as advance:
         left: dict[str, str] = run.workers.run(
             f"{_JOBS}:solve", *arguments, scores, what="the solver", advance=advance

@@ -15,7 +15,7 @@ from pipeline.recipe.model import Recipe, is_inline_template
 from serve.documents import read_text
 from serve.errors import InputError
 
-_RECIPE_SUFFIXES = (".yaml", ".yml")
+RECIPE_SUFFIXES = (".yaml", ".yml")
 _WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".xml")
 _BOOLEAN_WORDS = ("true", "false", "yes", "no", "on", "off")
 _LOOK_LIKE_PATHS = (".", "/", "~", "\\")
@@ -42,7 +42,7 @@ def load_recipe(source: str | Path, overrides: Overrides | None = None) -> Recip
             f"{path} is a weights file. To export, name the model's folder; to check a finished "
             "model, use `modelkiln validate`"
         )
-    if path.is_file() or (path.suffix.lower() in _RECIPE_SUFFIXES and not path.is_dir()):
+    if path.is_file() or (path.suffix.lower() in RECIPE_SUFFIXES and not path.is_dir()):
         document = Document(read_text(path, MAX_RECIPE_BYTES), str(path))
         if not isinstance(document.data, dict):
             raise InputError(f"{path}:1: a recipe is a mapping with at least `source: MODEL`")

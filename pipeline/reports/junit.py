@@ -15,7 +15,10 @@ def render_junit(command: str, report: Report) -> str:
     # A failure that no gate accounts for must still show as red.
     own = SubElement(root, "testsuite", name="modelkiln")
     case = SubElement(own, "testcase", classname="modelkiln", name=command)
-    if report.error and root.find(".//failure") is None:
+    ungated = [made for made in report.artifacts if made.error] + [
+        recipe for recipe in report.recipes if not recipe.artifacts
+    ]
+    if report.error and (ungated or root.find(".//failure") is None):
         _outcome(case, "error", report.error)
     elif report.error:
         root.remove(own)

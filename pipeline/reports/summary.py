@@ -1,6 +1,7 @@
 """The Markdown that GitHub shows on a job's page."""
 
 from pipeline.report import ArtifactReport, Report
+from pipeline.reports.overview import HEADINGS, overview_rows
 from pipeline.repository.card import gate_table
 from pipeline.repository.figures import measurements
 from pipeline.repository.markdown import code_block, table, text
@@ -11,6 +12,8 @@ def render_summary(command: str, report: Report) -> str:
     blocks = [f"## modelkiln {command}: {'done' if report.ok else 'failed'}"]
     if notes := [*report.lines, *filter(None, [report.error])]:
         blocks.append(code_block("\n".join(notes)))
+    if report.recipes:
+        blocks.append(table(HEADINGS, overview_rows(report)))
     for artifact in report.artifacts:
         blocks += [f"### {text(artifact.served_name)}", text(facts(artifact))]
         if artifact.gates:

@@ -1,10 +1,11 @@
 """An artifact folder with its manifest: listing its files, and noticing when they change."""
 
-import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from pipeline.digests import file_sha256
 from pipeline.repository import transaction
 from serve.engines.model_files import engine_path
 from serve.errors import GateError
@@ -15,11 +16,6 @@ SIGNATURE_FILE = "model.sig"
 _UNLISTED = (MANIFEST_FILE, SIGNATURE_FILE)
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def content_files(folder: Path) -> list[str]:
     """Hidden files, such as `.DS_Store`, are no part of an artifact."""
     paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
@@ -27,9 +23,14 @@ def content_files(folder: Path) -> list[str]:
     return sorted(path for path in visible if path not in _UNLISTED)
 
 
-def describe_files(folder: Path) -> list[FileEntry]:
+def describe_files(folder: Path, known: Mapping[str, str] | None = None) -> list[FileEntry]:
+    """`known` has the digests of files that need not be read again."""
     return [
-        FileEntry(path=path, size=(folder / path).stat().st_size, sha256=file_sha256(folder / path))
+        FileEntry(
+            path=path,
+            size=(folder / path).stat().st_size,
+            sha256=(known or {}).get(path) or file_sha256(folder / path),
+        )
         for path in content_files(folder)
     ]
 

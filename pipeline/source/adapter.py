@@ -1,11 +1,8 @@
 """A PEFT adapter: finding its base, and laying its tokenizer and merged weights over that."""
 
-import hashlib
-import json
 from pathlib import Path
 
-from pipeline.cache import cached_folder
-from pipeline.repository.artifact import file_sha256
+from pipeline.cache import installed
 from pipeline.runs import Run
 from pipeline.source import checkpoint
 from pipeline.source.checkpoint import SourceError
@@ -58,7 +55,7 @@ class Adapter:
         """A folder with the merged weights and their config."""
         weights = self.origin.fetch([_WEIGHTS])[0]
         checkpoint.read_safetensors(weights)
-        inputs = json.dumps([base_digest, file_sha256(weights), self.config], sort_keys=True)
+        inputs = base_digest, weights, self.config, installed("peft", "torch", "transformers")
 
         def merge(folder: Path) -> None:
             arguments = base, self.config, weights, self.embedding_rows(), folder, trust_code
@@ -68,4 +65,4 @@ class Adapter:
                 except JobError as error:
                     raise SourceError(f"the adapter does not fit its base: {error}") from error
 
-        return cached_folder("merged", hashlib.sha256(inputs.encode()).hexdigest()[:32], merge)
+        return run.stage("merged", inputs, merge)

@@ -3,7 +3,6 @@
 Converters guess from whatever lies beside the weights, so they never get the user's own folder.
 """
 
-import hashlib
 import json
 import tempfile
 from collections.abc import Iterator
@@ -12,8 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cache import cached_folder
-from pipeline.repository.artifact import file_sha256
+from pipeline.digests import folder_sha256
 from pipeline.runs import Run
 from pipeline.source import checkpoint, small_files
 from pipeline.source.adapter import Adapter, is_only_an_adapter
@@ -48,7 +46,7 @@ class Source:
             small_files.override_template(folder, template)
         if recipe.stop_tokens:
             small_files.override_stop_tokens(folder, recipe.stop_tokens)
-        self.settings_fingerprint = _folder_digest(folder)
+        self.settings_fingerprint = folder_sha256(folder)
         """Changes with any file but the weights."""
         unreadable = adapter or self.weight_files[0].endswith(".bin")
         self.tensors: list[StoredTensor] | None = (
@@ -59,7 +57,12 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any file. Only to be asked after `fetch_weights`."""
-        return _folder_digest(self.folder)
+        return folder_sha256(self.folder)
+
+    @property
+    def identity(self) -> object:
+        """All that a converter can learn of it, for a stage's key."""
+        return self.fingerprint, self.folder.name, self.trust_remote_code
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -76,11 +79,11 @@ class Source:
             small_files.copy_small_files(self.origin, base, self.trust_remote_code)
             _link_weights(paths, base)
             merged = self.adapter.merged_into(
-                base, _folder_digest(base), self.trust_remote_code, run
+                base, folder_sha256(base), self.trust_remote_code, run
             )
             tied = read_json(merged / "config.json").get("tie_word_embeddings", True)
             small_files.update_json(self.folder / "config.json", tie_word_embeddings=tied)
-            self.settings_fingerprint = _folder_digest(self.folder)
+            self.settings_fingerprint = folder_sha256(self.folder)
             paths = sorted(merged.glob("*.safetensors"))
         self.tensors = _link_weights(paths, self.folder)
 
@@ -92,8 +95,8 @@ class Source:
             job = "pipeline.source.unpickle:to_safetensors"
             run.workers.run(job, *arguments, what=f"reading {path.name}")
 
-        key = f"{file_sha256(path)}-{int(self.trust_remote_code)}"
-        return cached_folder("unpickled", key, convert) / checkpoint.SAFETENSORS
+        inputs = path, self.trust_remote_code
+        return run.stage("unpickled", inputs, convert) / checkpoint.SAFETENSORS
 
     def _read_config(self) -> dict[str, Any]:
         files, label = self.origin.files, self.origin.label
@@ -143,12 +146,6 @@ def _link_weights(paths: list[Path], folder: Path) -> list[StoredTensor]:
     if len(paths) > 1:
         (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
     return found
-
-
-def _folder_digest(folder: Path) -> str:
-    files = sorted(file for file in folder.rglob("*") if file.is_file())
-    lines = (f"{file.relative_to(folder).as_posix()} {file_sha256(file)}\n" for file in files)
-    return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
 @contextmanager

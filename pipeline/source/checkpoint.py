@@ -30,6 +30,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     file: str
+    offset: int = 0
+    """Where its bytes start in a local file."""
 
     @property
     def size(self) -> int:
@@ -55,7 +57,7 @@ def read_safetensors(path: Path) -> list[StoredTensor]:
                 raise ValueError(f"its header claims {length} bytes, and the file has {size}")
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)
-        tensors = [_stored(name, entry, path.name) for name, entry in header.items()]
+        tensors = [_stored(name, entry, path.name, 8 + length) for name, entry in header.items()]
         end = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
         if end != size:
             raise ValueError(f"its tensors end at byte {end}, and the file has {size}")
@@ -66,9 +68,9 @@ def read_safetensors(path: Path) -> list[StoredTensor]:
     return tensors
 
 
-def _stored(name: str, entry: dict[str, Any], file: str) -> StoredTensor:
-    tensor = StoredTensor(name, tuple(map(int, entry["shape"])), str(entry["dtype"]), file)
-    start, end = entry["data_offsets"]
+def _stored(name: str, entry: dict[str, Any], file: str, data_start: int) -> StoredTensor:
+    (start, end), shape = entry["data_offsets"], tuple(map(int, entry["shape"]))
+    tensor = StoredTensor(name, shape, str(entry["dtype"]), file, data_start + start)
     if tensor.dtype in ITEM_BYTES and end - start != tensor.size:
         raise ValueError(f"{name} has shape {list(tensor.shape)} in {end - start} bytes")
     return tensor

@@ -1,12 +1,9 @@
 """Runs the jobs that learn about a source, and keeps their results in the cache."""
 
-import hashlib
 from collections.abc import Callable
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
-from pipeline.cache import cached_file
+from pipeline.cache import installed
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
 from pipeline.source.checkpoint import SourceError
@@ -19,17 +16,12 @@ _TEXTS = Path(__file__).parents[1] / "gates" / "texts"
 _MAX_TEXT_BYTES = 2_000_000
 
 
-@cache
-def _method_version() -> str:
-    """A result is stale once the code or the libraries that made it change."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return f"{hashlib.sha256(code).hexdigest()} {version('transformers')} {version('tokenizers')}"
-
-
-def _learned(kind: str, source: Source, inputs: object, write: Callable[[Path], object]) -> Path:
-    key = repr((inputs, source.trust_remote_code, _method_version()))
+def _learned(
+    name: str, source: Source, run: Run, inputs: object, write: Callable[[Path], object]
+) -> Path:
+    inputs = inputs, source.trust_remote_code, installed("torch", "transformers", "tokenizers")
     try:
-        return cached_file(kind, hashlib.sha256(key.encode()).hexdigest()[:32], write)
+        return run.stage(Path(name).stem, inputs, lambda folder: write(folder / name)) / name
     except JobError as error:
         raise SourceError(str(error)) from error
 
@@ -42,15 +34,21 @@ def learn_blueprint(source: Source, run: Run) -> Blueprint:
             blueprint = run.workers.run(job, *arguments, what="building the model from its config")
         path.write_bytes(blueprint.model_dump_json().encode())
 
-    file = _learned("blueprint.json", source, source.settings_fingerprint, write)
+    file = _learned("blueprint.json", source, run, source.settings_fingerprint, write)
     return Blueprint.model_validate_json(file.read_bytes())
 
 
-def learn_reference(source: Source, run: Run) -> Reference:
+def fetch_source(source: Source, run: Run) -> Blueprint:
     """Fetches the weights, and refuses them if they are not what the config implies."""
     source.fetch_weights(run)
+    # Merging an adapter can change what the config implies.
     blueprint = learn_blueprint(source, run)
     source.notices += check_headers(source.tensors, blueprint)
+    return blueprint
+
+
+def learn_reference(source: Source, blueprint: Blueprint, run: Run) -> Reference:
+    """After `fetch_source`. Refuses weights that are not finite."""
 
     def write(path: Path) -> None:
         with run.progress.stage("Checking the source's weights") as advance:
@@ -59,7 +57,7 @@ def learn_reference(source: Source, run: Run) -> Reference:
             reference = run.workers.run(job, *arguments, what="running the source", advance=advance)
         path.write_bytes(reference.model_dump_json().encode())
 
-    return Reference.read(_learned("reference.json", source, source.fingerprint, write))
+    return Reference.read(_learned("reference.json", source, run, source.fingerprint, write))
 
 
 def quality_texts(own_text: Path | None, built_in: Path = _TEXTS) -> list[tuple[str, str]]:
@@ -68,8 +66,10 @@ def quality_texts(own_text: Path | None, built_in: Path = _TEXTS) -> list[tuple[
     return [(file.name.partition("-")[0], read_text(file)) for file in sorted(built_in.iterdir())]
 
 
-def learn_scores(source: Source, own_text: Path | None, run: Run, built_in: Path = _TEXTS) -> Path:
-    texts, blueprint = quality_texts(own_text, built_in), learn_blueprint(source, run)
+def learn_scores(
+    source: Source, blueprint: Blueprint, own_text: Path | None, run: Run, built_in: Path = _TEXTS
+) -> Path:
+    texts = quality_texts(own_text, built_in)
 
     def write(path: Path) -> None:
         with run.progress.stage("Scoring the source") as advance:
@@ -79,4 +79,4 @@ def learn_scores(source: Source, own_text: Path | None, run: Run, built_in: Path
             )
             run.workers.run(job, *arguments, what="scoring the source", advance=advance)
 
-    return _learned("scores.npz", source, (source.fingerprint, texts), write)
+    return _learned("scores.npz", source, run, (source.fingerprint, texts), write)

@@ -4,20 +4,22 @@ import atexit
 import os
 import pickle
 import shutil
-import subprocess
+import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pipeline.progress import Advance
-from pipeline.workers.host import FORKS, Request
-from pipeline.workers.lifetime import describe_exit, start_module, stop
+from pipeline.workers.connection import Host
+from pipeline.workers.host import Request
+from pipeline.workers.lifetime import describe_exit
 from serve.errors import GateError, MachineError
 
+_FORKS = sys.platform == "linux"
 _KILLED = -9
 _TAIL_LINES = 12
 _NEARLY_FULL = 2**20
@@ -25,53 +27,51 @@ _DISK_FULL_SIGNS = ("No space left", "Disk quota exceeded", "File too large")
 # Jobs get local files only. Bars would fill the log.
 _JOB_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-_idle_hosts: "defaultdict[tuple[Path, ...], list[subprocess.Popen[bytes]]]" = defaultdict(list)
+_idle_hosts: defaultdict[tuple[Path, ...], list[Host]] = defaultdict(list)
 
 
 class JobError(GateError):
     """A job crashed, hung, or raised something unexpected."""
 
 
+class CancelledError(Exception):
+    """A job was ended, or not started, because the command was interrupted."""
+
+
 @atexit.register
 def stop_idle_hosts() -> None:
     for hosts in _idle_hosts.values():
         while hosts:
-            _retire(hosts.pop())
+            hosts.pop().stop()
 
 
-def _retire(host: "subprocess.Popen[bytes]") -> None:
-    stop(host)
-    for pipe in filter(None, (host.stdin, host.stdout)):
-        with suppress(OSError):
-            pipe.close()
-
-
-def _host(paths: tuple[Path, ...], reuse: bool) -> "subprocess.Popen[bytes]":
+def _idle_or_new_host(paths: tuple[Path, ...]) -> Host:
     with suppress(IndexError):
-        while reuse:
-            if (host := _idle_hosts[paths].pop()).poll() is None:
+        while True:
+            if (host := _idle_hosts[paths].pop()).alive:
                 return host
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    # OpenMP's threads spin while they wait, which is ruinous on a CI runner's shared cores.
-    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-    return start_module("pipeline.workers.host", *map(str, paths), env=environment, **pipes)
+    return Host(paths)
 
 
-def log_tail(log: Path, start: int = 0, noise: str | None = None) -> str:
-    """Its last lines after `start`, without those that hold `noise`."""
+def log_tail(log: Path, noise: str | None = None) -> str:
+    """Its last lines, without those that hold `noise`."""
     with log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - 2**16))
+        file.seek(max(0, log.stat().st_size - 2**16))
         text = file.read().decode(errors="replace")
     lines = [line for line in text.splitlines() if line.strip() and not (noise and noise in line)]
     return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
 
 
 class Workers:
-    """Runs jobs, named `module:function`, with their output in one log file."""
+    """Runs jobs, named `module:function`, from any thread, and gathers their output in one log."""
 
     def __init__(self, log: Path) -> None:
         self.log = log
         log.touch()
+        self._lock = threading.Lock()
+        self._shared: dict[tuple[Path, ...], Host] = {}
+        self._busy: list[Host] = []
+        self._cancelling = False
 
     def run(
         self,
@@ -88,19 +88,26 @@ class Workers:
         `paths` go first on the child's module path. A `fresh` child has imported nothing
         else, as suits a runtime that is being put to the test.
         """
-        log_start = self.log.stat().st_size
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
-            environment = dict(os.environ) | _JOB_ENVIRONMENT
-            result = Path(folder) / "result"
-            request = Request(job, arguments, environment, Path.cwd(), self.log, result)
-            status = _exchange(request, tuple(paths), FORKS and not fresh, timeout, advance)
+            environment, forks = dict(os.environ) | _JOB_ENVIRONMENT, _FORKS and not fresh
+            log, result = Path(folder) / "log", Path(folder) / "result"
+            log.touch()
+            request = Request(job, arguments, environment, Path.cwd(), log, result, forks)
+            try:
+                with self._host(tuple(paths), shared=forks) as host:
+                    status = host.run(request, timeout, advance)
+            finally:
+                with self._lock, suppress(OSError), self.log.open("ab") as whole:
+                    whole.write(log.read_bytes())
+            tail = log_tail(log)
             value: Any
             kind, value = pickle.loads(result.read_bytes()) if status == 0 else ("ended", None)
         if kind == "returned":
             return value
         if kind == "raised":
             raise value
-        tail = log_tail(self.log, log_start)
+        if self._cancelling:
+            raise CancelledError
         places = [self.log, *(path for path in arguments if isinstance(path, Path))]
         if any(sign in f"{value}{tail}" for sign in _DISK_FULL_SIGNS) or any(map(_full, places)):
             raise MachineError(f"{what} ran out of disk space; free some and run it again")
@@ -114,46 +121,38 @@ class Workers:
         ending = f"gave no result in {timeout:g} s" if status is None else describe_exit(status)
         raise JobError(f"{what} {ending}; the end of {self.log}:\n{tail}")
 
+    @contextmanager
+    def cancelling(self) -> Iterator[None]:
+        """Ends the running jobs, and starts none during the block."""
+        with self._lock:
+            self._cancelling = True
+            for host in self._busy:
+                host.stop()
+        try:
+            yield
+        finally:
+            self._cancelling = False
+
+    @contextmanager
+    def _host(self, paths: tuple[Path, ...], shared: bool) -> Iterator[Host]:
+        with self._lock:
+            if self._cancelling:
+                raise CancelledError
+            host = self._shared.get(paths) if shared else Host(paths)
+            if not host or (shared and not host.alive):
+                self._shared[paths] = host = _idle_or_new_host(paths)
+            self._busy.append(host)
+        try:
+            yield host
+        finally:
+            with self._lock:
+                self._busy.remove(host)
+                if host not in self._busy and self._shared.get(paths) is host:
+                    _idle_hosts[paths].append(self._shared.pop(paths))
+            if not shared:
+                host.stop()
+
 
 def _full(path: Path) -> bool:
     existing = next(place for place in (path, *path.absolute().parents) if place.exists())
     return shutil.disk_usage(existing).free < _NEARLY_FULL
-
-
-def _exchange(
-    request: Request,
-    paths: tuple[Path, ...],
-    reuse: bool,
-    timeout: float | None,
-    advance: Advance | None,
-) -> int | None:
-    """The job's exit status; None if it ran out of time."""
-    host, healthy = _host(paths, reuse), False
-    assert host.stdin and host.stdout
-    expired = threading.Event()
-
-    def expire() -> None:
-        expired.set()
-        stop(host)
-
-    alarm = threading.Timer(timeout or 0, expire)
-    try:
-        if timeout:
-            alarm.start()
-        with suppress(BrokenPipeError):
-            host.stdin.write(pickle.dumps(request))
-            host.stdin.flush()
-        for line in host.stdout:
-            kind, *values = line.split() or [b""]
-            if kind == b"exit":
-                healthy = True
-                return int(values[0])
-            if kind == b"progress" and advance:
-                advance(float(values[0]), float(values[1]))
-        return None if expired.is_set() else host.wait()
-    finally:
-        alarm.cancel()
-        if healthy and reuse:
-            _idle_hosts[paths].append(host)
-        else:
-            _retire(host)

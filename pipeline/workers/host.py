@@ -1,15 +1,18 @@
 """The child's side. It imports a job's module once, and on Linux forks for each job.
 
 Importing torch and transformers takes longer than converting a small model. A fork pays for
-that once, and still gives each job a process of its own.
+that once, and still gives each job a process of its own. Several can run at a time.
 """
 
 import importlib
 import os
 import pickle
 import sys
+import threading
 import traceback
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,9 +20,8 @@ from typing import Any, NoReturn
 from pipeline.workers.lifetime import end_with_parent
 from serve.errors import KilnError
 
-FORKS = sys.platform == "linux"
-
 _replies: int | None = None
+_job_number = 0
 
 
 @dataclass
@@ -30,48 +32,68 @@ class Request:
     directory: Path
     log: Path
     result: Path
+    forks: bool
 
 
 def report_progress(done: float, total: float) -> None:
     """For a job to move its stage's bar. Does nothing outside a worker."""
     if _replies is not None:
-        os.write(_replies, f"progress {done} {total}\n".encode())
+        os.write(_replies, f"{_job_number} progress {done} {total}\n".encode())
 
 
-def _finish(request: Request, kind: str, value: Any) -> NoReturn:
-    status = 1
+def _save(request: Request, kind: str, value: Any) -> int:
+    """The job's exit status."""
     try:
         request.result.write_bytes(pickle.dumps((kind, value)))
-        status = 0
+    except Exception:
+        return 1
+    with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
+    return 0
+
+
+def _save_error(request: Request, error: BaseException) -> int:
+    if isinstance(error, KilnError):
+        return _save(request, "raised", error)
+    with suppress(OSError):
+        traceback.print_exception(error)
+    return _save(request, "failed", f"{type(error).__name__}: {error}")
+
+
+def _call(request: Request, function: Callable[..., Any]) -> NoReturn:
+    status = 1
+    try:
+        status = _save(request, "returned", function(*request.arguments))
+    except BaseException as error:
+        status = _save_error(request, error)
     finally:
         os._exit(status)
 
 
-def _run(request: Request) -> None:
+def _report_exit(number: int, child: int) -> None:
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os.write(_replies or 1, f"{number} exit {status}\n".encode())
+
+
+def _start(request: Request) -> None:
+    module, _, name = request.job.partition(":")
     try:
-        module, _, name = request.job.partition(":")
         function = getattr(importlib.import_module(module), name)
         sys.stdout.flush()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork() if FORKS else 0
-        if not child:
-            _finish(request, "returned", function(*request.arguments))
-    except KilnError as error:
-        _finish(request, "raised", error)
+            child = os.fork() if request.forks else 0
     except BaseException as error:
-        try:
-            traceback.print_exc()
-        finally:
-            _finish(request, "failed", f"{type(error).__name__}: {error}")
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os.write(_replies or 1, f"exit {status}\n".encode())
+        os.write(_replies or 1, f"{_job_number} exit {_save_error(request, error)}\n".encode())
+        return
+    if not child:
+        _call(request, function)
+    threading.Thread(target=_report_exit, args=(_job_number, child), daemon=True).start()
 
 
 def main() -> None:
     """The arguments are folders to put first on the module path."""
-    global _replies
+    global _replies, _job_number
     end_with_parent()
     sys.path[:0] = sys.argv[1:]
     requests, _replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
@@ -79,7 +101,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     own_environment = dict(os.environ)
     while requests.peek(1):
-        request: Request = pickle.load(requests)
+        _job_number, request = pickle.load(requests)
         with request.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
@@ -87,4 +109,4 @@ def main() -> None:
             os.environ.pop(key, None)
         os.environ.update(own_environment := request.environment)
         os.chdir(request.directory)
-        _run(request)
+        _start(request)

@@ -6,7 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.formats.base import Backend, Build
+from pipeline.cache import installed
+from pipeline.formats.base import IMATRIX_FILE, Backend, Build
 from pipeline.formats.gguf import comparison, options, precision, toolchain
 from pipeline.formats.gguf.types import FILE_TYPES, FLOAT_TYPES, bits_of
 from pipeline.gates.findings import Findings
@@ -27,23 +28,23 @@ if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
 _CONVERT = "pipeline.formats.gguf.convert"
+_FLOATS = "floats.gguf"
 
 
 def _imatrix(build: Build, floats: Path) -> Path | None:
-    target, path = build.target, build.scratch / "imatrix.gguf"
+    target, path = build.target, build.extras / IMATRIX_FILE
     if not options.computes_imatrix(target):
         return target.imatrix if isinstance(target.imatrix, Path) else None
     arguments = stages.calibration_of(build), stages.calibration_windows(build), floats, path
     with build.run.progress.stage("Computing an importance matrix") as advance:
         job = "pipeline.formats.gguf.importance:compute"
         build.run.workers.run(job, *arguments, what="calibrating", advance=advance)
-    if target.save_imatrix:
-        shutil.copyfile(path, target.save_imatrix)
     return path
 
 
 class GgufBackend(Backend):
     name = "gguf"
+    runtime_packages = ("llama-cpp-python",)
     inspect_job = "pipeline.formats.gguf.inspection:inspect"
     describe_job = "pipeline.formats.gguf.inspection:describe_runtime"
     logits_module = "pipeline.formats.gguf.logits"
@@ -68,9 +69,14 @@ class GgufBackend(Backend):
                 "a reranker converts to GGUF and then ranks wrongly, since its pooler and token "
                 "types are lost"
             )
-        self.prefetch(run)
-        arguments = toolchain.converter_folder(), source.folder, blueprint.task == "vision"
-        if run.workers.run(f"{_CONVERT}:is_supported", *arguments, what="llama.cpp's converter"):
+
+        def ask() -> object:
+            self.prefetch(run)
+            arguments = toolchain.converter_folder(), source.folder, blueprint.task == "vision"
+            job = f"{_CONVERT}:is_supported"
+            return run.workers.run(job, *arguments, what="llama.cpp's converter")
+
+        if run.answer((source.config, blueprint.task, self.converter_identity()), ask):
             return None
         converter = f"llama.cpp's converter (llama-cpp-python {toolchain.converter_version()})"
         return f"{converter} does not support {blueprint.architecture}"
@@ -81,28 +87,45 @@ class GgufBackend(Backend):
             return min(widest, target.max_size or widest)
         return options.estimate_bytes(target.quant, blueprint)
 
+    def build_memory(self, target: "Target", blueprint: Blueprint, checkpoint_bytes: int) -> int:
+        return checkpoint_bytes
+
     def prefetch(self, run: Run) -> None:
         with run.progress.stage("Getting llama.cpp's converter"):
             toolchain.converter_folder()
 
+    def converter_identity(self) -> object:
+        packages = installed("llama-cpp-python", "gguf", "torch", "transformers", "numpy")
+        return packages, toolchain.checkout_files()
+
+    def _converted(self, build: Build) -> Path:
+        quant, source = build.target.quant, build.source
+        kind = FILE_TYPES[quant].number if quant in FLOAT_TYPES else None
+
+        def fill(folder: Path) -> None:
+            with build.run.progress.stage("Converting to GGUF"):
+                build.run.workers.run(
+                    f"{_CONVERT}:convert",
+                    toolchain.converter_folder(),
+                    source.folder,
+                    folder / _FLOATS,
+                    kind,
+                    # The loader treats some architectures differently by this name.
+                    source.folder.name,
+                    build.blueprint,
+                    build.target.pre_tokenizer,
+                    what="llama.cpp's converter",
+                )
+
+        inputs = kind, build.target.pre_tokenizer, self.converter_identity()
+        return build.conversion(inputs, fill) / _FLOATS
+
     def build(self, build: Build) -> str:
         run, quant, model = build.run, build.target.quant, build.name.rpartition("/")[2]
-        output = build.folder / f"{model}-{quant}.gguf"
-        floats = output if quant in FLOAT_TYPES else build.scratch / "floats.gguf"
-        with run.progress.stage("Converting to GGUF"):
-            run.workers.run(
-                f"{_CONVERT}:convert",
-                toolchain.converter_folder(),
-                build.source.folder,
-                floats,
-                FILE_TYPES[quant].number if quant in FLOAT_TYPES else None,
-                # The loader treats some architectures differently by this name.
-                build.source.folder.name,
-                build.blueprint,
-                build.target.pre_tokenizer,
-                what="llama.cpp's converter",
-            )
-        if floats != output:
+        floats, output = self._converted(build), build.folder / f"{model}-{quant}.gguf"
+        if quant in FLOAT_TYPES:
+            shutil.copyfile(floats, output)
+        else:
             self._quantize(build, floats, output)
         if build.blueprint.task == "vision":
             with run.progress.stage("Converting the projector"):

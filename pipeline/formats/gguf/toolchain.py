@@ -69,3 +69,12 @@ def converter_folder() -> Path:
 
 def converter_version() -> str:
     return "a local checkout" if os.environ.get(CHECKOUT_SETTING) else RUNTIME_VERSION
+
+
+def checkout_files() -> list[Path]:
+    """The converter's code in a local checkout, which has no version to tell of a change."""
+    if not os.environ.get(CHECKOUT_SETTING):
+        return []
+    folder = converter_folder()
+    parts = (folder / "conversion", folder / "gguf-py" / "gguf")
+    return [folder / _SCRIPT, *sorted(file for part in parts for file in part.rglob("*.py"))]

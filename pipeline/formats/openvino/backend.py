@@ -2,12 +2,21 @@
 
 import re
 import shlex
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.formats.base import Backend, Build
-from pipeline.formats.openvino import comparison, layout, options, precision, toolchain, weights
+from pipeline.formats.openvino import (
+    comparison,
+    conversion,
+    layout,
+    options,
+    precision,
+    toolchain,
+    weights,
+)
 from pipeline.formats.openvino.ir import read_graph
 from pipeline.gates.findings import Findings
 from pipeline.quantize import stages
@@ -23,7 +32,6 @@ from serve.manifest import Manifest, TensorEntry
 if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
-_CONVERT = "pipeline.formats.openvino.convert"
 _COMPRESS = "pipeline.formats.openvino.compress:compress"
 # The exporter takes more vision models than GenAI can run.
 _GENAI_VISION_TYPES = {
@@ -45,30 +53,12 @@ _GENAI_VISION_TYPES = {
     "qwen3_5",
     "qwen3_5_moe",
 }
-_TOOLS = ("optimum-intel", "nncf", "openvino", "openvino-tokenizers", "openvino-genai")
-
-
-def _transformers_range(
-    source: Source, blueprint: Blueprint, run: Run
-) -> tuple[str | None, str | None] | None:
-    arguments = f"{_CONVERT}:transformers_range", source.config["model_type"], blueprint.task
-    bounds: tuple[str | None, str | None] | None = run.workers.run(*arguments, what="optimum-intel")
-    return bounds
-
-
-def _transformers_version(build: Build) -> str:
-    bounds = _transformers_range(build.source, build.blueprint, build.run) or (None, None)
-    return toolchain.suitable_version(*bounds) or version("transformers")
-
-
-def _moved(xml: Path, folder: Path) -> Path:
-    xml.with_suffix(".bin").rename(folder / xml.with_suffix(".bin").name)
-    return xml.rename(folder / xml.name)
 
 
 class OpenVinoBackend(Backend):
     name = "openvino"
     quants = options.QUANTS
+    runtime_packages = ("openvino", "openvino-genai", "openvino-tokenizers")
     inspect_job = "pipeline.formats.openvino.inspection:inspect"
     describe_job = "pipeline.formats.openvino.inspection:describe_runtime"
     logits_module = "pipeline.formats.openvino.logits"
@@ -88,7 +78,7 @@ class OpenVinoBackend(Backend):
             return (
                 f"OpenVINO GenAI {version('openvino-genai')} cannot serve a {kind!r} vision model"
             )
-        if not (bounds := _transformers_range(source, blueprint, run)):
+        if not (bounds := conversion.transformers_range(source, blueprint, run)):
             return f"{exporter} does not support the model type {kind!r} for {blueprint.task}"
         if not toolchain.suitable_version(*bounds):
             return (
@@ -101,27 +91,32 @@ class OpenVinoBackend(Backend):
     def estimate_bytes(self, target: "Target", blueprint: Blueprint) -> int:
         return options.estimate_bytes(target, blueprint)
 
+    def build_memory(self, target: "Target", blueprint: Blueprint, checkpoint_bytes: int) -> int:
+        return checkpoint_bytes + self.estimate_bytes(target, blueprint)
+
     def prefetch(self, run: Run) -> None:
         with run.progress.stage("Getting older transformers versions"):
             for pinned in toolchain.PINNED:
                 toolchain.module_paths(pinned)
 
+    def converter_identity(self) -> object:
+        return conversion.identity()
+
     def build(self, build: Build) -> str:
-        run, source, quant = build.run, build.source, build.target.quant
-        with run.progress.stage("Converting to OpenVINO IR"):
-            paths = toolchain.module_paths(_transformers_version(build))
-            arguments = build.folder, quant == "fp16", build.blueprint, source.trust_remote_code
-            job = f"{_CONVERT}:convert"
-            run.workers.run(job, source.folder, *arguments, what="optimum-intel", paths=paths)
-        main, *others = model_irs(build.folder)
-        if quant != "fp16":
-            self._compress(build, _moved(main, build.scratch), main)
+        run, floats = build.run, conversion.converted(build)
+        main, *others = graphs = model_irs(floats)
+        is_final = build.target.quant == "fp16"
+        large = [] if is_final else [f"{xml.stem}.*" for xml in graphs]
+        left_out = shutil.ignore_patterns(".*", *large)
+        shutil.copytree(floats, build.folder, ignore=left_out, dirs_exist_ok=True)
+        if not is_final:
+            self._compress(build, main, build.folder / main.name)
             # A vision tower suffers more from 4 bits than it saves.
             int8 = build.target.model_copy(update={"quant": "int8"})
             for xml in others:
                 with run.progress.stage(f"Compressing {xml.stem} to int8"):
-                    floats = _moved(xml, build.scratch)
-                    run.workers.run(_COMPRESS, floats, xml, int8, None, what="NNCF")
+                    output = build.folder / xml.name
+                    run.workers.run(_COMPRESS, xml, output, int8, None, what="NNCF")
         return main.name
 
     def _compress(self, build: Build, floats: Path, output: Path) -> None:
@@ -136,8 +131,8 @@ class OpenVinoBackend(Backend):
             run.workers.run(_COMPRESS, floats, output, target, windows, what="NNCF")
 
     def tools(self, build: Build) -> dict[str, str]:
-        versions = {name: version(name) for name in (*_TOOLS, "torch")}
-        return versions | {"transformers": _transformers_version(build)}
+        versions = {name: version(name) for name in conversion.TOOLS}
+        return versions | {"transformers": conversion.transformers_version(build)}
 
     def serving_files(self, manifest: Manifest) -> dict[str, bytes]:
         return {ovms.GRAPH_FILE: render_graph(manifest)}

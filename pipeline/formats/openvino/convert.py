@@ -8,9 +8,11 @@ import openvino
 import optimum.exporters.openvino.model_configs  # noqa: F401  (registers the architectures)
 from openvino_tokenizers import convert_tokenizer
 from optimum.exporters.openvino import main_export
+from optimum.exporters.openvino.__main__ import maybe_convert_tokenizers
+from optimum.exporters.openvino.utils import load_preprocessors, save_config, save_preprocessors
 from optimum.exporters.tasks import TasksManager
 from optimum.intel import OVConfig
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from pipeline.source.reference import Blueprint
 from serve.documents import read_optional_json
@@ -38,20 +40,36 @@ def transformers_range(model_type: str, task: Task) -> tuple[str | None, str | N
     return oldest, newest
 
 
-def convert(folder: Path, output: Path, fp16: bool, blueprint: Blueprint, trust_code: bool) -> None:
-    """An IR of floats, stateful if it decodes, with its tokenizer and detokenizer."""
-    purpose, facts = blueprint.purpose, blueprint.tokenizer
+def trace(folder: Path, output: Path, blueprint: Blueprint, trust_code: bool, fp16: bool) -> None:
+    """An IR of floats, stateful if it decodes."""
     main_export(
         str(folder),
         output,
-        task=_TASKS.get(purpose.task, _TEXT_TASK),
+        task=_TASKS.get(blueprint.purpose.task, _TEXT_TASK),
         # Without a config, a model over 1B parameters would be compressed to int8 unasked.
         ov_config=OVConfig(dtype="fp16" if fp16 else "auto"),
-        stateful=not purpose.is_encoder,
-        convert_tokenizer=True,
+        stateful=not blueprint.purpose.is_encoder,
         library_name="transformers",
         trust_remote_code=trust_code,
     )
+
+
+def write_companions(folder: Path, output: Path, blueprint: Blueprint, trust_code: bool) -> None:
+    """The tokenizer, detokenizer and configs. Any model but a text decoder is traced first."""
+    purpose, facts = blueprint.purpose, blueprint.tokenizer
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+    preprocessors = load_preprocessors(
+        str(folder), trust_remote_code=trust_code, model_type=config.model_type
+    )
+    if blueprint.is_text_decoder:
+        config.use_cache = True
+        save_config(config, output)
+        save_preprocessors(preprocessors, config, output, trust_code)
+        implied = GenerationConfig.from_model_config(config).to_diff_dict()
+        stated = read_optional_json(folder / "generation_config.json")
+        _edit(output / "generation_config.json", **stated or implied)
+    task = _TASKS.get(purpose.task, _TEXT_TASK)
+    maybe_convert_tokenizers("transformers", output, preprocessors=preprocessors, task=task)
     _edit(output / "config.json")
     # OpenVINO Model Server before 2025.3 looks for the template only here.
     _edit(output / "tokenizer_config.json", chat_template=facts.template)
@@ -70,7 +88,7 @@ def convert(folder: Path, output: Path, fp16: bool, blueprint: Blueprint, trust_
                 shutil.copyfile(file, copy)
 
 
-def _edit(path: Path, **values: object) -> None:
+def _edit(path: Path, /, **values: object) -> None:
     """Sets these keys, and drops the ones that hold a path of this machine."""
     document = read_optional_json(path) | {k: v for k, v in values.items() if v is not None}
     path.write_bytes(json.dumps(_pathless(document), indent=2, ensure_ascii=False).encode() + b"\n")

@@ -1,0 +1,1 @@
+"""Exporting on a Ray cluster. Only `driver` and `placement` import Ray."""

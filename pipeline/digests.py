@@ -1,0 +1,27 @@
+"""SHA-256 of files and folders."""
+
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_THREADS = 4
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digests(folder: Path, names: Iterable[str] | None = None) -> dict[str, str]:
+    """By path from `folder`: of the files named, or else of all in it."""
+    if names is None:
+        names = (f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file())
+    ordered = sorted(names)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return dict(zip(ordered, pool.map(file_sha256, (folder / n for n in ordered)), strict=True))
+
+
+def folder_sha256(folder: Path) -> str:
+    lines = (f"{name} {digest}\n" for name, digest in file_digests(folder).items())
+    return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -1,0 +1,88 @@
+"""The stage from a source to an IR of floats, which its variants share."""
+
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+
+from pipeline.cache import installed
+from pipeline.formats.base import Build
+from pipeline.formats.openvino import toolchain
+from pipeline.runs import Run
+from pipeline.source.checkout import Source
+from pipeline.source.reference import Blueprint
+
+TOOLS = ("optimum-intel", "nncf", "openvino", "openvino-tokenizers", "openvino-genai", "torch")
+
+_CONVERT = "pipeline.formats.openvino.convert"
+_MOULD = "pipeline.formats.openvino.mould"
+# What fine-tuning changes in a config, and a decoder's graph does not depend on.
+_NOT_IN_THE_GRAPH = {"_name_or_path", "transformers_version", "use_cache"}
+_NOT_IN_THE_GRAPH |= {"bos_token_id", "eos_token_id", "pad_token_id"}
+
+
+def identity() -> object:
+    return installed(*TOOLS, "optimum", "optimum-onnx", "transformers", "tokenizers", "numpy")
+
+
+def transformers_range(source: Source, blueprint: Blueprint, run: Run) -> list[str | None] | None:
+    question = f"{_CONVERT}:transformers_range", source.config["model_type"], blueprint.task
+    bounds: list[str | None] | None = run.answer(
+        (question, identity()), lambda: run.workers.run(*question, what="optimum-intel")
+    )
+    return bounds
+
+
+def transformers_version(build: Build) -> str:
+    bounds = transformers_range(build.source, build.blueprint, build.run) or [None, None]
+    return toolchain.suitable_version(*bounds) or version("transformers")
+
+
+def converted(build: Build) -> Path:
+    """The folder of the IRs, with their tokenizer and configs."""
+    fp16 = build.target.quant == "fp16"
+
+    def fill(folder: Path) -> None:
+        with build.run.progress.stage("Converting to OpenVINO IR"):
+            if not build.blueprint.is_text_decoder:
+                _run(build, "trace", folder, fp16)
+                _run(build, "write_companions", folder)
+                return
+            build.run.both(
+                lambda: _decoder_graph(build, folder, fp16),
+                lambda: _run(build, "write_companions", folder),
+            )
+
+    return build.conversion((fp16, identity()), fill)
+
+
+def _run(build: Build, job: str, output: Path, *more: object) -> None:
+    source, paths = build.source, toolchain.module_paths(transformers_version(build))
+    arguments = source.folder, output, build.blueprint, source.trust_remote_code, *more
+    build.run.workers.run(f"{_CONVERT}:{job}", *arguments, what="optimum-intel", paths=paths)
+
+
+def _decoder_graph(build: Build, folder: Path, fp16: bool) -> None:
+    """Cast in the mould of an earlier model of this shape if there is one, and else traced."""
+    run, source = build.run, build.source
+    # Rounding to f16 depends on the values, and a model's own code can do anything.
+    mouldable = not fp16 and not (source.trust_remote_code and "auto_map" in source.config)
+    config = {key: value for key, value in source.config.items() if key not in _NOT_IN_THE_GRAPH}
+    tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors or ())
+    inputs = config, tensors, identity()
+
+    def use_mould(job: str, mould: Path) -> bool:
+        arguments = mould, source.folder, build.blueprint, folder
+        obstacle = run.workers.run(f"{_MOULD}:{job}", *arguments, what="the graph", fresh=True)
+        if obstacle and job == "cast":
+            run.progress.note(f"Tracing the graph anew, since {obstacle}")
+        return not obstacle
+
+    mould = run.earlier("graphs", inputs) if mouldable else None
+    if mould and use_mould("cast", mould):
+        build.reused.append("graph")
+        return
+    _run(build, "trace", traced := build.scratch / "traced", fp16)
+    for file in traced.glob("openvino_model.*"):
+        shutil.move(file, folder)
+    if mouldable and not mould and use_mould("make", made := build.scratch / "mould"):
+        run.stage("graphs", inputs, lambda entry: shutil.copytree(made, entry, dirs_exist_ok=True))
