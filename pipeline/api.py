@@ -53,7 +53,7 @@ def export(
     Given several, or a folder of recipes, it carries on past a failure and raises at the end.
     `settings` takes any recipe key by its dotted path, such as {"serve.context": 2048}.
     `publish` adds to the recipe's destinations. Without `reuse`, every stage and gate runs again.
-    `ray` is the address of a Ray cluster, and `exchange` a folder or S3 prefix that its nodes share.
+    `ray` is a Ray cluster's address, and `exchange` a folder or S3 prefix that its nodes share.
     """
     overrides = Overrides(format, quant, device, effort, name, settings or {})
     destinations, given = _listed(publish or []), _listed(source)
@@ -79,12 +79,12 @@ def export(
         return finish(lambda text: partial(export_recipe, recipe_of(text), options))
     from pipeline.cluster.driver import connect
 
-    with connect(ray, exchange and fspath(exchange), options) as cluster:
+    with connect(ray, fspath(exchange or ""), options) as cluster:
         return finish(lambda text: cluster.start(recipe_of(text)))
 
 
 def _listed(places: Place | Sequence[Place]) -> list[str]:
-    return list(map(fspath, [places] if isinstance(places, str | PathLike) else places))
+    return [fspath(p) for p in ([places] if isinstance(places, str | PathLike) else places)]
 
 
 def plan(

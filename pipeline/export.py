@@ -79,7 +79,8 @@ def _export_target(plan: Plan, target: Target, run: Run, export: Export) -> Arti
 
     # A broken source must not wait for minutes of calibration to end.
     at_once = plan.is_small and target.effort == "fast"
-    (reference, scores), built = run.both(learn, lambda: build_target(plan, target, run), at_once)
+    learned, built = run.both(learn, lambda: build_target(plan, target, run), at_once)
+    reference, scores = learned
     manifest.entrypoint = built.record.entrypoint
     manifest.tools |= built.record.tools
     with repository.staging() as root:

@@ -1,4 +1,4 @@
-"""One command's run: its log, workers and cached stages, and the report that is kept when it fails."""
+"""One command's run: its log, workers and cached stages, and the report kept if it fails."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""What a node does: the local `export --defer-smoke` and `smoke`, on either side of the exchange."""
+"""What a node does: the local `export --defer-smoke` and `smoke`, through the exchange."""
 
 import tempfile
 from collections.abc import Callable

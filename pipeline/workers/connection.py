@@ -42,7 +42,7 @@ class Host:
         """The job's exit status; None if it ran out of time. Threads may call this at once."""
         assert self._process.stdin
         number, deadline = next(self._numbers), timeout and monotonic() + timeout
-        self._waiting[number] = replies = SimpleQueue()
+        replies = self._waiting.setdefault(number, SimpleQueue())
         try:
             with self._sending, suppress(BrokenPipeError, ValueError):
                 self._process.stdin.write(pickle.dumps((number, request)))

@@ -44,7 +44,7 @@ class _Weight:
             values = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
         else:
             values = np.frombuffer(data, "<f2" if self.tensor.dtype == "F16" else "<f4")
-        return (values.astype("<f4") + 1 if plus_one else values.astype("<f4")).tobytes()
+        return bytes(values.astype("<f4") + 1 if plus_one else values.astype("<f4"))
 
     def head(self, form: str = "stored") -> bytes:
         return next(self.chunks(form, _HEAD), b"")[:_HEAD]

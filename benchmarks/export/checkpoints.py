@@ -1,0 +1,51 @@
+"""Generated checkpoints with the test model's tokenizer: a fine-tune of it, and large Llamas."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_METADATA = {"format": "pt"}
+
+
+def base_model() -> Path:
+    patterns = ["*.json", "*.txt", "*.md", "model.safetensors"]
+    return Path(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def _with_tokenizer(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in base_model().glob("*.json"):
+        shutil.copyfile(file, folder / file.name)
+    return folder
+
+
+def fine_tune(folder: Path) -> Path:
+    """Every tensor is moved by about 1%."""
+    torch.manual_seed(0)
+    tensors = load_file(base_model() / "model.safetensors")
+    moved = {n: (t * (1 + 0.01 * torch.randn(t.shape))).to(t.dtype) for n, t in tensors.items()}
+    save_file(moved, _with_tokenizer(folder) / "model.safetensors", _METADATA)
+    return folder
+
+
+def large_llama(folder: Path, shape: dict[str, int]) -> Path:
+    """Random bf16 weights. Each layer adds little to its input, so 4 bits pass `quality`."""
+    torch.manual_seed(0)
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    config = LlamaConfig(vocab_size=49152, max_position_embeddings=8192, **ids, **shape)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with torch.no_grad():
+        for name, weight in model.to_empty(device="cpu").named_parameters():
+            if weight.dim() == 1:
+                weight.normal_(mean=1, std=0.1)
+            else:
+                gain = 0.1 if "o_proj" in name or "down_proj" in name else 1
+                weight.normal_(std=1 if "embed" in name else gain * weight.shape[1] ** -0.5)
+    model.save_pretrained(_with_tokenizer(folder), max_shard_size="2GB")
+    return folder

@@ -1,0 +1,86 @@
+"""Runs modelkiln and its peers as users do, and watches what they take."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from pipeline.cache import cache_dir
+from pipeline.cache.pruning import TOOLCHAINS
+from pipeline.formats.gguf.toolchain import converter_folder
+
+_SAMPLE_SECONDS = 0.25
+
+
+def program(name: str) -> Path:
+    return Path(sys.executable).with_name(name)
+
+
+def timed(
+    *command: object, env: dict[str, str] | None = None, watch: Callable[[int], None] | None = None
+) -> tuple[float, str]:
+    """Seconds, and standard output. `watch` gets the process id again and again."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started, words = time.perf_counter(), list(map(str, command))
+        process = subprocess.Popen(
+            words, env=os.environ | (env or {}), stdout=output, stderr=errors
+        )
+        while watch and process.poll() is None:
+            watch(process.pid)
+            time.sleep(_SAMPLE_SECONDS)
+        failed, seconds = process.wait(), time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if failed:
+            sys.exit(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
+        return seconds, output.read()
+
+
+class Machine:
+    """A cache that holds the toolchains and nothing else, and an empty repository."""
+
+    def __init__(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        self.folder = folder
+        converter_folder()
+        (folder / "cache").mkdir(parents=True)
+        for name in TOOLCHAINS:
+            (cache_dir() / name).mkdir(exist_ok=True)
+            (folder / "cache" / name).symlink_to(cache_dir() / name)
+
+    def run(self, verb: str, *arguments: object, **watching: Callable[[int], None]) -> tuple:
+        """Seconds, and the first artifact's report."""
+        command = program("modelkiln"), verb, *arguments, "--out", self.folder / "models", "--json"
+        env = {"MODELKILN_CACHE": str(self.folder / "cache")}
+        seconds, output = timed(*command, env=env, **watching)
+        return seconds, json.loads(output)["artifacts"][0]
+
+
+@dataclass
+class Peaks:
+    """Memory is the sum of proportional set sizes, so mapped files count, and count once."""
+
+    folder: Path
+    memory: int = 0
+    disk: int = 0
+
+    def __call__(self, pid: int) -> None:
+        memory = disk = 0
+        with suppress(psutil.Error):
+            for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+                with suppress(psutil.Error):
+                    sizes = process.memory_full_info()
+                    memory += getattr(sizes, "pss", sizes.rss)
+        for folder, _, names in os.walk(self.folder):
+            with suppress(OSError):
+                disk += sum(Path(folder, name).lstat().st_size for name in names)
+        self.memory, self.disk = max(self.memory, memory), max(self.disk, disk)

@@ -1,0 +1,45 @@
+"""A cold export of each large checkpoint, against what `plan` said beforehand."""
+
+import shutil
+from pathlib import Path
+
+from benchmarks.export.checkpoints import large_llama
+from benchmarks.export.commands import Machine, Peaks
+from serve.manifest import read_manifest
+
+_KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SHAPES = {
+    "1.3B": dict(zip(_KEYS.split(), (2048, 5632, 24, 16, 4), strict=True)),
+    "3B": dict(zip(_KEYS.split(), (3072, 8192, 27, 24, 8), strict=True)),
+}
+_COLUMNS = (
+    "Model | Format | Checkpoint GB | Seconds | Seconds per billion | Peak GB | Planned | Limit | "
+    "Disk GB | Planned | Weights GB | Plan's error"
+)
+
+
+def _row(source: Path, format: str, work: Path) -> list[str]:
+    machine = Machine(work / "ours")
+    checkpoint = sum(file.stat().st_size for file in source.glob("*.safetensors"))
+    plan = machine.run("plan", source, "--format", format)[1]["plan"]
+    machine, peaks = Machine(machine.folder), Peaks(machine.folder)
+    seconds, made = machine.run("export", source, "--format", format, watch=peaks)
+    weights = read_manifest(Path(made["path"])).weight_bytes
+    memory = peaks.memory, plan["export_memory_bytes"], 1.5 * checkpoint + 2e9
+    disk = peaks.disk, plan["disk_bytes"] + plan["cache_bytes"], weights
+    return [
+        f"{checkpoint / 1e9:.2f}",
+        f"{seconds:.0f}",
+        f"{seconds / plan['parameters'] * 1e9:.0f}",
+        *(f"{size / 1e9:.2f}" for size in (*memory, *disk)),
+        f"{plan['weight_bytes'] / weights - 1:+.1%}",
+    ]
+
+
+def report(work: Path, formats: list[str], sizes: list[str]) -> None:
+    print(f"\n| {_COLUMNS} |\n" + "|---" * len(_COLUMNS.split("|")) + "|")
+    for size in sizes:
+        source = large_llama(work / f"llama-{size}", SHAPES[size])
+        for format in formats:
+            print(f"| {' | '.join([size, format, *_row(source, format, work)])} |", flush=True)
+        shutil.rmtree(source)
