@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pipeline.building import build_target
+from pipeline.building import Built, build_target
 from pipeline.cache import pruning
 from pipeline.gates.running import DEVICE_GATES, GATES, run_gates
 from pipeline.gates.subject import Subject
@@ -24,6 +24,7 @@ from pipeline.sizing import check_device
 from pipeline.source.checkpoint import SourceError
 from pipeline.source.learning import fetch_source, learn_reference, learn_scores
 from pipeline.source.reference import SCORES_FILE, Reference
+from serve.engines.cores import usable_cores
 from serve.errors import InputError, KilnError, MachineError
 
 
@@ -67,20 +68,31 @@ def export_recipe(recipe: Recipe, export: Export) -> Report:
     return report
 
 
+def _learn_and_build(plan: Plan, target: Target, run: Run) -> tuple[Reference, Path | None, Built]:
+    # A broken source must not wait for minutes of calibration to end.
+    at_once = plan.is_small and target.effort == "fast"
+    # Threads that share a core spend their time waiting for one another.
+    threads = max(1, usable_cores() // 2) if at_once else None
+    source, blueprint, gates = plan.source, plan.blueprint, target.gates
+
+    def score() -> Path | None:
+        if "quality" in gates.skip:
+            return None
+        return learn_scores(source, blueprint, gates.text, run, threads=threads)
+
+    def score_and_build() -> tuple[Path | None, Built]:
+        return run.both(score, lambda: build_target(plan, target, run), at_once)
+
+    reference, made = run.both(
+        lambda: learn_reference(source, blueprint, run, threads), score_and_build, at_once
+    )
+    return reference, *made
+
+
 def _export_target(plan: Plan, target: Target, run: Run, export: Export) -> ArtifactReport:
     manifest, repository = draft_manifest(plan, target), Repository(export.out)
     run.progress.note(f"Exporting {manifest.served_name}")
-
-    def learn() -> tuple[Reference, Path | None]:
-        reference = learn_reference(plan.source, plan.blueprint, run)
-        if "quality" in target.gates.skip:
-            return reference, None
-        return reference, learn_scores(plan.source, plan.blueprint, target.gates.text, run)
-
-    # A broken source must not wait for minutes of calibration to end.
-    at_once = plan.is_small and target.effort == "fast"
-    learned, built = run.both(learn, lambda: build_target(plan, target, run), at_once)
-    reference, scores = learned
+    reference, scores, built = _learn_and_build(plan, target, run)
     manifest.entrypoint = built.record.entrypoint
     manifest.tools |= built.record.tools
     with repository.staging() as root:

@@ -26,8 +26,8 @@ NOT_RUN = "not run"
 
 # Running a model is pointless, and can exhaust the machine, once one of these has failed.
 _NEEDED_FIRST = {"quality": ("tensors",), "smoke": ("layout", "tensors", "fit")}
-# Each of these can run beside the gate before it. `smoke` must be the one that gets Ctrl-C.
-_BESIDE = {"tokenizer": "tensors", "smoke": "quality"}
+# These take one core each. `quality` beside `smoke` is slower than one after the other.
+_AT_ONCE = ["tensors", "tokenizer"]
 
 
 def run_gates(
@@ -50,12 +50,10 @@ def run_gates(
 
     waiting = list(names)
     while waiting:
-        name = waiting.pop(0)
-        if subject.overlap and waiting and _BESIDE.get(waiting[0]) == name:
-            pair = subject.run.both(partial(result_of, waiting.pop(0)), partial(result_of, name))
-            results += reversed(pair)
+        if subject.overlap and waiting[:2] == _AT_ONCE:
+            results += subject.run.both(*(partial(result_of, waiting.pop(0)) for _ in _AT_ONCE))
         else:
-            results.append(result_of(name))
+            results.append(result_of(waiting.pop(0)))
     return results
 
 

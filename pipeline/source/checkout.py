@@ -7,7 +7,6 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,11 +52,8 @@ class Source:
             None if unreadable else origin.headers(self.weight_files)
         )
         """None until the weights are here, if their headers cannot be read before."""
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes with any file. Only to be asked after `fetch_weights`."""
-        return folder_sha256(self.folder)
+        self.fingerprint = ""
+        """Changes with any file. Known after `fetch_weights`."""
 
     @property
     def identity(self) -> object:
@@ -86,6 +82,7 @@ class Source:
             self.settings_fingerprint = folder_sha256(self.folder)
             paths = sorted(merged.glob("*.safetensors"))
         self.tensors = _link_weights(paths, self.folder)
+        self.fingerprint = folder_sha256(self.folder)
 
     def _unpickled(self, path: Path, run: Run) -> Path:
         checkpoint.refuse_lfs_pointer(path)

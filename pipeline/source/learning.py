@@ -47,14 +47,18 @@ def fetch_source(source: Source, run: Run) -> Blueprint:
     return blueprint
 
 
-def learn_reference(source: Source, blueprint: Blueprint, run: Run) -> Reference:
+def learn_reference(
+    source: Source, blueprint: Blueprint, run: Run, threads: int | None = None
+) -> Reference:
     """After `fetch_source`. Refuses weights that are not finite."""
 
     def write(path: Path) -> None:
         with run.progress.stage("Checking the source's weights") as advance:
             arguments = source.folder, blueprint, source.trust_remote_code
             job = "pipeline.source.weights:examine"
-            reference = run.workers.run(job, *arguments, what="running the source", advance=advance)
+            reference = run.workers.run(
+                job, *arguments, what="running the source", threads=threads, advance=advance
+            )
         path.write_bytes(reference.model_dump_json().encode())
 
     return Reference.read(_learned("reference.json", source, run, source.fingerprint, write))
@@ -67,7 +71,12 @@ def quality_texts(own_text: Path | None, built_in: Path = _TEXTS) -> list[tuple[
 
 
 def learn_scores(
-    source: Source, blueprint: Blueprint, own_text: Path | None, run: Run, built_in: Path = _TEXTS
+    source: Source,
+    blueprint: Blueprint,
+    own_text: Path | None,
+    run: Run,
+    built_in: Path = _TEXTS,
+    threads: int | None = None,
 ) -> Path:
     texts = quality_texts(own_text, built_in)
 
@@ -77,6 +86,8 @@ def learn_scores(
             job = (
                 f"pipeline.source.{'encoding' if blueprint.purpose.is_encoder else 'scoring'}:score"
             )
-            run.workers.run(job, *arguments, what="scoring the source", advance=advance)
+            run.workers.run(
+                job, *arguments, what="scoring the source", threads=threads, advance=advance
+            )
 
     return _learned("scores.npz", source, run, (source.fingerprint, texts), write)

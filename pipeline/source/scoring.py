@@ -1,6 +1,7 @@
 """A job: scores a text with the source in float32, holding one module at a time in it."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,15 @@ def compute_in_float32(model: Any) -> None:
     """A float32 copy of the whole model would need twice the checkpoint's memory."""
     stored: dict[Any, Any] = {}
 
+    # Linear layers take turns in one buffer a shape, since fresh memory costs more than the copy.
+    buffer = cache(lambda shape: torch.empty(shape))
+
     def widen(module: Any, _: Any) -> None:
         for parameter in module.parameters(recurse=False):
-            stored[parameter], parameter.data = parameter.data, parameter.data.float()
+            stored[parameter] = narrow = parameter.data
+            is_matrix = type(module) is torch.nn.Linear and narrow.dim() == 2
+            copies = is_matrix and narrow.dtype != torch.float32 and not narrow.is_cuda
+            parameter.data = buffer(narrow.shape).copy_(narrow) if copies else narrow.float()
 
     def restore(module: Any, *_: Any) -> None:
         for parameter in module.parameters(recurse=False):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers.modeling_utils  # noqa: F401  (imported here once, not in every forked job)
 from safetensors import safe_open
 from transformers import (
     AutoModel,

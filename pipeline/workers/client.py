@@ -80,19 +80,20 @@ class Workers:
         what: str,
         paths: Sequence[Path] = (),
         fresh: bool = False,
+        threads: int | None = None,
         timeout: float | None = None,
         advance: Advance | None = None,
     ) -> Any:
         """The job's result. `what` names it in errors.
 
         `paths` go first on the child's module path. A `fresh` child has imported nothing
-        else, as suits a runtime that is being put to the test.
+        else, as suits a runtime that is being put to the test. `threads` limits torch's.
         """
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
             environment, forks = dict(os.environ) | _JOB_ENVIRONMENT, _FORKS and not fresh
             log, result = Path(folder) / "log", Path(folder) / "result"
             log.touch()
-            request = Request(job, arguments, environment, Path.cwd(), log, result, forks)
+            request = Request(job, arguments, environment, Path.cwd(), log, result, forks, threads)
             try:
                 with self._host(tuple(paths), shared=forks) as host:
                     status = host.run(request, timeout, advance)

@@ -4,6 +4,7 @@ Importing torch and transformers takes longer than converting a small model. A f
 that once, and still gives each job a process of its own. Several can run at a time.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from pipeline.workers.lifetime import end_with_parent
@@ -33,6 +35,7 @@ class Request:
     log: Path
     result: Path
     forks: bool
+    threads: int | None
 
 
 def report_progress(done: float, total: float) -> None:
@@ -64,6 +67,8 @@ def _save_error(request: Request, error: BaseException) -> int:
 def _call(request: Request, function: Callable[..., Any]) -> NoReturn:
     status = 1
     try:
+        if request.threads and (torch := sys.modules.get("torch")):
+            torch.set_num_threads(request.threads)
         status = _save(request, "returned", function(*request.arguments))
     except BaseException as error:
         status = _save_error(request, error)
@@ -76,10 +81,20 @@ def _report_exit(number: int, child: int) -> None:
     os.write(_replies or 1, f"{number} exit {status}\n".encode())
 
 
+def _import(module: str) -> ModuleType:
+    """Collecting garbage while torch loads finds none, and takes a fifth of the time."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _start(request: Request) -> None:
     module, _, name = request.job.partition(":")
     try:
-        function = getattr(importlib.import_module(module), name)
+        function = getattr(_import(module), name)
         sys.stdout.flush()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork() if request.forks else 0

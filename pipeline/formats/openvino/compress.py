@@ -1,11 +1,15 @@
 """A job: NNCF's weight compression."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import nncf
 import numpy as np
 import openvino
+from nncf.openvino.optimized_functions import models as kernels
 
 from pipeline.quantize.inputs import Windows
 
@@ -30,6 +34,25 @@ def _dataset(model: Any, windows: Windows) -> Any:
     return nncf.Dataset(windows, inputs)
 
 
+@contextmanager
+def _kernels_compiled_once() -> Iterator[None]:
+    """NNCF compiles the same small model again for each tensor, which takes half of its time.
+
+    It does so because a result shares memory with its request; a new request is remedy enough.
+    """
+    infer = kernels._infer_ov_model
+
+    def infer_on_a_new_request(parameters: Any, compiled: Any, inputs: Any) -> Any:
+        compiled._infer_request = None
+        return infer(parameters, compiled, inputs)
+
+    with (
+        patch.object(kernels, "_infer_ov_model", infer_on_a_new_request),
+        patch.object(kernels.OV_MODEL_CACHE, "disable", lambda: None),
+    ):
+        yield
+
+
 def compressed(source: Path, target: "Target", windows: Windows | None = None) -> Any:
     """`windows` are for the methods that calibrate."""
     mode = f"{target.quant}_{'sym' if target.symmetric else 'asym'}"
@@ -42,7 +65,8 @@ def compressed(source: Path, target: "Target", windows: Windows | None = None) -
     if windows:
         options |= {"awq": target.awq, "scale_estimation": target.scale_estimation}
         options |= {"dataset": _dataset(model, windows), "subset_size": len(windows)}
-    return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
+    with _kernels_compiled_once():
+        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
 
 
 def compress(source: Path, output: Path, target: "Target", windows: Windows | None) -> None:
