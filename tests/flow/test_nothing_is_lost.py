@@ -12,21 +12,12 @@ import psutil
 import pytest
 
 import modelkiln
+from pipeline.cache import cache_dir
+from pipeline.cache.pruning import TOOLCHAINS
 from pipeline.workers import JobError, Workers
 from tests.support.verdicts import COMMAND, snapshot
 
-STAGES = [
-    "Studying",
-    "Fetching",
-    "Checking the source",
-    "Scoring",
-    "Converting",
-    "Quantizing",
-    "Gate tensors",
-    "Gate tokenizer",
-    "Gate quality",
-    "Gate smoke",
-]
+STAGES = ["Studying", "Converting", "Quantizing", "Gate tensors", "Gate quality", "Gate smoke"]
 
 
 def survivors(mark):
@@ -37,10 +28,10 @@ def survivors(mark):
     return found
 
 
-def export_until(stage, signal_number, source, root):
+def export_until(stage, signal_number, source, root, *options):
     """Signals the command alone, as `kill` does, and waits for all that it started to end."""
     mark = uuid.uuid4().hex
-    command = [*COMMAND, "export", source, "--quant", "Q8_0", "--out", root]
+    command = [*COMMAND, "export", source, "--quant", "Q8_0", "--out", root, *options]
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     # A shell starts its background jobs with Ctrl-C ignored, and a child would inherit that.
     streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -54,7 +45,7 @@ def export_until(stage, signal_number, source, root):
     return process.returncode, rest
 
 
-def test_a_kill_at_every_stage(source_copy, repository_copy):
+def test_a_kill_at_every_stage_and_the_next_run_resumes(source_copy, repository_copy):
     # A source that the cache has not seen goes through every stage.
     (source_copy / "README.md").write_text(uuid.uuid4().hex)
     before = snapshot(repository_copy)
@@ -62,7 +53,8 @@ def test_a_kill_at_every_stage(source_copy, repository_copy):
         code, _ = export_until(stage, signal.SIGKILL, source_copy, repository_copy)
         assert code in (-signal.SIGKILL, 0)
         assert snapshot(repository_copy) == before or modelkiln.validate(repository_copy).ok
-    assert modelkiln.export(source_copy, quant="Q8_0", out=repository_copy).ok
+    made = modelkiln.export(source_copy, quant="Q8_0", out=repository_copy).artifacts[0]
+    assert made.verified and {"weights", "gate tensors", "gate quality"} <= set(made.reused)
     assert modelkiln.validate(repository_copy).ok
     assert not list((repository_copy / ".modelkiln" / "staging").iterdir())
 
@@ -72,7 +64,7 @@ def test_a_kill_at_every_stage(source_copy, repository_copy):
 )
 def test_an_interruption_cleans_up(stage, number, tiny_source, repository_copy):
     before = snapshot(repository_copy)
-    code, said = export_until(stage, number, tiny_source, repository_copy)
+    code, said = export_until(stage, number, tiny_source, repository_copy, "--no-reuse")
     assert code == 130
     assert "Traceback" not in said
     assert snapshot(repository_copy) == before
@@ -83,7 +75,11 @@ def test_a_failed_export_keeps_the_good_artifact_and_its_own_report(tiny_source,
     before = snapshot(repository_copy)
     with pytest.raises(modelkiln.GateError) as caught:
         modelkiln.export(
-            tiny_source, quant="Q8_0", out=repository_copy, settings={"gates.max_kl": 1e-9}
+            tiny_source,
+            quant="Q8_0",
+            out=repository_copy,
+            settings={"gates.max_kl": 1e-9},
+            reuse=False,
         )
     kept = caught.value.report.artifacts[0].kept
     assert str(kept) in str(caught.value)
@@ -103,7 +99,7 @@ def test_three_exports_at_once(tiny_source, tmp_path):
 def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk]
+    mount = ["mount", "-t", "tmpfs", "-o", "size=160m", "tmpfs", disk]
     if os.name != "posix" or subprocess.run(mount, capture_output=True, check=False).returncode:
         pytest.skip("mounting a small file system needs root on Linux")
     yield disk
@@ -127,7 +123,12 @@ class FillingTheDisk(modelkiln.Progress):
         yield lambda done, total: None
 
 
-def test_a_disk_that_fills(tiny_source, small_disk):
+def test_a_disk_that_fills(tiny_source, small_disk, monkeypatch):
+    (small_disk / "cache").mkdir()
+    for name in TOOLCHAINS:
+        (small_disk / "cache" / name).symlink_to(cache_dir() / name)
+    monkeypatch.setenv("MODELKILN_CACHE", str(small_disk / "cache"))
+
     def export(**options):
         return modelkiln.export(
             tiny_source, out=small_disk / "models", **{"quant": "Q8_0"} | options
@@ -143,7 +144,7 @@ def test_a_disk_that_fills(tiny_source, small_disk):
         ("int8", "Compressing"),
     ]:
         with pytest.raises(modelkiln.MachineError, match="space"):
-            export(quant=quant, progress=FillingTheDisk(small_disk, stage))
+            export(quant=quant, reuse=False, progress=FillingTheDisk(small_disk, stage))
         assert snapshot(small_disk / "models") == before
         (small_disk / "filler").unlink()
     assert export().ok

@@ -41,6 +41,18 @@ def statuses(report, artifact=0):
     return {gate.gate: gate.status for gate in report.artifacts[artifact].gates}
 
 
+class Recorder(modelkiln.Progress):
+    def __init__(self):
+        self.stages, self.notes = set(), []
+
+    def stage(self, label):
+        self.stages.add(label.split()[0])
+        return super().stage(label)
+
+    def note(self, text):
+        self.notes.append(text)
+
+
 def cli(*arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
