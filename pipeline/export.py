@@ -70,7 +70,7 @@ def export_recipe(recipe: Recipe, export: Export) -> Report:
 
 def _learn_and_build(plan: Plan, target: Target, run: Run) -> tuple[Reference, Path | None, Built]:
     # A broken source must not wait for minutes of calibration to end.
-    at_once = plan.is_small and target.effort == "fast"
+    at_once = plan.overlaps_stages and target.effort == "fast"
     # Threads that share a core spend their time waiting for one another.
     threads = max(1, usable_cores() // 2) if at_once else None
     source, blueprint, gates = plan.source, plan.blueprint, target.gates
@@ -118,7 +118,7 @@ def _export_target(plan: Plan, target: Target, run: Run, export: Export) -> Arti
             source_notices=plan.source.notices,
             build_notices=built.record.notices,
             reused=built.reused,
-            overlap=plan.is_small,
+            overlap=plan.overlaps_stages,
         )
         manifest.gates = run_gates(subject, GATES, DEVICE_GATES if export.defer_smoke else ())
         if any(gate.status == "failed" for gate in manifest.gates):

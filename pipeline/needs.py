@@ -36,7 +36,7 @@ def shortages(plan: Plan, out: Path, *, deferred: bool) -> list[str]:
         f"machine has {format_size(host_memory())}; use a larger one, or --ray (with swap space, "
         "gates.skip: fit tries anyway)"
         for target in plan.targets
-        if (needed := plan.export_memory(target)) > host_memory()
+        if (needed := plan.export_memory(target) - plan.mapped_bytes) > host_memory()
         if "fit" not in target.gates.skip
     ]
     return found + disk_shortages(
@@ -76,6 +76,7 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
     fit, blueprint = plan.fit(target), plan.blueprint
     figures, present = fit.figures(), has_device(target.format, target.device)
     free, cached = shutil.disk_usage(_existing(out)).free, plan.cache_bytes(plan.targets)
+    least = (memory := plan.export_memory(target)) - plan.mapped_bytes
     basis = "headers" if plan.source.tensors else "config"
     settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
     lines = [
@@ -83,7 +84,7 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         f"{plan.parameters / 1e6:,.1f}M parameters (from its {basis})",
         f"Disk: {format_size(plan.download_bytes)} to download, {format_size(plan.output_bytes)} "
         f"to write, {format_size(cached)} in the cache, {format_size(free)} free",
-        f"Memory to export: {format_size(plan.export_memory(target))}",
+        f"Memory to export: {format_size(memory)}, and at least {format_size(least)}",
         f"Memory to serve: {fit.describe()}",
         f"KV cache: {format_size(fit.load.kv_bytes_per_token)} a token; the largest context that "
         f"fits is {figures['largest_context']}, or {figures['largest_parallel']} parallel at "
@@ -106,6 +107,6 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
             "fits": fit.fits,
         }
         | {"download_bytes": plan.download_bytes, "disk_bytes": plan.output_bytes}
-        | {"cache_bytes": cached, "export_memory_bytes": plan.export_memory(target)}
+        | {"cache_bytes": cached, "export_memory_bytes": memory, "least_memory_bytes": least}
         | {"free_disk_bytes": free, "device_present": present},
     )

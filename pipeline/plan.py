@@ -19,6 +19,7 @@ from pipeline.source.learning import learn_blueprint, quality_texts
 from pipeline.source.reference import Blueprint
 from serve.engines import require_library
 from serve.errors import InputError, MachineError
+from serve.host_memory import host_memory
 from serve.manifest import GateResult
 from serve.memory import Fit
 from serve.names import name_from
@@ -26,7 +27,10 @@ from serve.names import name_from
 # Tokenizer files, the graph's XML and the reference results.
 _SMALL_FILES_BYTES = 20 * 10**6
 _SMALL_CHECKPOINT_BYTES = 800 * 10**6
-_LIBRARIES_BYTES = 1500 * 10**6
+_ROOMY_BYTES = 5 * 10**9
+_LIBRARIES_BYTES = 1100 * 10**6
+# One tensor at a time is widened to float32, and has a result beside it.
+_WORKING_BYTES_A_WEIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -67,20 +71,39 @@ class Plan:
         return sum(map(self.artifact_bytes, self.targets))
 
     def cache_bytes(self, targets: list[Target]) -> int:
-        """A file of floats for each format, a merged adapter, and a copy of each artifact."""
-        copies = len({target.format for target in targets}) + bool(self.source.adapter)
-        return copies * self.checkpoint_bytes + sum(map(self.artifact_bytes, targets))
+        """Floats for each format, a merged or unpickled source, the artifacts, and calibration."""
+        copies = len({target.format for target in targets}) + self.source.is_rewritten
+        shape = self.blueprint.shape
+        moments = 3 * (3 * shape.hidden**2 + shape.feed_forward**2)
+        calibration = (
+            shape.layers * (moments + 2 * shape.hidden * target.calibration.tokens)
+            for target in targets
+            if target.effort == "best" and self.blueprint.is_text_decoder
+        )
+        artifacts = sum(map(self.artifact_bytes, targets))
+        return copies * self.checkpoint_bytes + artifacts + max(calibration, default=0)
 
     @property
-    def is_small(self) -> bool:
-        """Then starting a stage takes longer than its work, and two at once fit in memory."""
-        return self.checkpoint_bytes < _SMALL_CHECKPOINT_BYTES
+    def overlaps_stages(self) -> bool:
+        """A small model's stages leave cores idle, and several of them fit in memory."""
+        return self.checkpoint_bytes < _SMALL_CHECKPOINT_BYTES and host_memory() > _ROOMY_BYTES
+
+    @property
+    def mapped_bytes(self) -> int:
+        """What the stages read through mapped files, which the system can drop and read again."""
+        blueprint = self.blueprint
+        # transformers stacks a mixture's experts as it loads them.
+        is_copied = self.source.is_rewritten or any(
+            ".experts." in n for n in blueprint.saved_tensors
+        )
+        return 0 if is_copied else self.checkpoint_bytes
 
     def export_memory(self, target: Target) -> int:
-        """The peak of all processes, up to the device's gates."""
-        backend, checkpoint = get_format(target.format), self.checkpoint_bytes
-        building = backend.build_memory(target, self.blueprint, checkpoint)
-        return _LIBRARIES_BYTES + max(building, checkpoint)
+        """The peak of all processes, mapped files included, up to the device's gates."""
+        largest = max(map(math.prod, self.blueprint.loaded_tensors.values()))
+        output = self.artifact_bytes(target) if get_format(target.format).holds_its_output else 0
+        libraries = _LIBRARIES_BYTES * (2 if self.overlaps_stages else 1)
+        return libraries + self.checkpoint_bytes + output + _WORKING_BYTES_A_WEIGHT * largest
 
     def proving_memory(self, target: Target) -> int:
         """The host's memory that the device's gates take, with one conversation in the cache."""

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -67,20 +69,23 @@ class Machine:
 
 @dataclass
 class Peaks:
-    """Memory is the sum of proportional set sizes, so mapped files count, and count once."""
+    """Linux only. Memory is the sum of proportional set sizes: mapped files count, once."""
 
     folder: Path
     memory: int = 0
+    unmapped: int = 0
+    """Without mapped files."""
     disk: int = 0
 
     def __call__(self, pid: int) -> None:
-        memory = disk = 0
+        sizes, disk = Counter(), 0
         with suppress(psutil.Error):
             for process in (root := psutil.Process(pid), *root.children(recursive=True)):
-                with suppress(psutil.Error):
-                    sizes = process.memory_full_info()
-                    memory += getattr(sizes, "pss", sizes.rss)
+                with suppress(OSError):
+                    text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                    sizes.update({k: 1024 * int(n) for k, n in re.findall(r"(\w+): +(\d+)", text)})
         for folder, _, names in os.walk(self.folder):
             with suppress(OSError):
                 disk += sum(Path(folder, name).lstat().st_size for name in names)
-        self.memory, self.disk = max(self.memory, memory), max(self.disk, disk)
+        self.memory, self.disk = max(self.memory, sizes["Pss"]), max(self.disk, disk)
+        self.unmapped = max(self.unmapped, sizes["Pss_Anon"])

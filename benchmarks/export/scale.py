@@ -14,7 +14,7 @@ SHAPES = {
 }
 _COLUMNS = (
     "Model | Format | Checkpoint GB | Seconds | Seconds per billion | Peak GB | Planned | Limit | "
-    "Disk GB | Planned | Weights GB | Plan's error"
+    "Unmapped GB | Planned | Disk GB | Planned | Weights GB | Plan's error"
 )
 
 
@@ -26,6 +26,7 @@ def _row(source: Path, format: str, work: Path) -> list[str]:
     seconds, made = machine.run("export", source, "--format", format, watch=peaks)
     weights = read_manifest(Path(made["path"])).weight_bytes
     memory = peaks.memory, plan["export_memory_bytes"], 1.5 * checkpoint + 2e9
+    memory += peaks.unmapped, plan["least_memory_bytes"]
     disk = peaks.disk, plan["disk_bytes"] + plan["cache_bytes"], weights
     return [
         f"{checkpoint / 1e9:.2f}",

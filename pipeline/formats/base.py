@@ -68,6 +68,8 @@ class Backend(ABC):
     """Each quant's label, with its nominal bits per weight."""
     runtime_packages: tuple[str, ...]
     """What a gate's result depends on."""
+    holds_its_output: bool
+    """Whether the quantizer keeps all the weights in memory until it writes them."""
     inspect_job: str
     """A job `(path) -> RuntimeView`."""
     describe_job: str
@@ -99,10 +101,6 @@ class Backend(ABC):
     @abstractmethod
     def estimate_bytes(self, target: "Target", blueprint: Blueprint) -> int:
         """The size of the weight files."""
-
-    @abstractmethod
-    def build_memory(self, target: "Target", blueprint: Blueprint, checkpoint_bytes: int) -> int:
-        """The most that `build` holds, beyond its libraries."""
 
     @abstractmethod
     def prefetch(self, run: Run) -> None:

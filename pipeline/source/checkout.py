@@ -47,9 +47,10 @@ class Source:
             small_files.override_stop_tokens(folder, recipe.stop_tokens)
         self.settings_fingerprint = folder_sha256(folder)
         """Changes with any file but the weights."""
-        unreadable = adapter or self.weight_files[0].endswith(".bin")
+        self.is_rewritten = bool(adapter) or self.weight_files[0].endswith(".bin")
+        """Whether the converters get a merged or unpickled copy of the weights."""
         self.tensors: list[StoredTensor] | None = (
-            None if unreadable else origin.headers(self.weight_files)
+            None if self.is_rewritten else origin.headers(self.weight_files)
         )
         """None until the weights are here, if their headers cannot be read before."""
         self.fingerprint = ""

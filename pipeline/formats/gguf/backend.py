@@ -45,6 +45,7 @@ def _imatrix(build: Build, floats: Path) -> Path | None:
 class GgufBackend(Backend):
     name = "gguf"
     runtime_packages = ("llama-cpp-python",)
+    holds_its_output = False
     inspect_job = "pipeline.formats.gguf.inspection:inspect"
     describe_job = "pipeline.formats.gguf.inspection:describe_runtime"
     logits_module = "pipeline.formats.gguf.logits"
@@ -86,9 +87,6 @@ class GgufBackend(Backend):
             widest = options.estimate_bytes("Q8_0", blueprint)
             return min(widest, target.max_size or widest)
         return options.estimate_bytes(target.quant, blueprint)
-
-    def build_memory(self, target: "Target", blueprint: Blueprint, checkpoint_bytes: int) -> int:
-        return checkpoint_bytes
 
     def prefetch(self, run: Run) -> None:
         with run.progress.stage("Getting llama.cpp's converter"):

@@ -59,6 +59,7 @@ class OpenVinoBackend(Backend):
     name = "openvino"
     quants = options.QUANTS
     runtime_packages = ("openvino", "openvino-genai", "openvino-tokenizers")
+    holds_its_output = True
     inspect_job = "pipeline.formats.openvino.inspection:inspect"
     describe_job = "pipeline.formats.openvino.inspection:describe_runtime"
     logits_module = "pipeline.formats.openvino.logits"
@@ -90,9 +91,6 @@ class OpenVinoBackend(Backend):
 
     def estimate_bytes(self, target: "Target", blueprint: Blueprint) -> int:
         return options.estimate_bytes(target, blueprint)
-
-    def build_memory(self, target: "Target", blueprint: Blueprint, checkpoint_bytes: int) -> int:
-        return checkpoint_bytes + self.estimate_bytes(target, blueprint)
 
     def prefetch(self, run: Run) -> None:
         with run.progress.stage("Getting older transformers versions"):
