@@ -105,10 +105,12 @@ class Plan:
         libraries = _LIBRARIES_BYTES * (2 if self.overlaps_stages else 1)
         return libraries + self.checkpoint_bytes + output + _WORKING_BYTES_A_WEIGHT * largest
 
-    def proving_memory(self, target: Target) -> int:
-        """The host's memory that the device's gates take, with one conversation in the cache."""
-        fit = self.fit(target)
-        return _LIBRARIES_BYTES + fit.load.total(fit.context if target.serve.context else 1, 1)
+    def proving_memory(self, target: Target) -> tuple[int, int]:
+        """The least host memory for the device's gates, and what unset `serve` keys grow to."""
+        fit, serve = self.fit(target), target.serve
+        sizes = fit.load.total(serve.context or 1, serve.parallel or 1), fit.total_bytes
+        least, full = sizes if target.device == "CPU" else (fit.load.weights,) * 2
+        return _LIBRARIES_BYTES + least, _LIBRARIES_BYTES + full
 
 
 def artifact_stub(name: str, target: Target, **known: object) -> ArtifactReport:

@@ -65,7 +65,7 @@ class Cluster:
     def _demands(self, plan: Plan, target: Target) -> list[Demand]:
         demands = [Demand(plan.export_memory(target))]
         if not self.export.defer_smoke:
-            demands.append(Demand.on_device(target.device, plan.proving_memory(target)))
+            demands.append(Demand.on_device(target.device, *plan.proving_memory(target)))
         for obstacle in filter(None, map(Demand.obstacle, demands)):
             raise MachineError(f"cannot place {plan.name}:{target.variant_name}: {obstacle}")
         return demands
@@ -141,8 +141,8 @@ def connect(address: str, place: str | None, export: Export) -> Iterator[Cluster
         with export.progress.stage(f"Connecting to Ray at {address}"):
             try:
                 ray.init(address.strip(), logging_level=logging.ERROR, log_to_driver=False)
-            except (ConnectionError, RuntimeError, ValueError) as error:
-                raise MachineError(f"cannot reach Ray at {address}: {error}") from error
+            except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+                raise MachineError(f"cannot use Ray at {address}: {error}") from error
     try:
         exchange.open()
         yield Cluster(exchange, export)

@@ -18,14 +18,16 @@ def _nodes() -> list[dict[str, float]]:
 @dataclass(frozen=True)
 class Demand:
     memory: int
+    welcome_memory: int = 0
+    """What it takes where there is room."""
     resource: str | None = None
 
     @classmethod
-    def on_device(cls, device: str, memory: int) -> "Demand":
+    def on_device(cls, device: str, memory: int, welcome_memory: int) -> "Demand":
         """Every node has a CPU, so it counts only once some node advertises it."""
         resource = f"device:{device}"
         is_anywhere = device == "CPU" and not any(resource in node for node in _nodes())
-        return cls(memory, None if is_anywhere else resource)
+        return cls(memory, welcome_memory, None if is_anywhere else resource)
 
     def _candidates(self) -> list[dict[str, float]]:
         working = (node for node in _nodes() if node.get("CPU", 0) >= 1)
@@ -52,4 +54,6 @@ class Demand:
     def options(self) -> dict[str, Any]:
         cores = min([_CORES, *(int(node["CPU"]) for node in self._fitting())])
         resources = {self.resource: 1} if self.resource else {}
-        return {"memory": self.memory, "num_cpus": cores, "resources": resources}
+        room = max((int(node["memory"]) for node in self._fitting()), default=0)
+        memory = max(self.memory, min(self.welcome_memory, room))
+        return {"memory": memory, "num_cpus": cores, "resources": resources}

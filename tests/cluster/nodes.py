@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,16 @@ from pipeline.cache.pruning import TOOLCHAINS
 
 # The second is how Ray is told to listen on loopback alone, on any system.
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_START = """
+import os, sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for cache, resources in zip(sys.argv[1:], ({"device:CPU": 1}, {})):
+    os.environ["MODELKILN_CACHE"] = cache
+    cluster.add_node(memory=4 * 10**9, resources=resources, include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+"""
 
 
 def wait_for(condition, seconds=300):
@@ -27,18 +38,7 @@ def wait_for(condition, seconds=300):
 
 @dataclass
 class Node:
-    process: psutil.Process
     cache: Path
-
-    def family(self):
-        with suppress(psutil.NoSuchProcess):
-            return [self.process, *self.process.children(recursive=True)]
-        return []
-
-    def kill(self):
-        for process in self.family():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
 
     def entries(self, kind):
         return list(self.cache.glob(f"{kind}/*/.digests"))
@@ -47,24 +47,54 @@ class Node:
         return {json.loads(f.read_text())["gate"] for f in self.cache.glob("gates/*/result.json")}
 
 
+@dataclass
+class Cluster:
+    process: psutil.Popen
+    address: str
+    head: Node
+    builder: Node
+
+    def processes(self):
+        return self.process.children(recursive=True)
+
+    def kill_builder(self):
+        """All its processes at once, as a power cut would."""
+        own = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                if process.name() == "raylet" and self._is_builders(process):
+                    own += [process, *process.children(recursive=True)]
+        assert own
+        _kill(own)
+
+    def _is_builders(self, process):
+        return process.environ()["MODELKILN_CACHE"] == str(self.builder.cache)
+
+
+def _kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 @contextmanager
-def ray_node(folder, *options):
-    (folder / "cache").mkdir(parents=True)
-    for name in TOOLCHAINS:
-        (folder / "cache" / name).symlink_to((cache_dir() / name).resolve())
+def two_nodes(folder):
+    """The head advertises the device, and the builder does not."""
+    nodes = [Node(folder / name) for name in ("head", "builder")]
+    for node in nodes:
+        node.cache.mkdir()
+        for name in TOOLCHAINS:
+            (node.cache / name).symlink_to((cache_dir() / name).resolve())
     # Without this file, Ray asks the clouds' metadata addresses where it is, statistics or not.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    env = os.environ | RAY_SETTINGS | {"HOME": str(folder), "MODELKILN_CACHE": f"{folder}/cache"}
-    command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
-    command += ["--node-ip-address=127.0.0.1", "--num-cpus=1", "--object-store-memory=100000000"]
-    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-    with (log := folder / "log").open("wb") as output:
-        process = subprocess.Popen([*command, *options], env=env, stdout=output, stderr=output)
-    node = Node(psutil.Process(process.pid), folder / "cache")
-    try:
-        wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
-        assert process.poll() is None, log.read_text()
-        yield node
-    finally:
-        node.kill()
-        process.wait()
+    # Ray's sockets need a short path.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as short:
+        env = os.environ | {"HOME": str(folder), "RAY_TMPDIR": short}
+        command = [sys.executable, "-c", _START, *(node.cache for node in nodes)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with psutil.Popen(command, env=env, **pipes) as process:
+            try:
+                address = next(line for line in process.stdout if line.startswith("127.0.0.1:"))
+                yield Cluster(process, address.strip(), *nodes)
+            finally:
+                _kill([*process.children(recursive=True), process])

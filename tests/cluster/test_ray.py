@@ -1,18 +1,17 @@
 """`export --ray` on two nodes: the head advertises the device, and the builder does not."""
 
 import json
+import secrets
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import boto3
 import pytest
 
 import modelkiln
 from pipeline.cluster.exchange import exchange_at
-from tests.cluster.nodes import RAY_SETTINGS, ray_node, wait_for
+from tests.cluster.nodes import RAY_SETTINGS, two_nodes, wait_for
 from tests.publishing import servers
 from tests.support.tiny import edit_json
 from tests.support.verdicts import COMMAND, cli_json
@@ -29,23 +28,14 @@ sys.stdin.read()
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("cluster"), servers.free_port()
-    address, memory = f"127.0.0.1:{port}", "--memory=4000000000"
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        servers.moto_s3(folder) as s3,
-        # Ray's sockets need a short path.
-        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as short,
-    ):
+    folder = tmp_path_factory.mktemp("cluster")
+    with pytest.MonkeyPatch.context() as patch, servers.moto_s3(folder) as s3:
         settings = RAY_SETTINGS | servers.AWS_SETTINGS | {"AWS_ENDPOINT_URL": f"http://{s3}"}
+        settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         for key, value in settings.items():
             patch.setenv(key, value)
-        options = ["--head", f"--port={port}", f"--temp-dir={short}", "--include-dashboard=false"]
-        with (
-            ray_node(folder / "head", *options, memory, '--resources={"device:CPU": 1}') as head,
-            ray_node(folder / "builder", f"--address={address}", memory) as builder,
-        ):
-            yield SimpleNamespace(address=address, head=head, builder=builder)
+        with two_nodes(folder) as started:
+            yield started
 
 
 @contextmanager
@@ -62,9 +52,7 @@ def start_export(cluster, *arguments, **options):
 
 
 def test_the_cluster_listens_on_loopback_alone(cluster):
-    sockets = (
-        s for n in (cluster.head, cluster.builder) for p in n.family() for s in p.net_connections()
-    )
+    sockets = (socket for process in cluster.processes() for socket in process.net_connections())
     hosts = {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}
     assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
@@ -96,11 +84,18 @@ def test_recipes_are_built_anywhere_and_proven_on_the_device(cluster, tiny_sourc
 
 
 def test_a_target_too_large_for_every_node_is_refused(cluster, source_copy, tmp_path):
-    edit_json(source_copy / "config.json", max_position_embeddings=2**26)
-    settings = "--set", f"serve.context={2**26}", "--out", tmp_path / "models"
+    edit_json(source_copy / "config.json", max_position_embeddings=2**24)
+    settings = "--set", f"serve.context={2**24}", "--out", tmp_path / "models"
     code, report = cli_json("export", source_copy, "--ray", cluster.address, *settings)
     assert code == 3
     assert "the largest node with device:CPU offers 4.0 GB" in report["error"]
+
+
+def test_a_wrong_token_is_a_message(cluster, tiny_source, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
+    code, report = cli_json("export", tiny_source, "--ray", cluster.address, "--out", tmp_path)
+    assert code == 3
+    assert f"cannot use Ray at {cluster.address}" in report["error"]
 
 
 def test_a_task_survives_the_loss_of_its_node(cluster, source_copy, tmp_path):
@@ -109,7 +104,7 @@ def test_a_task_survives_the_loss_of_its_node(cluster, source_copy, tmp_path):
         driver = start_export(cluster, "source/tiny", "--quant", "Q4_0", cwd=tmp_path)
         running = cluster.builder.cache / "weights"
         wait_for(lambda: any(running.glob("*.partial")) or driver.poll() is not None)
-        cluster.builder.kill()
+        cluster.kill_builder()
     report = json.loads(driver.communicate()[0])
     assert report["ok"] and report["artifacts"][0]["verified"]
     assert len(cluster.head.entries("weights")) == 1

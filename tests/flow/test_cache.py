@@ -77,10 +77,10 @@ def test_one_changed_weight_reuses_nothing(exported, tmp_path):
 
 def test_a_damaged_entry_is_made_again(exported, tmp_path):
     good = weights_of(export(exported, tmp_path / "good"))
-    (file,) = cache_dir().glob(f"weights/*/files/{exported.name}-Q8_0.gguf")
-    data = bytearray(file.read_bytes())
-    data[-100] ^= 1
-    file.write_bytes(data)
+    for file in cache_dir().glob(f"weights/*/files/{exported.name}-Q8_0.gguf"):
+        data = bytearray(file.read_bytes())
+        data[-100] ^= 1
+        file.write_bytes(data)
     made = export(exported, tmp_path / "again")
     assert made.reused == ["conversion", *GATES]
     assert weights_of(made) == good
