@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipeline.building import Built, build_target
-from pipeline.cache import pruning
+from pipeline.cache.pruning import trimmed_afterwards
 from pipeline.gates.running import DEVICE_GATES, GATES, run_gates
 from pipeline.gates.subject import Subject
 from pipeline.listing import describe
@@ -43,10 +43,11 @@ class Export:
 
 
 def export_recipe(recipe: Recipe, export: Export) -> Report:
-    report, limit = Report(), pruning.size_limit()
+    report = Report()
     errors: list[KilnError] = []
     _check_machine(recipe, export.defer_smoke)
     with (
+        trimmed_afterwards(),
         start_run(export.progress, export.reuse) as run,
         report.kept_on_failure(),
         planned(recipe, run) as plan,
@@ -64,7 +65,6 @@ def export_recipe(recipe: Recipe, export: Export) -> Report:
                 errors.append(error)
                 report.artifacts.append(artifact_stub(plan.name, target, error=str(error)))
         conclude(recipe, report, errors, export)
-    pruning.prune(pruning.results(), limit)
     return report
 
 

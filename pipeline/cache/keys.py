@@ -14,14 +14,14 @@ _ROOT = Path(__file__).parents[2]
 
 
 def key_of(*inputs: object) -> str:
-    """A path among the inputs stands for the bytes of its file. modelkiln's code counts too."""
+    """A path among the inputs stands for its file's bytes and kind. modelkiln's code counts too."""
     text = json.dumps([_own_code(), inputs], default=_plain, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _plain(value: object) -> object:
     if isinstance(value, Path):
-        return file_sha256(value)
+        return file_sha256(value), value.suffix.lower()
     if isinstance(value, BaseModel):
         return value.model_dump()
     raise TypeError(f"a {type(value).__name__} cannot be part of a key")

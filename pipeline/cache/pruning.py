@@ -113,3 +113,12 @@ def make_room(size: int) -> None:
     if (lacking := size - shutil.disk_usage(cache_dir()).free) > 0:
         entries = results()
         prune(entries, sum(entry.size for entry in entries) - lacking)
+
+
+@contextmanager
+def trimmed_afterwards() -> Iterator[None]:
+    limit = size_limit()
+    try:
+        yield
+    finally:
+        prune(results(), limit)

@@ -167,6 +167,14 @@ def test_what_a_running_command_uses_is_not_pruned(own_cache):
     assert not used.exists()
 
 
+def test_an_export_trims_the_cache_even_when_it_fails(own_cache, tmp_path, monkeypatch):
+    old, new = entry("weights", "a"), entry("weights", "b")
+    monkeypatch.setenv("MODELKILN_CACHE_SIZE", "1.5MB")
+    with pytest.raises(modelkiln.InputError, match="no config"):
+        modelkiln.export(own_cache, out=tmp_path / "models")
+    assert (old.exists(), new.exists()) == (False, True)
+
+
 def test_old_results_give_way_on_a_full_disk(own_cache):
     old, new = entry("weights", "a"), entry("weights", "b")
     pruning.make_room(10**6)

@@ -65,6 +65,7 @@ def compressed(source: Path, target: "Target", windows: Windows | None = None) -
     if windows:
         options |= {"awq": target.awq, "scale_estimation": target.scale_estimation}
         options |= {"dataset": _dataset(model, windows), "subset_size": len(windows)}
+        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
     with _kernels_compiled_once():
         return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
 
