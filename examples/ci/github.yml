@@ -12,6 +12,9 @@ permissions:
 
 concurrency: models
 
+env:
+  MODELKILN_CACHE_SIZE: 5GB
+
 jobs:
   build:
     runs-on: ubuntu-latest

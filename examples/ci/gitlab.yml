@@ -7,6 +7,7 @@ variables:
   PIP_CACHE_DIR: $CI_PROJECT_DIR/.cache/pip
   HF_HUB_CACHE: $CI_PROJECT_DIR/.cache/hub
   MODELKILN_CACHE: $CI_PROJECT_DIR/.cache/modelkiln
+  MODELKILN_CACHE_SIZE: 5GB
   KILN: tools/modelkiln/.venv/bin/modelkiln
 
 default:

@@ -13,7 +13,7 @@ from rich.text import Text
 from pipeline.progress import Advance, Progress
 from pipeline.report import ArtifactReport, Report
 from pipeline.reports.overview import HEADINGS, overview_rows
-from serve.sizes import format_size
+from pipeline.reports.summary import facts
 
 _COLOURS = {"passed": "green", "failed": "bold red", "deferred": "yellow", "skipped": "dim"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -94,15 +94,7 @@ def print_overview(report: Report) -> None:
 
 
 def _artifact_lines(artifact: ArtifactReport) -> Iterator[Text]:
-    facts = [
-        " ".join(filter(None, [artifact.format, artifact.quant])),
-        artifact.device,
-        artifact.bytes and format_size(artifact.bytes),
-        artifact.tensors and f"{artifact.tensors} tensors",
-        artifact.bits_per_weight and f"{artifact.bits_per_weight:.2f} bits per weight",
-    ]
-    summary = ", ".join(str(fact) for fact in facts if fact)
-    yield _plain(artifact.served_name, "bold") + _plain(f"  {summary}")
+    yield _plain(artifact.served_name, "bold") + _plain(f"  {facts(artifact)}")
     if artifact.path:
         yield _plain(f"  {artifact.path}")
     for line in artifact.lines:

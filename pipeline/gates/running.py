@@ -51,7 +51,8 @@ def run_gates(
     waiting = list(names)
     while waiting:
         if subject.overlap and waiting[:2] == _AT_ONCE:
-            results += subject.run.both(*(partial(result_of, waiting.pop(0)) for _ in _AT_ONCE))
+            first, second = (partial(result_of, waiting.pop(0)) for _ in _AT_ONCE)
+            results += subject.run.both(first, second)
         else:
             results.append(result_of(waiting.pop(0)))
     return results
