@@ -62,8 +62,14 @@ class Server:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         # A proxy from the environment cannot reach this machine's loopback.
         local = httpx.URL(self.url).host in ("127.0.0.1", "localhost", "::1")
+        # llama-server closes a connection after some replies, which would look like a crash.
+        limits = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(
-            base_url=self.url, headers=headers, timeout=self.timeout, trust_env=not local
+            base_url=self.url,
+            headers=headers,
+            timeout=self.timeout,
+            trust_env=not local,
+            limits=limits,
         )
 
     def get(self, path: str, timeout: float = 10) -> httpx.Response | None:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.probing.client import ProbeError, Server
-from pipeline.workers.client import log_tail
+from pipeline.workers.client import is_disk_full, log_tail
 from pipeline.workers.lifetime import describe_exit, start_module, stop
+from serve.errors import MachineError
 
 _POLL_SECONDS = 0.1
 _OUR_POLLING = " INFO GET /"
@@ -34,6 +35,8 @@ class _Child:
     def wait_until(self, ready: Callable[[], object]) -> None:
         while not ready():
             if self.process.poll() is not None:
+                if is_disk_full(self.log):
+                    raise MachineError(f"no disk space is left for the server's log {self.log}")
                 raise ProbeError(f"the server ended before it was ready{self.aftermath()}")
             if time.monotonic() > self._deadline:
                 raise ProbeError(

@@ -110,7 +110,9 @@ class Workers:
         if self._cancelling:
             raise CancelledError
         places = [self.log, *(path for path in arguments if isinstance(path, Path))]
-        if any(sign in f"{value}{tail}" for sign in _DISK_FULL_SIGNS) or any(map(_full, places)):
+        if any(sign in f"{value}{tail}" for sign in _DISK_FULL_SIGNS) or any(
+            map(is_disk_full, places)
+        ):
             raise MachineError(f"{what} ran out of disk space; free some and run it again")
         if status == _KILLED or str(value).startswith("MemoryError"):
             raise MachineError(
@@ -154,6 +156,6 @@ class Workers:
                 host.stop()
 
 
-def _full(path: Path) -> bool:
+def is_disk_full(path: Path) -> bool:
     existing = next(place for place in (path, *path.absolute().parents) if place.exists())
     return shutil.disk_usage(existing).free < _NEARLY_FULL

@@ -64,7 +64,7 @@ def test_the_largest_settings_fit_and_the_next_do_not(format):
 
 
 def test_unset_settings_give_way_concurrency_first():
-    roomy, tight, tiny = fit(), fit(memory="1GB"), fit(memory="500MB")
+    roomy, tight, tiny = fit(), fit(memory="1GB"), fit(memory="400MB")
     assert (roomy.context, roomy.parallel) == (4096, 8)
     assert tight.context == 4096
     assert 1 <= tight.parallel < 8

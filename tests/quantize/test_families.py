@@ -40,8 +40,8 @@ def rewriter_for(quant, source, folder):
         arguments += blueprint, None
         workers.run("pipeline.formats.gguf.convert:convert", *arguments, what="converting")
         return GgufRewriter(folder / "floats.gguf", folder / "solved.gguf", target)
-    arguments = source, folder / "floats", False, blueprint, False
-    workers.run("pipeline.formats.openvino.convert:convert", *arguments, what="converting")
+    arguments = source, folder / "floats", blueprint, False, False
+    workers.run("pipeline.formats.openvino.convert:trace", *arguments, what="converting")
     paths = (folder / part / "openvino_model.xml" for part in ("floats", "solved"))
     return OpenVinoRewriter(*paths, target.model_copy(update={"group_size": 32, "ratio": 1.0}))
 

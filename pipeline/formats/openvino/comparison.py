@@ -8,7 +8,13 @@ import numpy as np
 
 from pipeline.formats.openvino.ir import FLOAT_TYPES, Graph, read_graph
 from pipeline.formats.openvino.layout import TEXT_EMBEDDINGS_IR
-from pipeline.formats.openvino.weights import inventory, is_weight, logical_shape, source_name
+from pipeline.formats.openvino.weights import (
+    SMALLEST_VECTOR,
+    inventory,
+    is_weight,
+    logical_shape,
+    source_name,
+)
 from pipeline.formats.reconcile import check_vision_weights, reconcile
 from pipeline.gates.findings import Findings
 from pipeline.source.reference import SAMPLE_VALUES, Blueprint, Reference
@@ -35,7 +41,8 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
     artifact = {names[t.name]: tuple(t.shape) for t in tensors if t.name in names}
     unnamed = Counter(math.prod(t.shape) for t in tensors if t.name not in names)
     # A vector too short to tell from the graph's own numbers is matched among those.
-    unnamed.update(c.count for c in graph.constants if c.type in FLOAT_TYPES and not is_weight(c))
+    floats = (c.count for c in graph.constants if c.type in FLOAT_TYPES)
+    unnamed.update(count for count in floats if count < SMALLEST_VECTOR)
     if blueprint.task == "vision":
         if embeddings := next((xml for xml in others if xml.name == TEXT_EMBEDDINGS_IR), None):
             table = max(inventory(read_graph(embeddings)), key=lambda t: math.prod(t.shape))

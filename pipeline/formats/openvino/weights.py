@@ -10,7 +10,7 @@ from serve.manifest import TensorEntry
 
 _SUFFIX = re.compile(r"(_compressed)?(_\d+)?(_compressed)?$")
 _DECOMPRESSION = re.compile(r"/(scale|zero_point)|awq_mul")
-_SMALLEST_VECTOR = 4
+SMALLEST_VECTOR = 4
 
 
 def source_name(constant: Constant) -> str | None:
@@ -23,7 +23,7 @@ def source_name(constant: Constant) -> str | None:
 def is_weight(constant: Constant) -> bool:
     numeric = constant.type in FLOAT_TYPES or (type_bits(constant.type) or 64) <= 8
     return (
-        numeric and constant.count >= _SMALLEST_VECTOR and not _DECOMPRESSION.search(constant.name)
+        numeric and constant.count >= SMALLEST_VECTOR and not _DECOMPRESSION.search(constant.name)
     )
 
 
