@@ -47,6 +47,18 @@ def timed(
         return seconds, output.read()
 
 
+class Steal:
+    """The share of CPU time that a virtual machine's host has withheld, which spoils a timing."""
+
+    def __init__(self) -> None:
+        self._start = psutil.cpu_times()
+
+    def __str__(self) -> str:
+        now = psutil.cpu_times()
+        stolen = getattr(now, "steal", 0) - getattr(self._start, "steal", 0)
+        return f"{stolen / (sum(now) - sum(self._start)):.0%}"
+
+
 class Machine:
     """A cache that holds the toolchains and nothing else, and an empty repository."""
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks.export.checkpoints import large_llama
-from benchmarks.export.commands import Machine, Peaks
+from benchmarks.export.commands import Machine, Peaks, Steal
 from serve.manifest import read_manifest
 
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -14,7 +14,7 @@ SHAPES = {
 }
 _COLUMNS = (
     "Model | Format | Checkpoint GB | Seconds | Seconds per billion | Peak GB | Planned | Limit | "
-    "Unmapped GB | Planned | Disk GB | Planned | Weights GB | Plan's error"
+    "Unmapped GB | Planned | Disk GB | Planned | Weights GB | Plan's error | Stolen CPU"
 )
 
 
@@ -22,7 +22,7 @@ def _row(source: Path, format: str, work: Path) -> list[str]:
     machine = Machine(work / "ours")
     checkpoint = sum(file.stat().st_size for file in source.glob("*.safetensors"))
     plan = machine.run("plan", source, "--format", format)[1]["plan"]
-    machine, peaks = Machine(machine.folder), Peaks(machine.folder)
+    machine, peaks, steal = Machine(machine.folder), Peaks(machine.folder), Steal()
     seconds, made = machine.run("export", source, "--format", format, watch=peaks)
     weights = read_manifest(Path(made["path"])).weight_bytes
     memory = peaks.memory, plan["export_memory_bytes"], 1.5 * checkpoint + 2e9
@@ -34,6 +34,7 @@ def _row(source: Path, format: str, work: Path) -> list[str]:
         f"{seconds / plan['parameters'] * 1e9:.0f}",
         *(f"{size / 1e9:.2f}" for size in (*memory, *disk)),
         f"{plan['weight_bytes'] / weights - 1:+.1%}",
+        str(steal),
     ]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.export.checkpoints import MODEL, base_model, fine_tune
-from benchmarks.export.commands import Machine, program, timed
+from benchmarks.export.commands import Machine, Steal, program, timed
 from benchmarks.peer import peer_tool
 from pipeline.formats.gguf.toolchain import converter_folder
 
@@ -47,11 +47,11 @@ def _round(format: str, work: Path, tuned: Path) -> Iterator[tuple[str, float]]:
 def report(work: Path, formats: list[str], rounds: int) -> None:
     tuned = fine_tune(work / "fine-tune")
     print(f"\n{MODEL}: medians of {rounds} rounds, each a ratio to its own round's bare run\n")
-    print("| Format | Case | Seconds | Ratio | Range | Target |\n" + "|---" * 6 + "|")
+    print("| Format | Case | Seconds | Ratio | Range | Target | Stolen CPU |\n" + "|---" * 7 + "|")
     for format in formats:
         # Unmeasured, so that neither side pays for the first read of the libraries.
         _bare(format, work / "bare")
-        times = defaultdict(list)
+        times, steal = defaultdict(list), Steal()
         for _ in range(rounds):
             for case, seconds in _round(format, work, tuned):
                 times[case].append(seconds)
@@ -60,4 +60,4 @@ def report(work: Path, formats: list[str], rounds: int) -> None:
             cells = [format, case, f"{median(seconds):.1f}", f"{median(ratios):.3f}x"]
             cells += [f"{min(ratios):.3f} to {max(ratios):.3f}"]
             cells += [f"{target}x" if (target := _TARGETS.get((format, case))) else ""]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            print(f"| {' | '.join(cells)} | {steal} |", flush=True)
