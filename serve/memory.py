@@ -20,6 +20,8 @@ _CONTEXT_STEP = 64
 _IMAGE_WORKING_BYTES = 200 * 10**6
 # Unset settings leave this share of a device's real memory to everything else.
 _HEADROOM = 0.2
+# Unasked, a small model without grouped queries would get a cache of many times its own size.
+_MODEST_CACHE_BYTES, _MODEST_CACHE_SHARE = 10**9, 1.5
 
 
 @dataclass(frozen=True)
@@ -151,5 +153,8 @@ def fit_model(
     wanted, batch = (_NPU_CONTEXT, 1) if device == "NPU" else (DEFAULT_CONTEXT, DEFAULT_PARALLEL)
     room = load.largest_context(options.parallel or 1, share) or _CONTEXT_STEP
     context = options.context or min(wanted, room, shape.max_context)
+    if not options.memory and (one_cache := load.kv_cache(context, 1)):
+        modest = (_MODEST_CACHE_BYTES + _MODEST_CACHE_SHARE * weights) // one_cache
+        batch = min(batch, max(2, int(modest)))
     parallel = options.parallel or max(1, min(batch, load.largest_parallel(context, share)))
     return Fit(load, context, parallel)
