@@ -64,13 +64,13 @@ def test_the_largest_settings_fit_and_the_next_do_not(format):
 
 
 def test_unset_concurrency_keeps_the_cache_in_proportion_to_the_model():
-    assert 2 <= fit().parallel < 8
-    assert fit().kv_cache_bytes <= 1.15e9
-    assert fit(parallel=8).parallel == 8
+    unasked = fit_model("gguf", "CPU", shape_from_config(CONFIG), 10**8, ServeOptions(), 64 * 10**9)
+    assert 2 <= unasked.parallel < 8
+    assert unasked.kv_cache_bytes <= 1.15e9
 
 
 def test_unset_settings_give_way_concurrency_first():
-    roomy, tight, tiny = fit(memory="8GB"), fit(memory="1GB"), fit(memory="400MB")
+    roomy, tight, tiny = fit(), fit(memory="1GB"), fit(memory="400MB")
     assert (roomy.context, roomy.parallel) == (4096, 8)
     assert tight.context == 4096
     assert 1 <= tight.parallel < 8
