@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--budgets", nargs="+", type=int, default=[], help="more sizes, in MB")
     parser.add_argument("--work", type=Path, default=cache_dir() / "accuracy-benchmark")
     parser.add_argument("--reuse", action="store_true", help="keep modelkiln's earlier files too")
+    parser.add_argument("--auto-round", action="store_true", help="a slow peer; install it first")
     parser.add_argument("--plot", type=Path, help="write an SVG here")
     options = parser.parse_args()
 
@@ -67,6 +68,7 @@ def main() -> None:
     workshop = Workshop(source, folder, options.tokens, options.budgets)
     scorer = Scorer(source, options.prose)
     peers, ours = workshop.peers(options.only), workshop.ours(options.only, options.reuse)
+    peers += [workshop.auto_round()] if options.auto_round else []
 
     print(f"\n{name}, calibrated on {options.tokens} tokens\n")
     print("| Tool | File | MB | " + " | ".join(KINDS) + " |\n" + "|---" * (len(KINDS) + 3) + "|")

@@ -69,6 +69,10 @@ class Workshop:
         make = partial(peers.nncf_int4, full, self._calibration(), _NNCF[label])
         return Contender("NNCF", label, self._made("-".join(("nncf", *_NNCF[label])), make))
 
+    def auto_round(self) -> Contender:
+        make = partial(peers.auto_round, self.source, self._calibration())
+        return Contender("auto-round", Q4_0, self._made("auto-round", make) / "model.gguf")
+
     def peers(self, comparisons: list[str]) -> list[Contender]:
         found = [self.nncf(label) for label in _NNCF if IR in comparisons]
         if {Q4_0, AUTO} & set(comparisons):

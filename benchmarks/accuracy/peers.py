@@ -89,3 +89,15 @@ def nncf_int4(full: Path, calibration: Path, methods: tuple[str, ...], folder: P
         full, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("openvino_model.*")
     )
     openvino.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
+
+
+def auto_round(source: Path, calibration: Path, folder: Path) -> None:
+    """Intel's tuned rounding, with its default settings, as a Q4_0 file."""
+    import torch
+    from auto_round import AutoRound
+
+    windows = torch.tensor(json.loads((calibration / "windows.json").read_text(encoding="utf-8")))
+    data = {"dataset": list(windows[:, None]), "nsamples": len(windows), "seqlen": windows.shape[1]}
+    tuner = AutoRound(str(source), scheme="GGUF:Q4_0", **data)
+    tuner.quantize_and_save(str(folder), format="gguf:q4_0")
+    next(folder.rglob("*.gguf")).rename(folder / "model.gguf")
