@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.cache import cache_dir, cached_folder, find_entry, key_of
-from pipeline.cache.pruning import RUNS, in_use_by
+from pipeline.cache.pruning import RUNS, forget_runs, in_use_by
 from pipeline.progress import Progress
 from pipeline.report import Report
 from pipeline.workers import Workers
@@ -92,8 +92,7 @@ def start_run(progress: Progress, reuse: bool = True) -> Iterator[Run]:
         raise MachineError(
             f"cannot write to the cache {area.parent}: {error.strerror}; set MODELKILN_CACHE"
         ) from error
-    for old in sorted(area.iterdir())[:-_KEPT_RUNS]:
-        shutil.rmtree(old, ignore_errors=True)
+    forget_runs(sorted(area.iterdir())[:-_KEPT_RUNS])
     workers = Workers(folder / "log.txt")
     try:
         with in_use_by(folder) as started:

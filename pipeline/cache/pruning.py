@@ -108,6 +108,13 @@ def _remove(entry: Entry, live: float) -> bool:
     return False
 
 
+def forget_runs(folders: list[Path]) -> None:
+    """A long export's folder can be among the oldest, and stays."""
+    for folder in folders:
+        if (folder / _STARTED).exists():
+            _remove(Entry(folder, 0, 0), math.inf)
+
+
 def make_room(size: int) -> None:
     """Old results give way when the disk could not take `size` more bytes."""
     if (lacking := size - shutil.disk_usage(cache_dir()).free) > 0:

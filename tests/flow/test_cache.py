@@ -167,6 +167,16 @@ def test_what_a_running_command_uses_is_not_pruned(own_cache):
     assert not used.exists()
 
 
+def test_a_long_run_outlives_any_number_of_later_failures(own_cache):
+    with start_run(SILENT) as run:
+        for number in range(205):
+            (failed := own_cache / "runs" / f"9999-{number:03}").mkdir()
+            (failed / ".started").touch()
+        with start_run(SILENT):
+            assert run.folder.exists()
+        assert not (own_cache / "runs" / "9999-000").exists()
+
+
 def test_an_export_trims_the_cache_even_when_it_fails(own_cache, tmp_path, monkeypatch):
     old, new = entry("weights", "a"), entry("weights", "b")
     monkeypatch.setenv("MODELKILN_CACHE_SIZE", "1.5MB")

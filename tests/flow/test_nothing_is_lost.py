@@ -48,6 +48,7 @@ def export_until(stage, signal_number, source, root, *options):
 
 def test_a_kill_at_every_stage_and_the_next_run_resumes(source_copy, repository_copy):
     # A source that the cache has not seen goes through every stage.
+    (source_copy / "README.md").write_text(uuid.uuid4().hex)
     edit_weights(source_copy, lambda tensors: tensors["model.norm.weight"].uniform_(0.9, 1.1))
     before = snapshot(repository_copy)
     for stage in STAGES:
