@@ -97,6 +97,8 @@ def _artifact_lines(artifact: ArtifactReport) -> Iterator[Text]:
     yield _plain(artifact.served_name, "bold") + _plain(f"  {facts(artifact)}")
     if artifact.path:
         yield _plain(f"  {artifact.path}")
+    if artifact.error:
+        yield _plain("  Not made", "bold red")
     for line in artifact.lines:
         yield _plain(f"  {line}")
     for gate in artifact.gates:
