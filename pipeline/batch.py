@@ -5,12 +5,13 @@ from pathlib import Path
 
 from pipeline.recipe.loading import RECIPE_SUFFIXES
 from pipeline.report import RecipeOutcome, Report, combined
+from pipeline.source.adapter import ADAPTER_CONFIG
 from serve.errors import InputError, KilnError, MachineError
 
 Start = Callable[[str], Callable[[], Report]]
 """Begins a recipe's export, and gives what waits for its end."""
 
-_MODEL_MARKS = ("config.json", "adapter_config.json")
+_MODEL_MARKS = ("config.json", ADAPTER_CONFIG)
 
 
 def expand(sources: Sequence[str]) -> list[str]:

@@ -1,10 +1,10 @@
 """Whether this machine has the disk and memory for a plan, and the `plan` command that shows it."""
 
-import shutil
 from collections import Counter
 from pathlib import Path
 
 from pipeline.cache import cache_dir, pruning
+from pipeline.disks import disk_of, free_bytes
 from pipeline.plan import Plan, artifact_stub, planned
 from pipeline.progress import SILENT, Progress
 from pipeline.recipe.model import Recipe, Target
@@ -14,10 +14,6 @@ from pipeline.sizing import has_device
 from serve.errors import MachineError
 from serve.host_memory import host_memory
 from serve.sizes import format_size
-
-
-def _existing(path: Path) -> Path:
-    return next(place for place in (path, *path.absolute().parents) if place.exists())
 
 
 def shortages(plan: Plan, out: Path, *, deferred: bool) -> list[str]:
@@ -36,7 +32,7 @@ def shortages(plan: Plan, out: Path, *, deferred: bool) -> list[str]:
         f"machine has {format_size(host_memory())}; use a larger one, or --ray (with swap space, "
         "gates.skip: fit tries anyway)"
         for target in plan.targets
-        if (needed := plan.export_memory(target) - plan.mapped_bytes) > host_memory()
+        if (needed := plan.least_memory(target)) > host_memory()
         if "fit" not in target.gates.skip
     ]
     return found + disk_shortages(
@@ -51,9 +47,9 @@ def disk_shortages(*writes: tuple[Path, int]) -> list[str]:
     needs: Counter[int] = Counter()
     found = {}
     for path, size in writes:
-        disk, free = _existing(path).stat().st_dev, shutil.disk_usage(_existing(path)).free
+        disk, free = disk_of(path), free_bytes(path)
         needs[disk] += size
-        if needs[disk] > free and disk == _existing(cache_dir()).stat().st_dev:
+        if needs[disk] > free and disk == disk_of(cache_dir()):
             free += sum(entry.size for entry in pruning.results())
         if size and needs[disk] > free:
             found[disk] = (
@@ -75,8 +71,8 @@ def plan_recipe(recipe: Recipe, out: Path, progress: Progress = SILENT) -> Repor
 def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
     fit, blueprint = plan.fit(target), plan.blueprint
     figures, present = fit.figures(), has_device(target.format, target.device)
-    free, cached = shutil.disk_usage(_existing(out)).free, plan.cache_bytes(plan.targets)
-    least = (memory := plan.export_memory(target)) - plan.mapped_bytes
+    free, cached = free_bytes(out), plan.cache_bytes(plan.targets)
+    memory, least = plan.export_memory(target), plan.least_memory(target)
     basis = "headers" if plan.source.tensors else "config"
     settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
     lines = [

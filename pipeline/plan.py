@@ -88,15 +88,12 @@ class Plan:
         """A small model's stages leave cores idle, and several of them fit in memory."""
         return self.checkpoint_bytes < _SMALL_CHECKPOINT_BYTES and host_memory() > _ROOMY_BYTES
 
-    @property
-    def mapped_bytes(self) -> int:
-        """What the stages read through mapped files, which the system can drop and read again."""
-        blueprint = self.blueprint
+    def least_memory(self, target: Target) -> int:
+        """The peak without a mapped checkpoint, which the system can drop and read again."""
         # transformers stacks a mixture's experts as it loads them.
-        is_copied = self.source.is_rewritten or any(
-            ".experts." in n for n in blueprint.saved_tensors
-        )
-        return 0 if is_copied else self.checkpoint_bytes
+        has_experts = any(".experts." in name for name in self.blueprint.saved_tensors)
+        mapped = 0 if self.source.is_rewritten or has_experts else self.checkpoint_bytes
+        return self.export_memory(target) - mapped
 
     def export_memory(self, target: Target) -> int:
         """The peak of all processes, mapped files included, up to the device's gates."""

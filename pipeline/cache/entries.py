@@ -82,8 +82,6 @@ def cached_folder(
     return entry
 
 
-def cached_file(
-    name: str, key: str, write: Callable[[Path], object], made_after: float = 0
-) -> Path:
+def cached_file(name: str, key: str, write: Callable[[Path], object]) -> Path:
     """The file of a one-file entry, whose kind is the name's stem."""
-    return cached_folder(Path(name).stem, key, lambda f: write(f / name), made_after) / name
+    return cached_folder(Path(name).stem, key, lambda f: write(f / name)) / name

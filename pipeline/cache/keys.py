@@ -6,8 +6,6 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from pipeline.digests import file_sha256
 
 _ROOT = Path(__file__).parents[2]
@@ -22,8 +20,6 @@ def key_of(*inputs: object) -> str:
 def _plain(value: object) -> object:
     if isinstance(value, Path):
         return file_sha256(value), value.suffix.lower()
-    if isinstance(value, BaseModel):
-        return value.model_dump()
     raise TypeError(f"a {type(value).__name__} cannot be part of a key")
 
 

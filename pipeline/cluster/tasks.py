@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from platform import node
@@ -69,8 +69,8 @@ def _carry_out(order: Order, work: Callable[[Path], ArtifactReport]) -> Parcel:
             return Parcel(order.exchange.put(report.path), report)
     except KilnError as error:
         reports = error.report.artifacts if error.report else []
-        failed = Parcel(error=type(error)(f"on the node {node()}: {error}"))
-        return replace(failed, report=next(iter(reports), None))
+        placed = type(error)(f"on the node {node()}: {error}")
+        return Parcel(report=next(iter(reports), None), error=placed)
     finally:
         # Ray counts the task's memory as free once it returns.
         stop_idle_hosts()

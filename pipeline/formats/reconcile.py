@@ -14,13 +14,13 @@ _LAYER = re.compile(r"\.(\d+)\.")
 _VISION_SLACK = 0.02
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
+def squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
 def same_shape(source: tuple[int, ...], artifact: tuple[int, ...]) -> bool:
     """Converters add axes of one, and transpose the matrices that GPT-2's family stores turned."""
-    return _squeezed(artifact) in (_squeezed(source), _squeezed(source)[::-1])
+    return squeezed(artifact) in (squeezed(source), squeezed(source)[::-1])
 
 
 def _by_layer(tensors: Shapes) -> dict[str | None, Shapes]:

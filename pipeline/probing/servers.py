@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pipeline.disks import is_disk_full
 from pipeline.probing.client import ProbeError, Server
-from pipeline.workers.client import is_disk_full, log_tail
+from pipeline.workers.client import log_tail
 from pipeline.workers.lifetime import describe_exit, start_module, stop
 from serve.errors import MachineError
 

@@ -31,7 +31,7 @@ def compute_in_float32(model: Any) -> None:
         for parameter in module.parameters(recurse=False):
             stored[parameter] = narrow = parameter.data
             is_matrix = type(module) is torch.nn.Linear and narrow.dim() == 2
-            copies = is_matrix and narrow.dtype != torch.float32 and not narrow.is_cuda
+            copies = is_matrix and narrow.dtype != torch.float32
             parameter.data = buffer(narrow.shape).copy_(narrow) if copies else narrow.float()
 
     def restore(module: Any, *_: Any) -> None:

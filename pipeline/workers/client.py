@@ -3,7 +3,6 @@
 import atexit
 import os
 import pickle
-import shutil
 import sys
 import tempfile
 import threading
@@ -13,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.disks import is_disk_full
 from pipeline.progress import Advance
 from pipeline.workers.connection import Host
 from pipeline.workers.host import Request
@@ -22,7 +22,6 @@ from serve.errors import GateError, MachineError
 _FORKS = sys.platform == "linux"
 _KILLED = -9
 _TAIL_LINES = 12
-_NEARLY_FULL = 2**20
 _DISK_FULL_SIGNS = ("No space left", "Disk quota exceeded", "File too large")
 # Jobs get local files only. Bars would fill the log.
 _JOB_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -154,8 +153,3 @@ class Workers:
                     _idle_hosts[paths].append(self._shared.pop(paths))
             if not shared:
                 host.stop()
-
-
-def is_disk_full(path: Path) -> bool:
-    existing = next(place for place in (path, *path.absolute().parents) if place.exists())
-    return shutil.disk_usage(existing).free < _NEARLY_FULL

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.formats.openvino.ir import FLOAT_TYPES, Constant, Graph, read_graph
+from pipeline.formats.reconcile import squeezed
 from pipeline.source.checkpoint import ITEM_BYTES, StoredTensor, read_safetensors
 from pipeline.source.reference import Blueprint
 from serve.engines.model_files import main_ir
@@ -80,8 +81,7 @@ def _weights(folder: Path, blueprint: Blueprint) -> dict[str, _Weight] | str:
 
 def _holds(graph: Graph, constant: Constant, weight: _Weight, form: str) -> bool:
     kind = weight.tensor.dtype.lower() if form == "stored" else "f32"
-    shapes = ([n for n in shape if n != 1] for shape in (constant.shape, weight.tensor.shape))
-    if constant.type != kind or next(shapes) != next(shapes):
+    if constant.type != kind or squeezed(constant.shape) != squeezed(weight.tensor.shape):
         return False
     with graph.weights.open("rb") as file:
         file.seek(constant.offset)
