@@ -35,7 +35,15 @@ def test_its_configs_are_recognised_as_ours():
     assert configs == {name: (STORED / name).read_bytes() for name in configs} != {}
 
 
-def test_the_reference_opens():
-    reference = Reference.read(STORED / "tiny" / "Q8_0" / REFERENCE_FILE)
+def holds(whole, part):
+    if not isinstance(part, dict):
+        return whole == part
+    return all(key in whole and holds(whole[key], value) for key, value in part.items())
+
+
+def test_the_reference_opens_and_is_written_under_the_same_keys():
+    file = STORED / "tiny" / "Q8_0" / REFERENCE_FILE
+    reference = Reference.read(file)
+    assert holds(json.loads(reference.model_dump_json()), json.loads(file.read_bytes()))
     assert reference.blueprint.tokenizer.stop_ids == [2]
     assert reference.turn.reply

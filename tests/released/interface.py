@@ -1,0 +1,109 @@
+"""All that a user's program can depend on, as sets of lines.
+
+`python -m tests.released.interface > tests/released/COMMIT.json` records a release.
+"""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import click
+from ruamel.yaml import YAML
+
+import modelkiln
+from pipeline.cli.main import main
+from pipeline.doctor import DoctorReport
+from pipeline.recipe.model import Recipe
+from serve.api.encoders import EmbeddingsRequest, RerankRequest
+from serve.api.requests import ChatRequest, CompletionRequest
+from serve.app import create_app
+from serve.manifest import Manifest
+from serve.metrics import Metrics
+from serve.options import ServerOptions
+
+ROOT = Path(__file__).parents[2]
+
+
+def _parameters(name, function):
+    yield name
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        where = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
+        yield f"{name}({parameter.name}: {where})"
+        if isinstance(default := parameter.default, str | int | None):
+            yield f"{name}({parameter.name}={default!r})"
+
+
+def _python():
+    for name in modelkiln.__all__:
+        value = getattr(modelkiln, name)
+        if inspect.isfunction(value):
+            yield from _parameters(name, value)
+            continue
+        yield from (f"{name} is a {base.__name__}" for base in value.__mro__)
+        if issubclass(value, Exception):
+            yield f"{name}.exit_code = {value.exit_code}"
+        for key, member in vars(value).items():
+            if inspect.isfunction(member) and (key == "__init__" or key[0] != "_"):
+                yield from _parameters(f"{name}.{key}", member)
+
+
+def _commands():
+    for name, command in main.commands.items():
+        arguments = [p for p in command.params if isinstance(p, click.Argument)]
+        yield from (f"{name} argument {n}" for n in range(len(arguments)))
+        for option in (p for p in command.params if isinstance(p, click.Option)):
+            value = "" if option.is_flag else " VALUE"
+            yield from (f"{name} {flag}{value}" for flag in option.opts + option.secondary_opts)
+
+
+def _keys(schema, definitions, path=""):
+    """Dotted keys, and the words that a key allows."""
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]]
+    yield from (f"{path} = {word}" for word in schema.get("enum", []))
+    for part in [*schema.get("anyOf", []), *filter(None, [schema.get("items")])]:
+        yield from _keys(part, definitions, path)
+    for key, part in schema.get("properties", {}).items():
+        yield f"{path}.{key}"
+        yield from _keys(part, definitions, f"{path}.{key}")
+
+
+def _keys_of(model, label, mode="validation"):
+    schema = model.model_json_schema(mode=mode)
+    return _keys(schema, schema.get("$defs", {}), label)
+
+
+def _routes():
+    paths = create_app([], ServerOptions(), Metrics()).openapi()["paths"]
+    return (f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
+
+
+def interface():
+    requests = (ChatRequest, CompletionRequest, EmbeddingsRequest, RerankRequest)
+    makefile, action = (ROOT / "Makefile").read_text(), YAML().load(ROOT / "action.yml")
+    parts = {
+        "python": _python(),
+        "commands": _commands(),
+        "recipe": _keys_of(Recipe, "recipe"),
+        "server settings": _keys_of(ServerOptions, "serve"),
+        "json": _keys_of(DoctorReport, "report", "serialization"),
+        "manifest": _keys_of(Manifest, "manifest"),
+        "routes": _routes(),
+        "requests": (
+            key
+            for label, kind in zip(("chat", "text", "embed", "rerank"), requests, strict=True)
+            for key in _keys_of(kind, label)
+        ),
+        "metrics": (family.name for family in Metrics().registry.collect()),
+        "make": [
+            *re.findall(r"(?m)^([a-z-]+):", makefile),
+            *re.search(r"PASSED := (.*)", makefile)[1].split(),
+        ],
+        "action": [*action["inputs"], *action["outputs"]],
+    }
+    return {part: sorted(set(lines)) for part, lines in parts.items()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(interface(), indent=1))
