@@ -49,8 +49,8 @@ def doctor(progress: Progress = SILENT) -> DoctorReport:
         for format in FORMATS:
             try:
                 require_library(format)
-                job, what = get_format(format).describe_job, f"the {format} runtime"
-                runtimes[format] = run.workers.run(job, what=what, fresh=True, timeout=120)
+                describe, what = get_format(format).runtime_jobs.describe, f"the {format} runtime"
+                runtimes[format] = run.job(describe, what, fresh=True, timeout=120)()
             except KilnError as error:
                 runtimes[format] = {"error": str(error)}
             for key, value in runtimes[format].items():

@@ -4,13 +4,14 @@ import json
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 from pipeline.cache import cache_dir, cached_folder, find_entry, key_of
 from pipeline.cache.pruning import RUNS, forget_runs, in_use_by
@@ -21,7 +22,15 @@ from serve.errors import KilnError, MachineError
 
 A = TypeVar("A")
 B = TypeVar("B")
+P = ParamSpec("P")
 _KEPT_RUNS = 200
+
+
+class JobOptions(TypedDict, total=False):
+    paths: Sequence[Path]
+    fresh: bool
+    threads: int | None
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,22 @@ class Run:
         """A small JSON value that it takes a converter's start-up to learn."""
         entry = self.stage("answers", inputs, lambda f: (f / "json").write_text(json.dumps(ask())))
         return json.loads((entry / "json").read_text())
+
+    def job(
+        self,
+        function: Callable[P, A],
+        what: str,
+        label: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Callable[P, A]:
+        """`function`, to be run in a child. `what` names it in errors, and `label` in progress."""
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> A:
+            job = partial(function, *args, **kwargs)
+            with self.progress.stage(label) if label else nullcontext() as advance:
+                return self.workers.run(job, what, advance=advance, **options)
+
+        return call
 
     def both(
         self, first: Callable[[], A], second: Callable[[], B], at_once: bool = True

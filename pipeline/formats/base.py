@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pipeline.gates.divergence import WindowLogits
 from pipeline.gates.findings import Findings
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
@@ -60,6 +61,15 @@ class RuntimeView:
     non_finite: list[str] = field(default_factory=list)
 
 
+class RuntimeJobs(NamedTuple):
+    """The jobs that load the format's runtime."""
+
+    inspect: Callable[[Path], RuntimeView]
+    describe: Callable[[], dict[str, Any]]
+    """Its devices and features, for `doctor`."""
+    window_logits: WindowLogits
+
+
 class Backend(ABC):
     """`path` is always what the format's engine opens: the GGUF file, or the IR folder."""
 
@@ -70,12 +80,7 @@ class Backend(ABC):
     """What a gate's result depends on."""
     holds_its_output: bool
     """Whether the quantizer keeps all the weights in memory until it writes them."""
-    inspect_job: str
-    """A job `(path) -> RuntimeView`."""
-    describe_job: str
-    """A job that gives the runtime's devices and features, for `doctor`."""
-    logits_module: str
-    """Has `window_logits(path, device, windows)`: one [tokens, vocabulary] array a window."""
+    runtime_jobs: RuntimeJobs
 
     def quant_named(self, text: str) -> str | None:
         return next((q for q in self.quants if q.lower() == text.strip().lower()), None)

@@ -1,7 +1,7 @@
 """A job: how far a runtime's next-token distributions are from the source's."""
 
 from collections import defaultdict
-from importlib import import_module
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from pipeline.source.scores import Scores
 from pipeline.workers import report_progress
 from serve.errors import GateError
+
+WindowLogits = Callable[[Path, str, list[list[int]]], Iterator[NDArray[np.float32]]]
+"""From a model, a device and windows of token ids: one [tokens, vocabulary] array a window."""
 
 # With next to no context, any model's first guesses are noise.
 _UNSCORED = 8
@@ -31,9 +34,11 @@ def _kl(source: NDArray[Any], artifact: NDArray[Any]) -> NDArray[np.float64]:
     return np.maximum(head + rest * np.log(rest / other_rest), 0)  # type: ignore[no-any-return]
 
 
-def measure(logits_module: str, path: Path, device: str, scores_file: Path) -> dict[str, Any]:
+def measure(
+    window_logits: WindowLogits, path: Path, device: str, scores_file: Path
+) -> dict[str, Any]:
     scores = Scores.load(scores_file)
-    all_logits = import_module(logits_module).window_logits(path, device, scores.windows())
+    all_logits = window_logits(path, device, scores.windows())
     kl: dict[str, list[float]] = defaultdict(list)
     agrees: list[bool] = []
     extra_loss: list[float] = []

@@ -1,5 +1,6 @@
-"""`quality` for an embedding model or a reranker: cosine, or agreement on the order."""
+"""`quality` for an embedding model or a reranker: cosine, or in_order on the order."""
 
+from pipeline.gates import agreement
 from pipeline.gates.findings import Findings
 from pipeline.gates.subject import Subject
 from serve.catalog import resolve
@@ -22,17 +23,13 @@ def check_encoder(subject: Subject, source: Purpose, bits: float, findings: Find
     )
     spec = spec.model_copy(update={"serving": spec.serving.model_copy(update=longest)})
     findings.device = subject.device
-    findings.figures = figures = subject.run.workers.run(
-        "pipeline.gates.agreement:measure",
-        spec,
-        subject.scores,
-        what="the runtime, encoding the text,",
-        fresh=True,
-        timeout=subject.options.timeout,
-    )
-    cosine, agreement = _WIDE_LIMITS if bits >= 8 else _NARROW_LIMITS
+    what, timeout = "the runtime, encoding the text,", subject.options.timeout
+    assert subject.scores
+    measure = subject.run.job(agreement.measure, what, fresh=True, timeout=timeout)
+    findings.figures = figures = measure(spec, subject.scores)
+    cosine, in_order = _WIDE_LIMITS if bits >= 8 else _NARROW_LIMITS
     if source.task == "rerank":
-        key, limit = "min_rank_agreement", subject.options.min_rank_agreement or agreement
+        key, limit = "min_rank_agreement", subject.options.min_rank_agreement or in_order
         worst, measured = figures["rank_agreement"], f"rank agreement {figures['rank_agreement']}"
     else:
         key, limit = "min_cosine", subject.options.min_cosine or cosine

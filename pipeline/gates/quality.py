@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipeline.gates import divergence
 from pipeline.gates.encoder_quality import check_encoder
 from pipeline.gates.findings import Findings, NotApplicableError
 from pipeline.gates.subject import Subject
@@ -31,16 +32,9 @@ def check(subject: Subject, findings: Findings) -> None:
         check_encoder(subject, blueprint.purpose, bits, findings)
         return
     findings.device = device = backend.logits_device(subject.device)
-    findings.figures = figures = subject.run.workers.run(
-        "pipeline.gates.divergence:measure",
-        backend.logits_module,
-        subject.path,
-        device,
-        subject.scores,
-        what="the runtime, scoring the text,",
-        fresh=True,
-        timeout=options.timeout * 4,
-    )
+    what, logits = "the runtime, scoring the text,", backend.runtime_jobs.window_logits
+    measure = subject.run.job(divergence.measure, what, fresh=True, timeout=options.timeout * 4)
+    findings.figures = figures = measure(logits, subject.path, device, subject.scores)
     figures["max_kl"] = limit = options.max_kl or default_max_kl(bits)
     kl, top1, ratio = figures["kl"], figures["top1"], figures["perplexity_ratio"]
     measured = f"top-1 agreement {top1:.1%}, perplexity x{ratio:.3f}"

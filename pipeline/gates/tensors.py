@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from typing import Any
 
-from pipeline.formats.base import RuntimeView
 from pipeline.gates.findings import Findings
 from pipeline.gates.subject import Subject
 from pipeline.quantize.inputs import AUTO
@@ -55,13 +54,8 @@ def _check_budget(subject: Subject, findings: Findings) -> None:
 
 def _check_runtime(subject: Subject, findings: Findings) -> None:
     require_library(subject.format)
-    view: RuntimeView = subject.run.workers.run(
-        subject.backend.inspect_job,
-        subject.path,
-        what="the runtime, loading the model,",
-        fresh=True,
-        timeout=subject.options.timeout,
-    )
+    inspect, what = subject.backend.runtime_jobs.inspect, "the runtime, loading the model,"
+    view = subject.run.job(inspect, what, fresh=True, timeout=subject.options.timeout)(subject.path)
     if view.unconsumed:
         count = len(view.unconsumed)
         findings.fail(f"the runtime leaves {count} tensors unconsumed: {grouped(view.unconsumed)}")

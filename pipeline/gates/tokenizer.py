@@ -22,16 +22,11 @@ _FIXED_DATE = {"strftime_now": probes.fixed_date}
 def check(subject: Subject, findings: Findings) -> None:
     require_library(subject.format)
     facts = subject.reference.blueprint.tokenizer if subject.reference else None
-    found: Findings = subject.run.workers.run(
-        f"{__name__}:compare",
-        subject.format,
-        subject.path,
-        facts,
-        read_facts(subject.format, subject.path).purpose.is_encoder,
-        what="the runtime's tokenizer",
-        fresh=True,
-        timeout=subject.options.timeout,
+    is_encoder = read_facts(subject.format, subject.path).purpose.is_encoder
+    job = subject.run.job(
+        compare, "the runtime's tokenizer", fresh=True, timeout=subject.options.timeout
     )
+    found = job(subject.format, subject.path, facts, is_encoder)
     vars(findings).update(vars(found))
 
 

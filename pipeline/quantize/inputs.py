@@ -39,9 +39,6 @@ class Calibration:
 class Rewrite:
     """A full-precision file, and what to make of it."""
 
-    rewriter_module: str
-    """Has `REWRITER`, the format's `Rewriter` class."""
-    logits_module: str
     floats: Path
     output: Path
     target: "Target"

@@ -1,79 +1,10 @@
-"""The jobs behind `effort: best`, each run in a child process."""
+"""The modules that only a child process may import."""
 
-import ctypes
-import platform
-from importlib import import_module
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+from pipeline.workers.lazy import lazy_modules
 
-from pipeline.gates.divergence import measure
-from pipeline.quantize.calibration import calibration_windows
-from pipeline.quantize.decoder import Decoder
-from pipeline.quantize.inputs import AUTO, Calibration, Rewrite, Windows
-from pipeline.quantize.search import Search, check_size
-from pipeline.quantize.sensitivity import measure_sensitivity
-from pipeline.quantize.solver import Solver
-
-
-def _reuse_freed_memory() -> None:
-    """glibc returns each freed activation to the system, and a quarter of the time goes on that."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
-        # Older versions refuse the larger value, and keep the smaller.
-        for size in (2**25, 2**27):
-            ctypes.CDLL(None).mallopt(mmap_threshold, size)
-
-
-def _decoder(calibration: Calibration) -> Decoder:
-    _reuse_freed_memory()
-    return Decoder(calibration.folder, calibration.trust_remote_code)
-
-
-def _solver(calibration: Calibration, rewrite: Rewrite, moments: Path) -> Solver:
-    kind = import_module(rewrite.rewriter_module).REWRITER
-    rewriter = kind(rewrite.floats, rewrite.output, rewrite.target, rewrite.importance)
-    return Solver(_decoder(calibration), rewriter, moments)
-
-
-def _fixed_size(solver: Solver) -> int:
-    """`auto` is first laid out in its widest types."""
-    return solver.rewriter.finish() - sum(max(s.values()) for s in solver.sizes().values())
-
-
-def windows(calibration: Calibration) -> Windows:
-    return list(calibration_windows(calibration, _decoder(calibration)).tolist())
-
-
-def study(calibration: Calibration, ids: Windows, folder: Path) -> None:
-    measure_sensitivity(_decoder(calibration), torch.tensor(ids), folder, calibration.seed)
-
-
-def check_budget(calibration: Calibration, rewrite: Rewrite, moments: Path, max_size: int) -> None:
-    solver = _solver(calibration, rewrite, moments)
-    smallest = sum(min(sizes.values()) for sizes in solver.sizes().values())
-    check_size(max_size, _fixed_size(solver) + smallest)
-
-
-def solve(
-    calibration: Calibration, rewrite: Rewrite, moments: Path, scores: Path | None
-) -> dict[str, str]:
-    """Writes the artifact, and returns the tensors left to the stock quantizer, with why."""
-    solver, target = _solver(calibration, rewrite, moments), rewrite.target
-    if target.quant != AUTO:
-        solver.solve()
-        return solver.left_to_stock()
-
-    search = Search(
-        solver.menu(),
-        _fixed_size(solver),
-        lambda plan: solver.solve_as({name: option.type for name, option in plan.items()}),
-    )
-    if target.max_kl and scores:
-        # On the CPU, since the target's device may be on another machine.
-        arguments = rewrite.logits_module, solver.rewriter.runtime_path, "CPU", scores
-        search.for_kl(target.max_kl, target.max_size, lambda: measure(*arguments)["kl"])
-    elif target.max_size:
-        search.for_size(target.max_size)
-    return solver.left_to_stock()
+if TYPE_CHECKING:
+    from pipeline.quantize import steps
+else:
+    __getattr__ = lazy_modules(__package__)

@@ -3,15 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from pipeline.quantize.codecs.base import Codec, Rounded
+from pipeline.quantize.inputs import Rewrite
 from pipeline.quantize.matching import Matrix
-
-if TYPE_CHECKING:
-    from pipeline.recipe.model import Target
 
 
 class Rewriter(ABC):
@@ -21,13 +18,9 @@ class Rewriter(ABC):
     does not touch is already done. A *type* is any string that names a tensor's layout.
     """
 
-    def __init__(
-        self, floats: Path, output: Path, target: "Target", importance: Path | None = None
-    ) -> None:
-        self.floats = floats
-        self.output = output
-        self.target = target
-        self.importance = importance
+    def __init__(self, rewrite: Rewrite) -> None:
+        self.floats, self.output = rewrite.floats, rewrite.output
+        self.target, self.importance = rewrite.target, rewrite.importance
 
     @abstractmethod
     def float_tensors(self) -> Iterator[tuple[str, Tensor]]:

@@ -2,15 +2,17 @@
 
 import hashlib
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from pipeline.formats.base import Build
+from pipeline.formats.base import Build, RuntimeJobs
+from pipeline.quantize import jobs
 from pipeline.quantize.inputs import Calibration, Rewrite, Windows
 from pipeline.source.learning import learn_scores
 from pipeline.wording import grouped
 
 SEARCH_TEXTS = Path(__file__).with_name("texts")
-_JOBS = "pipeline.quantize.jobs"
 
 
 def calibration_of(build: Build) -> Calibration:
@@ -23,10 +25,7 @@ def calibration_of(build: Build) -> Calibration:
 def calibration_windows(build: Build) -> Windows:
     calibration = calibration_of(build)
     label = "Reading the calibration text" if calibration.text else "Sampling calibration text"
-    with build.run.progress.stage(label) as advance:
-        windows: Windows = build.run.workers.run(
-            f"{_JOBS}:windows", calibration, what="making calibration text", advance=advance
-        )
+    windows = build.run.job(jobs.steps.windows, "making calibration text", label)(calibration)
     tokens = sum(map(len, windows))
     if tokens < calibration.tokens / 2:
         build.notices.append(
@@ -48,9 +47,8 @@ def _study(build: Build) -> None:
         return
     partial = build.scratch / folder.name
     partial.mkdir()
-    with build.run.progress.stage("Measuring sensitivity") as advance:
-        arguments = calibration_of(build), windows, partial
-        build.run.workers.run(f"{_JOBS}:study", *arguments, what="calibrating", advance=advance)
+    study = build.run.job(jobs.steps.study, "calibrating", "Measuring sensitivity")
+    study(calibration_of(build), windows, partial)
     shutil.move(partial, folder)
 
 
@@ -63,23 +61,23 @@ def solver_applies(build: Build) -> bool:
     return build.target.effort == "best"
 
 
-def quantize_accurately(build: Build, rewrite: Rewrite) -> None:
+def quantize_accurately(
+    build: Build, rewrite: Rewrite, kind: Callable[[Rewrite], Any], runtime: RuntimeJobs
+) -> None:
     """`effort: best`, from a full-precision file to the finished one."""
     run, target = build.run, build.target
-    arguments = calibration_of(build), rewrite, _moments(build)
+    arguments = calibration_of(build), rewrite, kind, _moments(build)
     if target.max_size:
-        with run.progress.stage("Checking the budget"):
-            run.workers.run(f"{_JOBS}:check_budget", *arguments, target.max_size, what="the solver")
+        check = run.job(jobs.steps.check_budget, "the solver", "Checking the budget")
+        check(*arguments, target.max_size)
     _study(build)
     scores = (
         learn_scores(build.source, build.blueprint, None, run, SEARCH_TEXTS)
         if target.max_kl
         else None
     )
-    with run.progress.stage(f"Solving for {target.quant}") as advance:
-        left: dict[str, str] = run.workers.run(
-            f"{_JOBS}:solve", *arguments, scores, what="the solver", advance=advance
-        )
+    solve = run.job(jobs.steps.solve, "the solver", f"Solving for {target.quant}")
+    left = solve(*arguments, runtime.window_logits, scores)
     for reason in dict.fromkeys(left.values()):
         names = [name for name in left if left[name] == reason]
         build.notices.append(

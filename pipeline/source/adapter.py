@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pipeline.cache import installed
 from pipeline.runs import Run
-from pipeline.source import checkpoint
+from pipeline.source import checkpoint, jobs
 from pipeline.source.checkpoint import SourceError
 from pipeline.source.origin import Origin, find_origin
 from pipeline.workers import JobError
@@ -58,11 +58,10 @@ class Adapter:
         inputs = base_digest, weights, self.config, installed("peft", "torch", "transformers")
 
         def merge(folder: Path) -> None:
-            arguments = base, self.config, weights, self.embedding_rows(), folder, trust_code
-            with run.progress.stage(f"Merging the adapter {self.origin.label}"):
-                try:
-                    run.workers.run("pipeline.source.merge:merge", *arguments, what="PEFT")
-                except JobError as error:
-                    raise SourceError(f"the adapter does not fit its base: {error}") from error
+            job = run.job(jobs.merge.merge, "PEFT", f"Merging the adapter {self.origin.label}")
+            try:
+                job(base, self.config, weights, self.embedding_rows(), folder, trust_code)
+            except JobError as error:
+                raise SourceError(f"the adapter does not fit its base: {error}") from error
 
         return run.stage("merged", inputs, merge)

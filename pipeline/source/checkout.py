@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.digests import folder_sha256
 from pipeline.runs import Run
-from pipeline.source import checkpoint, small_files
+from pipeline.source import checkpoint, jobs, small_files
 from pipeline.source.adapter import Adapter, is_only_an_adapter
 from pipeline.source.checkpoint import SourceError, StoredTensor
 from pipeline.source.origin import Origin, find_origin
@@ -89,9 +89,8 @@ class Source:
         checkpoint.refuse_lfs_pointer(path)
 
         def convert(folder: Path) -> None:
-            arguments = path, folder / checkpoint.SAFETENSORS, self.trust_remote_code
-            job = "pipeline.source.unpickle:to_safetensors"
-            run.workers.run(job, *arguments, what=f"reading {path.name}")
+            job = run.job(jobs.unpickle.to_safetensors, f"reading {path.name}")
+            job(path, folder / checkpoint.SAFETENSORS, self.trust_remote_code)
 
         inputs = path, self.trust_remote_code
         return run.stage("unpickled", inputs, convert) / checkpoint.SAFETENSORS

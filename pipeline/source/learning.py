@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipeline.cache import installed
 from pipeline.runs import Run
+from pipeline.source import jobs
 from pipeline.source.checkout import Source
 from pipeline.source.checkpoint import SourceError
 from pipeline.source.headers import check_headers
@@ -28,10 +29,8 @@ def _learned(
 
 def learn_blueprint(source: Source, run: Run) -> Blueprint:
     def write(path: Path) -> None:
-        with run.progress.stage("Studying the config and tokenizer"):
-            arguments = source.folder, source.trust_remote_code
-            job = "pipeline.source.study:study"
-            blueprint = run.workers.run(job, *arguments, what="building the model from its config")
+        what, label = "building the model from its config", "Studying the config and tokenizer"
+        blueprint = run.job(jobs.study.study, what, label)(source.folder, source.trust_remote_code)
         path.write_bytes(blueprint.model_dump_json().encode())
 
     file = _learned("blueprint.json", source, run, source.settings_fingerprint, write)
@@ -53,12 +52,9 @@ def learn_reference(
     """After `fetch_source`. Refuses weights that are not finite."""
 
     def write(path: Path) -> None:
-        with run.progress.stage("Checking the source's weights") as advance:
-            arguments = source.folder, blueprint, source.trust_remote_code
-            job = "pipeline.source.weights:examine"
-            reference = run.workers.run(
-                job, *arguments, what="running the source", threads=threads, advance=advance
-            )
+        what, label = "running the source", "Checking the source's weights"
+        examine = run.job(jobs.weights.examine, what, label, threads=threads)
+        reference = examine(source.folder, blueprint, source.trust_remote_code)
         path.write_bytes(reference.model_dump_json().encode())
 
     return Reference.read(_learned("reference.json", source, run, source.fingerprint, write))
@@ -81,13 +77,8 @@ def learn_scores(
     texts = quality_texts(own_text, built_in)
 
     def write(path: Path) -> None:
-        with run.progress.stage("Scoring the source") as advance:
-            arguments = source.folder, texts, blueprint, source.trust_remote_code, path
-            job = (
-                f"pipeline.source.{'encoding' if blueprint.purpose.is_encoder else 'scoring'}:score"
-            )
-            run.workers.run(
-                job, *arguments, what="scoring the source", threads=threads, advance=advance
-            )
+        score = jobs.encoding.score if blueprint.purpose.is_encoder else jobs.scoring.score
+        job = run.job(score, "scoring the source", "Scoring the source", threads=threads)
+        job(source.folder, texts, blueprint, source.trust_remote_code, path)
 
     return _learned("scores.npz", source, run, (source.fingerprint, texts), write)

@@ -9,8 +9,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from pipeline.disks import is_disk_full
 from pipeline.progress import Advance
@@ -19,6 +20,7 @@ from pipeline.workers.host import Request
 from pipeline.workers.lifetime import describe_exit
 from serve.errors import GateError, MachineError
 
+R = TypeVar("R")
 _FORKS = sys.platform == "linux"
 _KILLED = -9
 _TAIL_LINES = 12
@@ -62,7 +64,7 @@ def log_tail(log: Path, noise: str | None = None) -> str:
 
 
 class Workers:
-    """Runs jobs, named `module:function`, from any thread, and gathers their output in one log."""
+    """Runs jobs from any thread, and gathers their output in one log."""
 
     def __init__(self, log: Path) -> None:
         self.log = log
@@ -74,15 +76,15 @@ class Workers:
 
     def run(
         self,
-        job: str,
-        *arguments: Any,
+        job: "partial[R]",
         what: str,
+        *,
         paths: Sequence[Path] = (),
         fresh: bool = False,
         threads: int | None = None,
         timeout: float | None = None,
         advance: Advance | None = None,
-    ) -> Any:
+    ) -> R:
         """The job's result. `what` names it in errors.
 
         `paths` go first on the child's module path. A `fresh` child has imported nothing
@@ -92,7 +94,9 @@ class Workers:
             environment, forks = dict(os.environ) | _JOB_ENVIRONMENT, _FORKS and not fresh
             log, result = Path(folder) / "log", Path(folder) / "result"
             log.touch()
-            request = Request(job, arguments, environment, Path.cwd(), log, result, forks, threads)
+            name = job.func.__module__, job.func.__name__
+            call = job.args, job.keywords
+            request = Request(*name, *call, environment, Path.cwd(), log, result, forks, threads)
             try:
                 with self._host(tuple(paths), shared=forks) as host:
                     status = host.run(request, timeout, advance)
@@ -103,12 +107,12 @@ class Workers:
             value: Any
             kind, value = pickle.loads(result.read_bytes()) if status == 0 else ("ended", None)
         if kind == "returned":
-            return value
+            return cast(R, value)
         if kind == "raised":
             raise value
         if self._cancelling:
             raise CancelledError
-        places = [self.log, *(path for path in arguments if isinstance(path, Path))]
+        places = [self.log, *(path for path in job.args if isinstance(path, Path))]
         if any(sign in f"{value}{tail}" for sign in _DISK_FULL_SIGNS) or any(
             map(is_disk_full, places)
         ):

@@ -28,8 +28,10 @@ _job_number = 0
 
 @dataclass
 class Request:
-    job: str
-    arguments: tuple[Any, ...]
+    module: str
+    function: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     environment: dict[str, str]
     directory: Path
     log: Path
@@ -69,7 +71,7 @@ def _call(request: Request, function: Callable[..., Any]) -> NoReturn:
     try:
         if request.threads and (torch := sys.modules.get("torch")):
             torch.set_num_threads(request.threads)
-        status = _save(request, "returned", function(*request.arguments))
+        status = _save(request, "returned", function(*request.args, **request.kwargs))
     except BaseException as error:
         status = _save_error(request, error)
     finally:
@@ -92,9 +94,8 @@ def _import(module: str) -> ModuleType:
 
 
 def _start(request: Request) -> None:
-    module, _, name = request.job.partition(":")
     try:
-        function = getattr(_import(module), name)
+        function = getattr(_import(request.module), request.function)
         sys.stdout.flush()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork() if request.forks else 0

@@ -1,12 +1,13 @@
 """A fine-tune cast in an earlier model's graph equals its own full export."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 
 import modelkiln
-from pipeline.formats.openvino import mould
+from pipeline.formats.openvino import jobs, mould
 from pipeline.formats.openvino.ir import read_graph
 from pipeline.source.study import study
 from pipeline.workers import Workers
@@ -57,8 +58,8 @@ def test_another_config_is_traced(tiny_repository, source_copy, tmp_path):
 @pytest.fixture(scope="module")
 def traced(tiny_source, tmp_path_factory):
     folder, blueprint = tmp_path_factory.mktemp("traced"), study(tiny_source, False)
-    job = "pipeline.formats.openvino.convert:trace"
-    Workers(folder / "log").run(job, tiny_source, folder, blueprint, False, False, what="tracing")
+    job = partial(jobs.convert.trace, tiny_source, folder, blueprint, False, False)
+    Workers(folder / "log").run(job, "tracing")
     return folder, blueprint
 
 

@@ -1,12 +1,14 @@
 """Kills, full disks, failed gates and rival exports leave the repository valid."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import time
 import uuid
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -153,19 +155,23 @@ def test_a_disk_that_fills(tiny_source, small_disk, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("job", "arguments", "error", "phrase"),
+    ("job", "error", "phrase"),
     [
-        ("os:abort", (), JobError, "SIGABRT"),
-        ("signal:raise_signal", (9,), modelkiln.MachineError, "lack of memory"),
-        ("time:sleep", (600,), JobError, "no result in 5 s"),
-        ("math:sqrt", (-1,), JobError, "ValueError"),
-        ("builtins:input", (), JobError, "EOFError"),
+        (
+            partial(
+                os.abort,
+            ),
+            JobError,
+            "SIGABRT",
+        ),
+        (partial(signal.raise_signal, 9), modelkiln.MachineError, "lack of memory"),
+        (partial(time.sleep, 600), JobError, "no result in 5 s"),
+        (partial(math.sqrt, -1), JobError, "ValueError"),
+        (partial(input), JobError, "EOFError"),
     ],
 )
-def test_whatever_ends_a_job_becomes_a_message(job, arguments, error, phrase, tmp_path):
+def test_whatever_ends_a_job_becomes_a_message(job, error, phrase, tmp_path):
     workers = Workers(tmp_path / "log")
     with pytest.raises(error, match=phrase):
-        workers.run(
-            job, *arguments, what="the job", fresh=True, timeout=5 if "sleep" in job else 600
-        )
-    assert workers.run("math:sqrt", 4, what="the next job", fresh=True) == 2
+        workers.run(job, "the job", fresh=True, timeout=5 if job.func is time.sleep else 600)
+    assert workers.run(partial(math.sqrt, 4), "the next job", fresh=True) == 2

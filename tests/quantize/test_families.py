@@ -1,5 +1,6 @@
 """Each family is converted for real, solved, and scored through its runtime."""
 
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -7,10 +8,13 @@ import pytest
 import torch
 
 from pipeline.formats import get_format
+from pipeline.formats.gguf import jobs as gguf_jobs
 from pipeline.formats.gguf import toolchain
 from pipeline.formats.gguf.rewriter import GgufRewriter
+from pipeline.formats.openvino import jobs as openvino_jobs
 from pipeline.formats.openvino.rewriter import OpenVinoRewriter
 from pipeline.quantize.decoder import Decoder
+from pipeline.quantize.inputs import Rewrite
 from pipeline.quantize.sensitivity import measure_sensitivity
 from pipeline.quantize.solver import Solver
 from pipeline.recipe.model import Target
@@ -36,14 +40,16 @@ CALIBRATION, SCORED = WINDOWS[:32], WINDOWS[32:]
 def rewriter_for(quant, source, folder):
     workers, target, blueprint = Workers(folder / "log"), Target(quant=quant), study(source, False)
     if target.format == "gguf":
-        arguments = toolchain.converter_folder(), source, folder / "floats.gguf", None, "tiny"
-        arguments += blueprint, None
-        workers.run("pipeline.formats.gguf.convert:convert", *arguments, what="converting")
-        return GgufRewriter(folder / "floats.gguf", folder / "solved.gguf", target)
+        floats = folder / "floats.gguf"
+        arguments = toolchain.converter_folder(), source, floats, blueprint
+        workers.run(partial(gguf_jobs.convert.convert, *arguments), "converting")
+        return GgufRewriter(Rewrite(floats, folder / "solved.gguf", target))
     arguments = source, folder / "floats", blueprint, False, False
-    workers.run("pipeline.formats.openvino.convert:trace", *arguments, what="converting")
+    workers.run(partial(openvino_jobs.convert.trace, *arguments), "converting")
     paths = (folder / part / "openvino_model.xml" for part in ("floats", "solved"))
-    return OpenVinoRewriter(*paths, target.model_copy(update={"group_size": 32, "ratio": 1.0}))
+    return OpenVinoRewriter(
+        Rewrite(*paths, target.model_copy(update={"group_size": 32, "ratio": 1.0}))
+    )
 
 
 def divergence(decoder, rewriter):

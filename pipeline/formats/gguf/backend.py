@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cache import installed
-from pipeline.formats.base import IMATRIX_FILE, Backend, Build
-from pipeline.formats.gguf import comparison, options, precision, toolchain
+from pipeline.formats.base import IMATRIX_FILE, Backend, Build, RuntimeJobs
+from pipeline.formats.gguf import comparison, jobs, options, precision, toolchain
 from pipeline.formats.gguf.types import FILE_TYPES, FLOAT_TYPES, bits_of
 from pipeline.gates.findings import Findings
 from pipeline.quantize import stages
@@ -27,7 +27,7 @@ from serve.manifest import Manifest, TensorEntry
 if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
-_CONVERT = "pipeline.formats.gguf.convert"
+_CONVERTER = "llama.cpp's converter"
 _FLOATS = "floats.gguf"
 
 
@@ -35,10 +35,11 @@ def _imatrix(build: Build, floats: Path) -> Path | None:
     target, path = build.target, build.extras / IMATRIX_FILE
     if not options.computes_imatrix(target):
         return target.imatrix if isinstance(target.imatrix, Path) else None
-    arguments = stages.calibration_of(build), stages.calibration_windows(build), floats, path
-    with build.run.progress.stage("Computing an importance matrix") as advance:
-        job = "pipeline.formats.gguf.importance:compute"
-        build.run.workers.run(job, *arguments, what="calibrating", advance=advance)
+    windows = stages.calibration_windows(build)
+    compute = build.run.job(
+        jobs.importance.compute, "calibrating", "Computing an importance matrix"
+    )
+    compute(stages.calibration_of(build), windows, floats, path)
     return path
 
 
@@ -46,9 +47,9 @@ class GgufBackend(Backend):
     name = "gguf"
     runtime_packages = ("llama-cpp-python",)
     holds_its_output = False
-    inspect_job = "pipeline.formats.gguf.inspection:inspect"
-    describe_job = "pipeline.formats.gguf.inspection:describe_runtime"
-    logits_module = "pipeline.formats.gguf.logits"
+    runtime_jobs = RuntimeJobs(
+        jobs.inspection.inspect, jobs.inspection.describe_runtime, jobs.logits.window_logits
+    )
 
     def __init__(self) -> None:
         self.quants = {label: bits_of(kind.main) for label, kind in FILE_TYPES.items()}
@@ -73,9 +74,10 @@ class GgufBackend(Backend):
 
         def ask() -> object:
             self.prefetch(run)
-            arguments = toolchain.converter_folder(), source.folder, blueprint.task == "vision"
-            job = f"{_CONVERT}:is_supported"
-            return run.workers.run(job, *arguments, what="llama.cpp's converter")
+            is_supported = run.job(jobs.convert.is_supported, _CONVERTER)
+            return is_supported(
+                toolchain.converter_folder(), source.folder, blueprint.task == "vision"
+            )
 
         if run.answer((source.config, blueprint.task, self.converter_identity()), ask):
             return None
@@ -101,19 +103,14 @@ class GgufBackend(Backend):
         kind = FILE_TYPES[quant].number if quant in FLOAT_TYPES else None
 
         def fill(folder: Path) -> None:
-            with build.run.progress.stage("Converting to GGUF"):
-                build.run.workers.run(
-                    f"{_CONVERT}:convert",
-                    toolchain.converter_folder(),
-                    source.folder,
-                    folder / _FLOATS,
-                    kind,
-                    # The loader treats some architectures differently by this name.
-                    source.folder.name,
-                    build.blueprint,
-                    build.target.pre_tokenizer,
-                    what="llama.cpp's converter",
-                )
+            build.run.job(jobs.convert.convert, _CONVERTER, "Converting to GGUF")(
+                toolchain.converter_folder(),
+                source.folder,
+                folder / _FLOATS,
+                build.blueprint,
+                file_type=kind,
+                pre_tokenizer=build.target.pre_tokenizer,
+            )
 
         inputs = kind, build.target.pre_tokenizer, self.converter_identity()
         return build.conversion(inputs, fill) / _FLOATS
@@ -126,16 +123,13 @@ class GgufBackend(Backend):
         else:
             self._quantize(build, floats, output)
         if build.blueprint.task == "vision":
-            with run.progress.stage("Converting the projector"):
-                projector = output.with_name(f"{PROJECTOR_PREFIX}-{model}-F16.gguf")
-                arguments = toolchain.converter_folder(), build.source.folder, projector
-                run.workers.run(
-                    f"{_CONVERT}:convert_projector", *arguments, what="llama.cpp's converter"
-                )
+            projector = output.with_name(f"{PROJECTOR_PREFIX}-{model}-F16.gguf")
+            convert = run.job(
+                jobs.convert.convert_projector, _CONVERTER, "Converting the projector"
+            )
+            convert(toolchain.converter_folder(), build.source.folder, projector)
         if (limit := build.target.split_size) and output.stat().st_size > limit:
-            with run.progress.stage("Splitting"):
-                job = "pipeline.formats.gguf.split:split"
-                first: str = run.workers.run(job, output, limit, what="splitting", fresh=True)
+            first = run.job(jobs.split.split, "splitting", "Splitting", fresh=True)(output, limit)
             if first != output.name:
                 output.unlink()
             return first
@@ -144,13 +138,14 @@ class GgufBackend(Backend):
     def _quantize(self, build: Build, floats: Path, output: Path) -> None:
         run, target, imatrix = build.run, build.target, _imatrix(build, floats)
         if stages.solver_applies(build):
-            modules = "pipeline.formats.gguf.rewriter", self.logits_module
-            stages.quantize_accurately(build, Rewrite(*modules, floats, output, target, imatrix))
+            rewrite = Rewrite(floats, output, target, imatrix)
+            stages.quantize_accurately(
+                build, rewrite, jobs.rewriter.GgufRewriter, self.runtime_jobs
+            )
             return
-        with run.progress.stage(f"Quantizing to {target.quant}") as advance:
-            job, what = "pipeline.formats.gguf.quantize:quantize", "llama.cpp's quantizer"
-            arguments = floats, output, FILE_TYPES[target.quant].number, imatrix
-            run.workers.run(job, *arguments, what=what, fresh=True, advance=advance)
+        what, label = "llama.cpp's quantizer", f"Quantizing to {target.quant}"
+        quantize = run.job(jobs.quantize.quantize, what, label, fresh=True)
+        quantize(floats, output, FILE_TYPES[target.quant].number, imatrix)
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in ("llama-cpp-python", "transformers", "torch")}

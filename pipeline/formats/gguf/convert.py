@@ -70,10 +70,9 @@ def convert(
     toolchain: Path,
     folder: Path,
     output: Path,
-    file_type: int | None,
-    name: str,
     blueprint: Blueprint,
-    pre_tokenizer: str | None,
+    file_type: int | None = None,
+    pre_tokenizer: str | None = None,
 ) -> None:
     """Writes a GGUF of floats: of `file_type`, or else as precise as the source."""
     logging.basicConfig(level=logging.INFO, force=True)
@@ -81,7 +80,8 @@ def convert(
     types = importlib.import_module("gguf").LlamaFileType
     with torch.inference_mode():
         kind = types.GUESSED if file_type is None else types(file_type)
-        model = _model_class(conversion, folder)(folder, kind, output, model_name=name)
+        # The loader treats some architectures differently by this name.
+        model = _model_class(conversion, folder)(folder, kind, output, model_name=folder.name)
         set_vocab, recognise = model.set_vocab, model.get_vocab_base_pre
 
         def vocabulary_with_stop_tokens() -> None:

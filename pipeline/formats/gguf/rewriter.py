@@ -75,6 +75,3 @@ class GgufRewriter(Rewriter):
 
     def finish(self) -> int:
         return self.output.stat().st_size
-
-
-REWRITER = GgufRewriter

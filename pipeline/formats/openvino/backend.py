@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.formats.base import Backend, Build
+from pipeline.formats.base import Backend, Build, RuntimeJobs
 from pipeline.formats.openvino import (
     comparison,
     conversion,
+    jobs,
     layout,
     options,
     precision,
@@ -32,7 +33,6 @@ from serve.manifest import Manifest, TensorEntry
 if TYPE_CHECKING:
     from pipeline.recipe.model import Target
 
-_COMPRESS = "pipeline.formats.openvino.compress:compress"
 # The exporter takes more vision models than GenAI can run.
 _GENAI_VISION_TYPES = {
     "llava",
@@ -60,9 +60,9 @@ class OpenVinoBackend(Backend):
     quants = options.QUANTS
     runtime_packages = ("openvino", "openvino-genai", "openvino-tokenizers")
     holds_its_output = True
-    inspect_job = "pipeline.formats.openvino.inspection:inspect"
-    describe_job = "pipeline.formats.openvino.inspection:describe_runtime"
-    logits_module = "pipeline.formats.openvino.logits"
+    runtime_jobs = RuntimeJobs(
+        jobs.inspection.inspect, jobs.inspection.describe_runtime, jobs.logits.window_logits
+    )
 
     def logits_device(self, device: str) -> str:
         return "CPU" if device == "NPU" else device
@@ -112,21 +112,22 @@ class OpenVinoBackend(Backend):
             # A vision tower suffers more from 4 bits than it saves.
             int8 = build.target.model_copy(update={"quant": "int8"})
             for xml in others:
-                with run.progress.stage(f"Compressing {xml.stem} to int8"):
-                    output = build.folder / xml.name
-                    run.workers.run(_COMPRESS, xml, output, int8, None, what="NNCF")
+                compress = run.job(
+                    jobs.compress.compress, "NNCF", f"Compressing {xml.stem} to int8"
+                )
+                compress(xml, build.folder / xml.name, int8, None)
         return main.name
 
     def _compress(self, build: Build, floats: Path, output: Path) -> None:
         run, target = build.run, build.target
         if stages.solver_applies(build):
-            modules = "pipeline.formats.openvino.rewriter", self.logits_module
-            stages.quantize_accurately(build, Rewrite(*modules, floats, output, target))
+            rewrite, rewriter = Rewrite(floats, output, target), jobs.rewriter.OpenVinoRewriter
+            stages.quantize_accurately(build, rewrite, rewriter, self.runtime_jobs)
             return
         calibrates = target.awq or target.scale_estimation
         windows = stages.calibration_windows(build) if calibrates else None
-        with run.progress.stage(f"Compressing to {target.quant}"):
-            run.workers.run(_COMPRESS, floats, output, target, windows, what="NNCF")
+        compress = run.job(jobs.compress.compress, "NNCF", f"Compressing to {target.quant}")
+        compress(floats, output, target, windows)
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in conversion.TOOLS}

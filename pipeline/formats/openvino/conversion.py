@@ -6,15 +6,13 @@ from pathlib import Path
 
 from pipeline.cache import installed
 from pipeline.formats.base import Build
-from pipeline.formats.openvino import toolchain
+from pipeline.formats.openvino import jobs, toolchain
 from pipeline.runs import Run
 from pipeline.source.checkout import Source
 from pipeline.source.reference import Blueprint
 
 TOOLS = ("optimum-intel", "nncf", "openvino", "openvino-tokenizers", "openvino-genai", "torch")
 
-_CONVERT = "pipeline.formats.openvino.convert"
-_MOULD = "pipeline.formats.openvino.mould"
 # What fine-tuning changes in a config, and a decoder's graph does not depend on.
 _NOT_IN_THE_GRAPH = {"_name_or_path", "transformers_version", "use_cache"}
 _NOT_IN_THE_GRAPH |= {"bos_token_id", "eos_token_id", "pad_token_id"}
@@ -25,10 +23,9 @@ def identity() -> object:
 
 
 def transformers_range(source: Source, blueprint: Blueprint, run: Run) -> list[str | None] | None:
-    question = f"{_CONVERT}:transformers_range", source.config["model_type"], blueprint.task
-    bounds: list[str | None] | None = run.answer(
-        (question, identity()), lambda: run.workers.run(*question, what="optimum-intel")
-    )
+    question = source.config["model_type"], blueprint.task
+    ask = run.job(jobs.convert.transformers_range, "optimum-intel")
+    bounds: list[str | None] | None = run.answer((question, identity()), lambda: ask(*question))
     return bounds
 
 
@@ -44,21 +41,27 @@ def converted(build: Build) -> Path:
     def fill(folder: Path) -> None:
         with build.run.progress.stage("Converting to OpenVINO IR"):
             if not build.blueprint.is_text_decoder:
-                _run(build, "trace", folder, fp16)
-                _run(build, "write_companions", folder)
+                _trace(build, folder, fp16)
+                _write_companions(build, folder)
                 return
             build.run.both(
                 lambda: _decoder_graph(build, folder, fp16),
-                lambda: _run(build, "write_companions", folder),
+                lambda: _write_companions(build, folder),
             )
 
     return build.conversion((fp16, identity()), fill)
 
 
-def _run(build: Build, job: str, output: Path, *more: object) -> None:
+def _trace(build: Build, output: Path, fp16: bool) -> None:
     source, paths = build.source, toolchain.module_paths(transformers_version(build))
-    arguments = source.folder, output, build.blueprint, source.trust_remote_code, *more
-    build.run.workers.run(f"{_CONVERT}:{job}", *arguments, what="optimum-intel", paths=paths)
+    trace = build.run.job(jobs.convert.trace, "optimum-intel", paths=paths)
+    trace(source.folder, output, build.blueprint, source.trust_remote_code, fp16)
+
+
+def _write_companions(build: Build, output: Path) -> None:
+    source, paths = build.source, toolchain.module_paths(transformers_version(build))
+    write = build.run.job(jobs.convert.write_companions, "optimum-intel", paths=paths)
+    write(source.folder, output, build.blueprint, source.trust_remote_code)
 
 
 def _decoder_graph(build: Build, folder: Path, fp16: bool) -> None:
@@ -70,19 +73,16 @@ def _decoder_graph(build: Build, folder: Path, fp16: bool) -> None:
     tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors or ())
     inputs = config, tensors, identity()
 
-    def use_mould(job: str, mould: Path) -> bool:
-        arguments = mould, source.folder, build.blueprint, folder
-        obstacle = run.workers.run(f"{_MOULD}:{job}", *arguments, what="the graph", fresh=True)
-        if obstacle and job == "cast":
-            run.progress.note(f"Tracing the graph anew, since {obstacle}")
-        return not obstacle
-
     mould = run.earlier("graphs", inputs) if mouldable else None
-    if mould and use_mould("cast", mould):
-        build.reused.append("graph")
-        return
-    _run(build, "trace", traced := build.scratch / "traced", fp16)
+    if mould:
+        cast = run.job(jobs.mould.cast, "the graph", fresh=True)
+        if not (obstacle := cast(mould, source.folder, build.blueprint, folder)):
+            build.reused.append("graph")
+            return
+        run.progress.note(f"Tracing the graph anew, since {obstacle}")
+    _trace(build, traced := build.scratch / "traced", fp16)
     for file in traced.glob("openvino_model.*"):
         shutil.move(file, folder)
-    if mouldable and not mould and use_mould("make", made := build.scratch / "mould"):
+    make, made = run.job(jobs.mould.make, "the graph", fresh=True), build.scratch / "mould"
+    if mouldable and not mould and not make(made, source.folder, build.blueprint, folder):
         run.stage("graphs", inputs, lambda entry: shutil.copytree(made, entry, dirs_exist_ok=True))

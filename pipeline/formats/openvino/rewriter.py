@@ -175,6 +175,3 @@ class OpenVinoRewriter(Rewriter):
     @property
     def runtime_path(self) -> Path:
         return self.output.parent
-
-
-REWRITER = OpenVinoRewriter
