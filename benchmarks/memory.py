@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 import modelkiln
-from pipeline.cache import cache_dir
-from pipeline.probing.servers import bundled_server
-from serve.catalog import discover
-from serve.engines.model_files import read_facts
-from serve.memory import fit_model
-from serve.settings import ServeOptions
+from modelkiln.gates.probes.servers import bundled_server
+from modelkiln.stages.cache import cache_dir
+from modelkiln_serve.catalog import discover
+from modelkiln_serve.engines.memory import fit_model
+from modelkiln_serve.model.files import read_facts
+from modelkiln_serve.model.settings import ServeOptions
 
 CASES = {
     ("135M", "int4"): ((512, 2), (2048, 2), (1024, 12)),

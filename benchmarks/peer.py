@@ -11,9 +11,9 @@ import sys
 import tarfile
 from pathlib import Path
 
-from pipeline.cache import cache_dir
-from pipeline.formats.gguf.toolchain import source_archive
-from serve.errors import MachineError
+from modelkiln.formats.gguf.toolchain import source_archive
+from modelkiln.stages.cache import cache_dir
+from modelkiln_serve.common.errors import MachineError
 
 TOOLS = ("llama-server", "llama-quantize", "llama-imatrix")
 _OPTIONS = (

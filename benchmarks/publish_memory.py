@@ -19,12 +19,12 @@ from pathlib import Path
 
 import httpx
 
-from pipeline.repository.artifact import describe_files
-from pipeline.repository.sealing import seal
-from serve.sizes import format_size, parse_size
-from tests.publishing import servers
-from tests.publishing.artifacts import add_artifact
-from tests.publishing.hub_server import WRITE_TOKEN, Hub
+from modelkiln.repository.artifact import describe_files
+from modelkiln.repository.sealing import seal
+from modelkiln_serve.common.sizes import format_size, parse_size
+from tests.destinations import servers
+from tests.destinations.hub_server import WRITE_TOKEN, Hub
+from tests.support.artifacts import add_artifact
 
 LIMIT_BYTES = 300 * 10**6
 KINDS = ("folder", "hub", "oci", "s3")
@@ -61,7 +61,7 @@ def destination(kind: str, folder: Path) -> Iterator[tuple[str, dict[str, str]]]
 def measure(arguments: list[str | Path], settings: dict[str, str]) -> tuple[float, int]:
     """Seconds, and the peak resident memory of the command's process."""
     started = time.monotonic()
-    command = [sys.executable, "-m", "pipeline.cli", *arguments]
+    command = [sys.executable, "-m", "modelkiln", *arguments]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)

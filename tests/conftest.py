@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import modelkiln
-from pipeline.cache import cache_dir, cached_folder
-from pipeline.cache.pruning import TOOLCHAINS
+from modelkiln.stages.cache import cache_dir, cached_folder
+from modelkiln.stages.cache.pruning import TOOLCHAINS
 from tests.support.tiny import CROSS_ENCODER, MINILM, SMOL, SMOLVLM, make_tiny_model
 from tests.support.tiny_vision import make_tiny_llava, make_tiny_qwen_vl
 

@@ -11,7 +11,7 @@ from typing import Any
 import modelkiln
 from benchmarks.accuracy import peers
 from benchmarks.peer import peer_tool
-from pipeline.repository.artifact import Artifact
+from modelkiln.repository.artifact import Artifact
 
 IR, Q4_0, AUTO = "int4", "Q4_0", "auto"
 COMPARISONS = (IR, Q4_0, AUTO)

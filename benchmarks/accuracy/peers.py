@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.formats.gguf import toolchain
-from pipeline.progress import SILENT
-from pipeline.recipe.loading import load_recipe
-from pipeline.runs import start_run
-from pipeline.source.checkout import open_source
+from modelkiln.common.progress import SILENT
+from modelkiln.formats.gguf import toolchain
+from modelkiln.recipe.loading import load_recipe
+from modelkiln.source.resolve import open_source
+from modelkiln.stages.run import start_run
 
 
 def write_calibration(source: Path, tokens: int, folder: Path) -> None:
-    from pipeline.quantize.calibration import calibration_windows, load_tokenizer
-    from pipeline.quantize.decoder import Decoder
-    from pipeline.quantize.inputs import Calibration
+    from modelkiln.quantize.calibration import calibration_windows, load_tokenizer
+    from modelkiln.quantize.decoder import Decoder
+    from modelkiln.quantize.inputs import Calibration
 
     # Under the export's own fingerprint, so that both read one cache entry.
     with start_run(SILENT) as run, open_source(load_recipe(source), run) as opened:

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline.formats import get_format
-from pipeline.quantize.stages import SEARCH_TEXTS
-from pipeline.source.learning import quality_texts
-from serve.documents import read_text
+from modelkiln.formats import BACKENDS
+from modelkiln.formats.calibrated import SEARCH_TEXTS
+from modelkiln.source.stages import quality_texts
+from modelkiln_serve.common.documents import read_text
 
 KINDS = ("prose", "code", "chat")
 WINDOW, UNSCORED = 256, 64
@@ -53,7 +53,7 @@ class Scorer:
             return [each[UNSCORED:].log_softmax(-1) for each in logits]
 
     def score(self, path: Path) -> dict[str, float]:
-        backend = get_format("openvino" if path.is_dir() else "gguf")
+        backend = BACKENDS("openvino" if path.is_dir() else "gguf")
         run = import_module(backend.logits_module).window_logits
         all_logits = run(path, "CPU", [window for _, window in self.flat])
         divergences: dict[str, list[torch.Tensor]] = {kind: [] for kind in KINDS}

@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.export import scale, speed
-from pipeline.cache import cache_dir
-from pipeline.formats import FORMATS
+from modelkiln.formats import BACKENDS
+from modelkiln.stages.cache import cache_dir
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.export", description=__doc__)
     parser.add_argument("--only", choices=("speed", "scale"))
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument("--rounds", type=int, default=3, help="of the speed comparison")
     parser.add_argument("--sizes", nargs="+", choices=scale.SHAPES, default=list(scale.SHAPES))
     options = parser.parse_args()

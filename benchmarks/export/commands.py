@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.cache import cache_dir
-from pipeline.cache.pruning import TOOLCHAINS
-from pipeline.formats.gguf.toolchain import converter_folder
+from modelkiln.formats.gguf.toolchain import converter_folder
+from modelkiln.stages.cache import cache_dir
+from modelkiln.stages.cache.pruning import TOOLCHAINS
 
 _SAMPLE_SECONDS = 0.25
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.export.checkpoints import large_llama
 from benchmarks.export.commands import Machine, Peaks, Steal
-from serve.manifest import read_manifest
+from modelkiln_serve.model.manifest import read_manifest
 
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SHAPES = {

@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.export.checkpoints import MODEL, base_model, fine_tune
 from benchmarks.export.commands import Machine, Steal, program, timed
 from benchmarks.peer import peer_tool
-from pipeline.formats.gguf.toolchain import converter_folder
+from modelkiln.formats.gguf.toolchain import converter_folder
 
 _TARGETS = {("openvino", "cold"): 1.5, ("gguf", "cold"): 2.5}
 _TARGETS |= {("openvino", "nothing changed"): 0.06, ("openvino", "new fine-tune"): 0.9}

@@ -19,10 +19,10 @@ from benchmarks.peer import peer_tool
 from benchmarks.serving import servers
 from benchmarks.serving.bare import bare_engine
 from benchmarks.serving.load import Chat, Result, fresh_chat, run_clients
-from pipeline.cache import cache_dir
-from serve.catalog import discover
-from serve.settings import Format, ServeOptions
-from serve.spec import ModelSpec
+from modelkiln.stages.cache import cache_dir
+from modelkiln_serve.catalog import discover
+from modelkiln_serve.model.settings import Format, ServeOptions
+from modelkiln_serve.model.spec import ModelSpec
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 QUANTS: dict[Format, str] = {"gguf": "Q4_K_M", "openvino": "int4"}

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from benchmarks.serving.load import REPLY_TOKENS, Chat, Result
-from serve.chat import chat_ids
-from serve.engines import load_vocabulary
-from serve.spec import ModelSpec
+from modelkiln_serve.chat.template import chat_ids
+from modelkiln_serve.engines import load_vocabulary
+from modelkiln_serve.model.spec import ModelSpec
 
 Generate = Callable[[list[list[int]]], None]
 
@@ -33,8 +33,8 @@ def bare_engine(spec: ModelSpec) -> Iterator[Callable[[list[list[Chat]]], Result
 def _llama_decode(spec: ModelSpec) -> Iterator[Generate]:
     import llama_cpp
 
-    from serve.engines.llamacpp.engine import STEP_TOKENS, create_context
-    from serve.engines.llamacpp.loading import load_model
+    from modelkiln_serve.engines.llamacpp.engine import STEP_TOKENS, create_context
+    from modelkiln_serve.engines.llamacpp.loading import load_model
 
     model = load_model(spec.path, "CPU")
     context = create_context(model, spec, None)
@@ -78,7 +78,7 @@ def _genai_generate(spec: ModelSpec) -> Iterator[Generate]:
     import openvino
     import openvino_genai
 
-    from serve.engines.openvino.batching import create_pipeline
+    from modelkiln_serve.engines.openvino.batching import create_pipeline
 
     pipeline = create_pipeline(spec, openvino_genai.Tokenizer(spec.path), None)
     config = openvino_genai.GenerationConfig(max_new_tokens=REPLY_TOKENS, ignore_eos=True)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import httpx
 import psutil
 
-from serve.engines.cores import usable_cores
-from serve.spec import ModelSpec
+from modelkiln_serve.common.cores import usable_cores
+from modelkiln_serve.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Server:
 
 @contextmanager
 def modelkiln(spec: ModelSpec, *settings: str) -> Iterator[Server]:
-    command = [sys.executable, "-m", "serve", str(spec.path), "--name", "bench"]
+    command = [sys.executable, "-m", "modelkiln_serve", str(spec.path), "--name", "bench"]
     command += ["--exit-with-parent"]
     sizes = (f"context={spec.serving.context}", f"parallel={spec.serving.parallel}")
     for setting in (*sizes, *settings):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.cache import cache_dir
-from pipeline.cache.pruning import TOOLCHAINS
+from modelkiln.stages.cache import cache_dir
+from modelkiln.stages.cache.pruning import TOOLCHAINS
 
 # The second is how Ray is told to listen on loopback alone, on any system.
 RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

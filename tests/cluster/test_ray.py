@@ -10,9 +10,9 @@ import boto3
 import pytest
 
 import modelkiln
-from pipeline.cluster.exchange import exchange_at
+from modelkiln.cluster.exchange import exchange_at
 from tests.cluster.nodes import RAY_SETTINGS, two_nodes, wait_for
-from tests.publishing import servers
+from tests.destinations import servers
 from tests.support.tiny import edit_json
 from tests.support.verdicts import COMMAND, cli_json
 

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 
 import modelkiln
-from pipeline import needs
-from pipeline.batch import expand
+from modelkiln.flow import resources
+from modelkiln.flow.batch import expand
 from tests.support.verdicts import cli
 
 
@@ -48,7 +48,7 @@ def test_a_model_folder_is_a_model_whatever_else_it_holds(source_copy):
 
 
 def test_an_export_that_outgrows_the_memory_is_refused_first(tiny_source, tmp_path, monkeypatch):
-    monkeypatch.setattr(needs, "host_memory", lambda: 10**9)
+    monkeypatch.setattr(resources, "host_memory", lambda: 10**9)
     for verb in (modelkiln.plan, modelkiln.export):
         with pytest.raises(modelkiln.MachineError, match=r"this machine has 1\.0 GB"):
             verb(tiny_source, out=tmp_path / "models")

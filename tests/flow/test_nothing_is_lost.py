@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 import modelkiln
-from pipeline.cache import cache_dir
-from pipeline.cache.pruning import TOOLCHAINS
-from pipeline.workers import JobError, Workers
+from modelkiln.stages.cache import cache_dir
+from modelkiln.stages.cache.pruning import TOOLCHAINS
+from modelkiln.stages.children import JobError, Workers
 from tests.support.tiny import edit_weights
 from tests.support.verdicts import COMMAND, snapshot
 

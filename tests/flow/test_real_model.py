@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import modelkiln
-from pipeline.probing.servers import command_server
+from modelkiln.gates.probes.servers import command_server
 from tests.support.gguf_files import gguf_parts
 from tests.support.programs import program
 from tests.support.tiny import SMOL

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import modelkiln
-from pipeline.formats.gguf.types import FILE_TYPES
-from serve.catalog import configured_entries
-from serve.engines import list_devices
+from modelkiln.common.gguf_types import FILE_TYPES
+from modelkiln_serve.catalog import configured_entries
+from modelkiln_serve.engines import list_devices
 from tests.support.tiny import make_tiny_model
 from tests.support.verdicts import STATIC_GATES, gate_of, snapshot, statuses, verdict
 
@@ -33,7 +33,7 @@ def test_every_gguf_type_that_needs_no_importance_matrix(tmp_path):
         tmp_path / "wide", hidden_size=256, intermediate_size=256, num_hidden_layers=1
     )
     floats = modelkiln.export(source, quant="F16", out=tmp_path).artifacts[0].path / "wide-F16.gguf"
-    from pipeline.formats.gguf.quantize import quantize
+    from modelkiln.formats.gguf.quantize import quantize
 
     for label, kind in FILE_TYPES.items():
         # MXFP4_MOE quantizes only experts.

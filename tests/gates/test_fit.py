@@ -5,10 +5,10 @@ import re
 import pytest
 
 import modelkiln
-from serve.host_memory import container_limit
-from serve.memory import fit_model
-from serve.settings import ServeOptions
-from serve.shape import shape_from_config
+from modelkiln_serve.common.host_memory import container_limit
+from modelkiln_serve.engines.memory import fit_model
+from modelkiln_serve.model.settings import ServeOptions
+from modelkiln_serve.model.shape import shape_from_config
 from tests.support.tiny import SMOL
 from tests.support.verdicts import assert_fails, verdict
 

@@ -9,7 +9,7 @@ import pytest
 from openvino._offline_transformations import paged_attention_transformation
 
 import modelkiln
-from pipeline.formats.openvino.ir import read_graph
+from modelkiln.formats.openvino.ir import read_graph
 from tests.support.tiny import edit_json, edit_weights, make_tiny_model
 from tests.support.verdicts import assert_fails, statuses, verdict
 

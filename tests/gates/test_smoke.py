@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import modelkiln
-from pipeline.probing.servers import bundled_server
+from modelkiln.gates.probes.servers import bundled_server
 from tests.support.tiny import SMOL
 from tests.support.verdicts import assert_fails, gate_of, outcome, snapshot
 
@@ -176,6 +176,6 @@ def test_the_deployments_own_server_is_smoked_too(tiny_source, tmp_path):
     older_runtime = "raise SystemExit('wrong number of tensors; expected 578, got 470')"
     with pytest.raises(modelkiln.GateError, match="expected 578, got 470"):
         export("-c", older_runtime, "{port}")
-    report = export("-m", "pipeline.cli", "serve", "{repository}", "--port", "{port}")
+    report = export("-m", "modelkiln", "serve", "{repository}", "--port", "{port}")
     assert "answered too" in gate_of(report, "smoke").message
     assert sys.executable not in (report.artifacts[0].path / "modelkiln.json").read_text()

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from pipeline.quantize.budget import Option, most_accurate, smallest_within, total_loss, total_size
-from pipeline.quantize.search import Search
-from serve.errors import InputError
+from modelkiln.quantize.budget import Option, most_accurate, smallest_within, total_loss, total_size
+from modelkiln.quantize.search import Search
+from modelkiln_serve.common.errors import InputError
 
 HEADER = 1_000_000
 

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import modelkiln
-from pipeline.quantize import calibration, sampling
-from pipeline.quantize.calibration import calibration_windows, load_tokenizer
-from pipeline.quantize.decoder import Decoder
-from pipeline.quantize.inputs import WINDOW, Calibration
-from pipeline.quantize.stages import SEARCH_TEXTS
-from pipeline.source.learning import quality_texts
-from serve.errors import InputError
+from modelkiln.formats.calibrated import SEARCH_TEXTS
+from modelkiln.quantize import calibration, sampling
+from modelkiln.quantize.calibration import calibration_windows, load_tokenizer
+from modelkiln.quantize.decoder import Decoder
+from modelkiln.quantize.inputs import Calibration
+from modelkiln.recipe.keys import WINDOW
+from modelkiln.source.stages import quality_texts
+from modelkiln_serve.common.errors import InputError
 
 PROSE = "".join(f"Lamp number {n} stands at the corner of street {n * 7}.\n" for n in range(200))
 CHAT = [{"role": "user", "content": "Which way?"}, {"role": "assistant", "content": "Left. " * 40}]

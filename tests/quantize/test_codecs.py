@@ -9,11 +9,11 @@ import openvino
 import pytest
 import torch
 
-from pipeline.formats.gguf.blocks import LAYOUTS, pack
-from pipeline.formats.gguf.types import block_of
-from pipeline.formats.openvino.rewriter import Layout, decompression
-from pipeline.quantize.rounding import Rounder, damped
-from serve.gguf_header import tensor_types
+from modelkiln.common.gguf_types import block_of
+from modelkiln.formats.gguf.blocks import LAYOUTS, pack
+from modelkiln.formats.openvino.rewriter import Layout, decompression
+from modelkiln.quantize.gptq import Rounder, damped
+from modelkiln_serve.model.gguf_header import tensor_types
 
 ROWS, COLUMNS = 24, 512
 GGML = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/*ggml-base*"))))

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import modelkiln
-from pipeline.formats.gguf.imatrix import importance_for, read_imatrix, write_imatrix
-from serve.gguf_header import read_gguf
+from modelkiln.formats.gguf.imatrix_file import importance_for, read_imatrix, write_imatrix
+from modelkiln_serve.model.gguf_header import read_gguf
 from tests.support.programs import program
 from tests.support.tiny import make_tiny_model
 from tests.support.verdicts import gate_of

@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.formats import get_format
-from pipeline.formats.gguf import jobs as gguf_jobs
-from pipeline.formats.gguf import toolchain
-from pipeline.formats.gguf.rewriter import GgufRewriter
-from pipeline.formats.openvino import jobs as openvino_jobs
-from pipeline.formats.openvino.rewriter import OpenVinoRewriter
-from pipeline.quantize.decoder import Decoder
-from pipeline.quantize.inputs import Rewrite
-from pipeline.quantize.sensitivity import measure_sensitivity
-from pipeline.quantize.solver import Solver
-from pipeline.recipe.model import Target
-from pipeline.source.study import study
-from pipeline.workers import Workers
+from modelkiln.formats import BACKENDS
+from modelkiln.formats.gguf import jobs as gguf_jobs
+from modelkiln.formats.gguf import toolchain
+from modelkiln.formats.gguf.rewriter import GgufRewriter
+from modelkiln.formats.openvino import jobs as openvino_jobs
+from modelkiln.formats.openvino.rewriter import OpenVinoRewriter
+from modelkiln.quantize.decoder import Decoder
+from modelkiln.quantize.inputs import Rewrite
+from modelkiln.quantize.sensitivity import measure_sensitivity
+from modelkiln.quantize.solver import Solver
+from modelkiln.recipe.model import Target
+from modelkiln.source.describe_model import study
+from modelkiln.stages.children import Workers
 from tests.support.tiny import make_tiny_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -42,10 +42,10 @@ def rewriter_for(quant, source, folder):
     if target.format == "gguf":
         floats = folder / "floats.gguf"
         arguments = toolchain.converter_folder(), source, floats, blueprint
-        workers.run(partial(gguf_jobs.convert.convert, *arguments), "converting")
+        workers.run(partial(gguf_jobs.converter.convert, *arguments), "converting")
         return GgufRewriter(Rewrite(floats, folder / "solved.gguf", target))
     arguments = source, folder / "floats", blueprint, False, False
-    workers.run(partial(openvino_jobs.convert.trace, *arguments), "converting")
+    workers.run(partial(openvino_jobs.exporter.trace, *arguments), "converting")
     paths = (folder / part / "openvino_model.xml" for part in ("floats", "solved"))
     return OpenVinoRewriter(
         Rewrite(*paths, target.model_copy(update={"group_size": 32, "ratio": 1.0}))
@@ -55,7 +55,7 @@ def rewriter_for(quant, source, folder):
 def divergence(decoder, rewriter):
     with torch.no_grad(), decoder.streaming():
         source = decoder.model(SCORED.to(decoder.device)).logits.float().log_softmax(-1).cpu()
-    module = import_module(get_format(rewriter.target.format).logits_module)
+    module = import_module(BACKENDS[rewriter.target.format].logits_module)
     logits = np.stack(list(module.window_logits(rewriter.runtime_path, "CPU", SCORED.tolist())))
     return (source.exp() * (source - torch.from_numpy(logits).log_softmax(-1))).sum(-1).mean()
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from pipeline.recipe.loading import Overrides, load_recipe, recipe_schema
-from pipeline.source.origin import parse_hub_reference
-from serve.errors import InputError
+from modelkiln.recipe.loading import Overrides, load_recipe, recipe_schema
+from modelkiln.source.locate import parse_hub_reference
+from modelkiln_serve.common.errors import InputError
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 CLEAN = """\

@@ -12,15 +12,15 @@ import click
 from ruamel.yaml import YAML
 
 import modelkiln
-from pipeline.cli.main import main
-from pipeline.doctor import DoctorReport
-from pipeline.recipe.model import Recipe
-from serve.api.encoders import EmbeddingsRequest, RerankRequest
-from serve.api.requests import ChatRequest, CompletionRequest
-from serve.app import create_app
-from serve.manifest import Manifest
-from serve.metrics import Metrics
-from serve.options import ServerOptions
+from modelkiln.cli.main import main
+from modelkiln.commands.doctor import DoctorReport
+from modelkiln.recipe.model import Recipe
+from modelkiln_serve.api.app import create_app
+from modelkiln_serve.api.metrics import Metrics
+from modelkiln_serve.api.openai.encoders import EmbeddingsRequest, RerankRequest
+from modelkiln_serve.api.openai.requests import ChatRequest, CompletionRequest
+from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.model.manifest import Manifest
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import modelkiln
-from pipeline.repository.store import find_artifacts, render_configs
-from pipeline.source.reference import REFERENCE_FILE, Reference
+from modelkiln.repository.consumers import render_configs
+from modelkiln.repository.store import find_artifacts
+from modelkiln.source.reference import REFERENCE_FILE, Reference
 
 STORED = Path(__file__).with_name("format-1")
 

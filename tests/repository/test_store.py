@@ -9,10 +9,10 @@ from datetime import timedelta
 import pytest
 
 import modelkiln
-from pipeline.repository.artifact import Artifact
-from pipeline.repository.sealing import seal
-from pipeline.repository.store import Repository
-from serve.catalog import configured_entries, discover
+from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.sealing import seal
+from modelkiln.repository.store import Repository
+from modelkiln_serve.catalog import configured_entries, discover
 from tests.support.tiny import edit_json
 from tests.support.verdicts import snapshot
 
@@ -127,9 +127,9 @@ def test_a_manifest_edited_to_match_changed_files_stays_unproven(repository_copy
 KILLED_AT_A_RENAME = """
 import os, shutil, sys
 from pathlib import Path
-from pipeline.repository.artifact import Artifact
-from pipeline.repository.sealing import seal
-from pipeline.repository.store import Repository
+from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.sealing import seal
+from modelkiln.repository.store import Repository
 
 root, left = Path(sys.argv[1]), int(sys.argv[2])
 def count(event, arguments):

@@ -7,7 +7,7 @@ import sys
 import modelkiln
 
 STATIC_GATES = ("source", "layout", "tensors", "tokenizer", "config", "fit", "quality")
-COMMAND = [sys.executable, "-m", "pipeline.cli"]
+COMMAND = [sys.executable, "-m", "modelkiln"]
 
 
 def outcome(verb, *arguments, **options):

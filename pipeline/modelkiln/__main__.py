@@ -1,0 +1,3 @@
+from modelkiln.cli.main import main
+
+main(prog_name="modelkiln")

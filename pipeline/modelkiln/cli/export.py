@@ -1,0 +1,44 @@
+"""`export` and `plan`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import modelkiln
+from modelkiln.cli.options import recipe_options
+from modelkiln.cli.publish import plain_http_option, signer_options
+from modelkiln.cli.verb import verb
+
+if TYPE_CHECKING:
+    from modelkiln.reports.report import Report
+
+
+@verb("export")
+@click.argument("source", nargs=-1, required=True)
+@recipe_options
+@click.option("--publish", multiple=True, metavar="DEST", help="Publish there once proven.")
+@click.option("--defer-smoke", is_flag=True, help="Leave the device's gates to `modelkiln smoke`.")
+@click.option("--reuse/--no-reuse", default=True, help="Take earlier results from the cache.")
+@click.option("--ray", metavar="ADDRESS", help="Run the targets on this Ray cluster.")
+@click.option(
+    "--exchange",
+    metavar="FOLDER|s3://...",
+    help="With --ray: a place that every node reaches. [default: a folder in --out]",
+)
+@plain_http_option
+@signer_options
+def export(**options: Any) -> "Report":
+    """Convert a model, prove that it serves, and add it to a repository.
+
+    SOURCE is a recipe file, a folder of recipes, a Hub id or URL, or a model folder. With several,
+    a failure stops only its own.
+    """
+    return modelkiln.export(**options)
+
+
+@verb("plan")
+@click.argument("source")
+@recipe_options
+def plan(**options: Any) -> "Report":
+    """Show the size, disk and memory that an export needs. Downloads no weights."""
+    return modelkiln.plan(**options)

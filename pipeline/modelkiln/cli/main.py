@@ -1,0 +1,28 @@
+"""The `modelkiln` command."""
+
+import click
+
+from modelkiln.cli import checks, export, manage, publish, serve
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="modelkiln")
+def main() -> None:
+    """Turn a Hugging Face model into an OpenVINO IR or a GGUF that is proven to serve."""
+
+
+for command in (
+    export.export,
+    export.plan,
+    checks.validate,
+    checks.smoke,
+    serve.serve,
+    publish.publish,
+    publish.pull,
+    manage.list_artifacts,
+    manage.remove,
+    manage.cache,
+    manage.doctor,
+    manage.prefetch,
+):
+    main.add_command(command)

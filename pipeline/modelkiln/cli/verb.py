@@ -1,0 +1,129 @@
+"""What all verbs share: `--json`, `--debug`, report files, exit codes, a clean standard output."""
+
+import errno
+import functools
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from modelkiln_serve.common.errors import InputError, KilnError, MachineError
+
+if TYPE_CHECKING:
+    from modelkiln.reports.files import ReportFiles
+    from modelkiln.reports.report import Report
+
+_INTERRUPTED = 130
+_FILE = click.Path(path_type=Path, readable=False)
+
+
+class Verb(click.Command):
+    """Answers a usage error with one JSON object too, when `--json` is among the arguments."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        as_json = "--json" in args
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if as_json:
+                failure = {"ok": False, "error": error.format_message(), "artifacts": []}
+                click.echo(json.dumps(failure))
+            raise
+
+
+def verb(name: str) -> Callable[[Callable[..., "Report"]], click.Command]:
+    """Makes a command of a function that takes `progress` and its options, and gives a report."""
+
+    def decorate(function: Callable[..., "Report"]) -> click.Command:
+        @click.command(name, cls=Verb)
+        @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and no more.")
+        @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+        @click.option("--junit", type=_FILE, metavar="FILE", help="Write a JUnit XML report.")
+        @click.option("--html", type=_FILE, metavar="FILE", help="Write a one-page HTML report.")
+        @click.option(
+            "--summary",
+            type=_FILE,
+            metavar="FILE",
+            envvar="GITHUB_STEP_SUMMARY",
+            help="Append a Markdown report. Default: GitHub's step summary, in its jobs.",
+        )
+        @functools.wraps(function)
+        def command(as_json: bool, debug: bool, **options: Any) -> None:
+            from modelkiln.reports.files import ReportFiles
+
+            files = ReportFiles(*(options.pop(key) for key in ("junit", "html", "summary")))
+            _run(name, functools.partial(function, **options), as_json, debug, files)
+
+        return command
+
+    return decorate
+
+
+def _run(
+    name: str, call: Callable[..., "Report"], as_json: bool, debug: bool, files: "ReportFiles"
+) -> NoReturn:
+    from modelkiln.cli.console import ConsoleProgress, print_error, print_overview, print_report
+    from modelkiln.reports.report import Report
+
+    # CI runners cancel a job with SIGTERM; it must clean up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    exit_code = 0
+    try:
+        files.prepare()
+        with _output_to_stderr():
+            report = call(progress=ConsoleProgress())
+    except KeyboardInterrupt:
+        report, exit_code = Report(ok=False, error="interrupted"), _INTERRUPTED
+    except Exception as raised:
+        if debug:
+            traceback.print_exc()
+        error = _explained(raised)
+        report, exit_code = error.report or Report(ok=False, error=str(error)), error.exit_code
+    try:
+        files.write(name, report)
+    except KilnError as error:
+        # The command's own failure matters more.
+        exit_code = exit_code or report.failed_with(error).exit_code
+    if as_json:
+        click.echo(json.dumps(report.model_dump(mode="json"), indent=1))
+    else:
+        print_report(report)
+    if report.error:
+        print_error(report.error)
+    if report.recipes and not as_json:
+        print_overview(report)
+    sys.exit(exit_code)
+
+
+def _explained(error: Exception) -> KilnError:
+    if isinstance(error, KilnError):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        where = f"{error.filename}: " if error.filename else ""
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG):
+            return InputError(f"{where}{error.strerror}")
+        return MachineError(f"{where}{error.strerror}")
+    return MachineError(
+        f"unexpected {type(error).__name__}: {error}; run again with --debug for the traceback"
+    )
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Native libraries print to descriptor 1 whatever `sys.stdout` is."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,79 @@
+"""`plan`: what an export would need."""
+
+from os import fspath
+from pathlib import Path
+
+from modelkiln.commands.arguments import Place, Settings
+from modelkiln.common.devices import has_device
+from modelkiln.common.disks import free_bytes
+from modelkiln.common.progress import SILENT, Progress
+from modelkiln.flow.plan import Plan, artifact_stub, planned
+from modelkiln.flow.resources import shortages
+from modelkiln.recipe.loading import Overrides, load_recipe
+from modelkiln.recipe.model import Target
+from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.stages.run import start_run
+from modelkiln_serve.common.errors import MachineError
+from modelkiln_serve.common.sizes import format_size
+
+
+def plan(
+    source: Place,
+    *,
+    format: str | None = None,
+    quant: str | None = None,
+    device: str | None = None,
+    effort: str | None = None,
+    name: str | None = None,
+    out: Place = "models",
+    settings: Settings = None,
+    progress: Progress = SILENT,
+) -> Report:
+    """What `export` would need, in each artifact's `plan`. Downloads no weights."""
+    overrides = Overrides(format, quant, device, effort, name, settings or {})
+    recipe = load_recipe(fspath(source), overrides)
+    with start_run(progress) as run, planned(recipe, run) as plan:
+        report = Report(artifacts=[_describe(plan, target, Path(out)) for target in plan.targets])
+        if lacking := shortages(plan, Path(out), deferred=False):
+            raise report.failed_with(MachineError("\n".join(lacking)))
+        return report
+
+
+def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
+    fit, blueprint = plan.fit(target), plan.blueprint
+    figures, present = fit.figures(), has_device(target.format, target.device)
+    free, cached = free_bytes(out), plan.cache_bytes(plan.targets)
+    memory, least = plan.export_memory(target), plan.least_memory(target)
+    basis = "headers" if plan.source.tensors else "config"
+    settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
+    lines = [
+        f"{blueprint.architecture} for {blueprint.task}, "
+        f"{plan.parameters / 1e6:,.1f}M parameters (from its {basis})",
+        f"Disk: {format_size(plan.download_bytes)} to download, {format_size(plan.output_bytes)} "
+        f"to write, {format_size(cached)} in the cache, {format_size(free)} free",
+        f"Memory to export: {format_size(memory)}, and at least {format_size(least)}",
+        f"Memory to serve: {fit.describe()}",
+        f"KV cache: {format_size(fit.load.kv_bytes_per_token)} a token; the largest context that "
+        f"fits is {figures['largest_context']}, or {figures['largest_parallel']} parallel at "
+        f"{fit.context}",
+    ]
+    if not present:
+        lines.append(f"{target.device} is absent here: export with --defer-smoke")
+    return artifact_stub(
+        plan.name,
+        target,
+        bytes=fit.load.weights,
+        tensors=len(blueprint.untied(blueprint.saved_tensors)),
+        lines=lines,
+        plan=figures
+        | {
+            "parameters": plan.parameters,
+            "basis": basis,
+            "task": blueprint.task,
+            "target": settings,
+            "fits": fit.fits,
+        }
+        | {"download_bytes": plan.download_bytes, "disk_bytes": plan.output_bytes}
+        | {"cache_bytes": cached, "export_memory_bytes": memory, "least_memory_bytes": least}
+        | {"free_disk_bytes": free, "device_present": present},
+    )

@@ -1,0 +1,78 @@
+"""`publish`: sends proven artifacts to a destination."""
+
+from pathlib import Path
+
+from modelkiln.common.progress import SILENT, Progress
+from modelkiln.destinations.base import Delivery, is_variant
+from modelkiln.destinations.sending import publish_artifacts
+from modelkiln.destinations.signing import Signer
+from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.store import find_artifacts
+from modelkiln_serve.common.errors import InputError, KilnError
+from modelkiln_serve.common.sizes import format_size
+
+
+def publish(
+    path: str | Path,
+    destination: str | Path,
+    *,
+    variant: str | None = None,
+    dry_run: bool = False,
+    public: bool = False,
+    plain_http: bool = False,
+    signer: Signer | None = None,
+    progress: Progress = SILENT,
+) -> Report:
+    """Publishes the artifact at `path`, or all those of the repository there."""
+    artifacts = _chosen(Path(path), variant)
+    report = Report(artifacts=[ArtifactReport.of(a.manifest, a.folder) for a in artifacts])
+    try:
+        deliveries = publish_artifacts(
+            artifacts,
+            destination,
+            dry_run=dry_run,
+            public=public,
+            plain_http=plain_http,
+            signer=signer,
+            progress=progress,
+        )
+    except KilnError as error:
+        raise report.failed_with(error) from error.__cause__
+    for entry, delivery in zip(report.artifacts, deliveries, strict=True):
+        entry.published = [] if dry_run else [delivery.address]
+        entry.plan = {
+            "destination": delivery.address,
+            "upload": [part.path for part in delivery.upload],
+            "upload_bytes": sum(part.size for part in delivery.upload),
+            "keep": [part.path for part in delivery.parts if part not in delivery.upload],
+            "delete": delivery.delete,
+        }
+        entry.lines = _in_words(delivery, dry_run)
+    return report
+
+
+def _chosen(path: Path, variant: str | None) -> list[Artifact]:
+    found = find_artifacts(path)
+    if not found:
+        raise InputError(f"{path} holds no artifact that modelkiln exported, so none is proven")
+    chosen = [artifact for artifact in found if is_variant(artifact.manifest, variant)]
+    if not chosen:
+        names = ", ".join(artifact.manifest.served_name for artifact in found)
+        raise InputError(f"{path} has no variant {variant!r}; it holds {names}")
+    return chosen
+
+
+def _in_words(delivery: Delivery, dry_run: bool) -> list[str]:
+    if not delivery.changes_anything:
+        return [f"{delivery.address} is up to date"]
+    kept = len(delivery.parts) - len(delivery.upload)
+    if dry_run:
+        return [
+            f"Would change {delivery.address}, and keep {kept} files there:",
+            *(f"  upload {part.path} ({format_size(part.size)})" for part in delivery.upload),
+            *(f"  delete {path}" for path in delivery.delete),
+        ]
+    size = format_size(sum(part.size for part in delivery.upload))
+    counts = f"{len(delivery.upload)} written ({size}), {kept} kept, {len(delivery.delete)} deleted"
+    return [f"Files: {counts}; names and digests were read back"]

@@ -1,0 +1,1 @@
+"""Publishing and pulling. `base` holds the contract; folder, hub, oci and s3 implement it."""

@@ -1,0 +1,45 @@
+"""From what a user typed to the store that it names. Each client library loads only if needed."""
+
+import re
+from pathlib import Path
+
+from modelkiln.destinations.base import Store
+from modelkiln.destinations.retry import scrubbed
+from modelkiln_serve.common.errors import InputError
+
+FORMS = "a folder, hf://org/repo, oci://host/repo:tag or s3://bucket/prefix"
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+(.*)")
+# A password may hold slashes; what looks the same is a port, and a digest after the repo.
+_CREDENTIALS = re.compile(r"[^/]*@|[^/]*:.*@(?!sha256:)")
+_MAX_LENGTH = 1024
+
+
+def open_store(address: str | Path, *, plain_http: bool = False, public: bool = False) -> Store:
+    """Only parses: nothing is read or contacted."""
+    text = str(address)
+    if not text.strip() or len(text) > _MAX_LENGTH or not text.isprintable():
+        raise InputError(f"an address is {FORMS}, on one line of up to {_MAX_LENGTH} characters")
+    url = _URL.fullmatch(text)
+    if not url:
+        from modelkiln.destinations.folder import FolderStore
+
+        return FolderStore(Path(text).expanduser())
+    scheme, rest = url[1].lower(), url[2].rstrip("/")
+    if _CREDENTIALS.match(rest):
+        raise InputError(
+            f"the {scheme}:// address holds credentials, which would reach logs; take them out "
+            "and log in with `hf auth login`, `docker login` or the AWS variables"
+        )
+    if scheme == "hf":
+        from modelkiln.destinations.hub import HubStore
+
+        return HubStore(rest, public=public)
+    if scheme == "oci":
+        from modelkiln.destinations.oci import OciStore
+
+        return OciStore(rest, plain_http=plain_http)
+    if scheme == "s3":
+        from modelkiln.destinations.s3 import S3Store
+
+        return S3Store(rest)
+    raise InputError(f"{scrubbed(text)} is not an address that modelkiln knows; give {FORMS}")

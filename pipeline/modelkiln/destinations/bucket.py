@@ -1,0 +1,156 @@
+"""The objects below one prefix of an S3 bucket, by their paths from that prefix."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import boto3
+from boto3.exceptions import S3UploadFailedError
+from boto3.s3.transfer import TransferConfig
+from botocore import exceptions as aws
+from botocore.config import Config
+
+from modelkiln.destinations.base import CHUNK_BYTES, Part, Sent, StoredFile
+from modelkiln.destinations.retry import Transient, scrubbed, status_error
+from modelkiln_serve.common.errors import InputError, KilnError, MachineError
+
+_PIECE_BYTES = 16 * CHUNK_BYTES
+_MAX_PIECES = 10_000
+_THREADS = 4
+_LOGIN = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, with rights to it"
+_BROKEN_CONNECTION = (
+    aws.ConnectionError,
+    aws.HTTPClientError,
+    aws.IncompleteReadError,
+    aws.FlexibleChecksumError,
+)
+# The last two: another publisher of the same variant tidied up while we were reading or writing.
+_WORTH_A_RETRY = ("RequestTimeout", "BadDigest", "IncompleteBody", "NoSuchKey", "NoSuchUpload")
+
+
+def _piece_bytes(size: int) -> int:
+    piece = _PIECE_BYTES
+    while size > piece * _MAX_PIECES:
+        piece *= 2
+    return piece
+
+
+def _transfer(size: int) -> TransferConfig:
+    """Fixed pieces, so that the ETag which the server computes can be computed here too."""
+    piece = _piece_bytes(size)
+    return TransferConfig(
+        multipart_threshold=piece + 1,
+        multipart_chunksize=piece,
+        max_concurrency=_THREADS,
+        preferred_transfer_client="classic",
+    )
+
+
+def expected_etag(part: Part) -> str:
+    """The MD5 of a file sent in one piece; else the MD5 of its pieces' MD5s, and their count."""
+    new_digest = partial(hashlib.md5, usedforsecurity=False)
+    pieces, chunks_a_piece = [new_digest()], _piece_bytes(part.size) // CHUNK_BYTES
+    for number, chunk in enumerate(part.chunks()):
+        if number and number % chunks_a_piece == 0:
+            pieces.append(new_digest())
+        pieces[-1].update(chunk)
+    if len(pieces) == 1:
+        return pieces[0].hexdigest()
+    return f"{new_digest(b''.join(piece.digest() for piece in pieces)).hexdigest()}-{len(pieces)}"
+
+
+class Bucket:
+    def __init__(self, name: str, prefix: str) -> None:
+        self._name, self._prefix = name, f"{prefix}/" if prefix else ""
+        self.url = f"s3://{name}/{prefix}".rstrip("/")
+        self._verdicts: dict[tuple[str, str], bool] = {}
+
+    @cached_property
+    def _client(self) -> Any:
+        config = Config(connect_timeout=20, read_timeout=300, retries={"mode": "standard"})
+        try:
+            return boto3.Session().client("s3", config=config)
+        except ValueError as error:
+            raise MachineError(f"the AWS settings are wrong: {scrubbed(error)}") from None
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (aws.BotoCoreError, aws.ClientError, S3UploadFailedError) as error:
+            wrapped = isinstance(error, S3UploadFailedError) and error.__context__
+            raise self._explained(wrapped or error) from None
+
+    def _explained(self, error: Any) -> KilnError:
+        if isinstance(error, aws.ClientError):
+            fault, reply = error.response["Error"], error.response["ResponseMetadata"]
+            detail = f"{fault.get('Code')}: {fault.get('Message')}"
+            if fault.get("Code") == "NoSuchBucket":
+                return InputError(f"the bucket {self._name} does not exist; create it first")
+            if fault.get("Code") in _WORTH_A_RETRY:
+                return Transient(f"{self.url} answered {scrubbed(detail)}")
+            wait = reply.get("HTTPHeaders", {}).get("retry-after")
+            # A copy can fail after its 200 was sent.
+            status = reply["HTTPStatusCode"] if reply["HTTPStatusCode"] >= 300 else 500
+            return status_error(self.url, status, detail, wait, _LOGIN)
+        if isinstance(error, _BROKEN_CONNECTION):
+            return Transient(f"the connection to {self.url} failed: {scrubbed(error)}")
+        return MachineError(f"cannot use {self.url}: {scrubbed(error)}; {_LOGIN}")
+
+    def check_write(self, path: str) -> None:
+        """An upload that is never completed needs the right to write, and makes no object."""
+        self._client.list_objects_v2(Bucket=self._name, Prefix=self._prefix, MaxKeys=1)
+        upload = self._client.create_multipart_upload(**self._at(path))
+        with suppress(aws.ClientError):
+            self._client.abort_multipart_upload(**self._at(path), UploadId=upload["UploadId"])
+
+    def files(self, folder: str = "") -> dict[str, StoredFile]:
+        """By path from `folder`."""
+        start = f"{folder}/" if folder else ""
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._name, Prefix=self._prefix + start
+        )
+        files = {}
+        for item in (item for page in pages for item in page.get("Contents", [])):
+            path = item["Key"].removeprefix(self._prefix)
+            if path and not path.endswith("/"):
+                matches = partial(self._matches, path, item["ETag"].strip('"'))
+                stored = StoredFile(item["Size"], partial(self.read, path), matches)
+                files[path.removeprefix(start)] = stored
+        return files
+
+    def upload(self, part: Part, path: str, sent: Sent) -> None:
+        key, config = self._prefix + path, _transfer(part.size)
+        self._client.upload_file(str(part.file), self._name, key, Callback=sent, Config=config)
+
+    def write(self, path: str, data: bytes) -> None:
+        self._client.put_object(**self._at(path), Body=data)
+
+    def copy(self, source: str, path: str, size: int) -> None:
+        self._client.copy(self._at(source), **self._at(path), Config=_transfer(size))
+
+    def delete(self, path: str) -> None:
+        self._client.delete_object(**self._at(path))
+
+    def _at(self, path: str) -> dict[str, str]:
+        return {"Bucket": self._name, "Key": self._prefix + path}
+
+    def read(self, path: str, start: int) -> Iterator[bytes]:
+        offset = {"Range": f"bytes={start}-"} if start else {}
+        with closing(self._client.get_object(**self._at(path), **offset)["Body"]) as body:
+            yield from body.iter_chunks(CHUNK_BYTES)
+
+    def _matches(self, path: str, etag: str, part: Part) -> bool:
+        """With KMS encryption, or another uploader's pieces, only the bytes themselves can tell."""
+        known = (etag, part.sha256)
+        if known not in self._verdicts:
+            self._verdicts[known] = etag == expected_etag(part) or self._sha256(path) == part.sha256
+        return self._verdicts[known]
+
+    def _sha256(self, path: str) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.read(path, 0):
+            digest.update(chunk)
+        return digest.hexdigest()

@@ -1,0 +1,76 @@
+"""A folder as a destination: it is a repository, changed under its lock."""
+
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from modelkiln.common.digests import file_sha256
+from modelkiln.destinations.base import Delivery, Sent, Slot, Store, StoredFile, file_chunks
+from modelkiln.destinations.receiving import receive
+from modelkiln.repository.artifact import SIGNATURE_FILE, content_files
+from modelkiln.repository.store import Repository, find_artifacts
+from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+
+
+def open_repository(root: Path) -> Repository:
+    """Refuses a place where a repository would damage what is there."""
+    if "://" in str(root) or str(root).startswith(("hf:", "oci:", "s3:")):
+        raise InputError("artifacts are pulled into a folder; give the source first, then a folder")
+    resolved = root.resolve()
+    for place in (resolved, *resolved.parents):
+        if place.is_file():
+            raise InputError(f"{place} is a file; a repository needs a folder")
+        if (place / MANIFEST_FILE).is_file():
+            raise InputError(f"{place} is an artifact; a repository cannot lie inside one")
+    return Repository(root)
+
+
+class FolderStore(Store):
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+        self.url = str(self._root)
+
+    def check_access(self) -> None:
+        open_repository(self._root)
+        nearest = next(place for place in (self._root, *self._root.parents) if place.exists())
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise MachineError(
+                f"cannot write to {nearest}: {error.strerror}; choose another folder"
+            ) from error
+
+    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+        repository = open_repository(self._root)
+        for manifest in manifests:
+            repository.check_room_for(manifest)
+        return [_slot(self._root / m.name / m.variant, self.url) for m in manifests]
+
+    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
+        repository = Repository(self._root)
+        for delivery in deliveries:
+            if delivery.changes_anything:
+                folder = delivery.artifact.folder
+                manifest_bytes = b"".join(delivery.parts[-1].chunks())
+                receive(self, _slot(folder, str(folder)), manifest_bytes, repository, sent)
+            else:
+                # Only the configs, in case someone deleted them.
+                repository.rewrite(delivery.artifact, {})
+
+    def find(self, variant: str | None) -> list[Slot]:
+        return [_slot(found.folder, str(found.folder)) for found in find_artifacts(self._root)]
+
+
+def _slot(folder: Path, address: str) -> Slot:
+    paths = [*content_files(folder), SIGNATURE_FILE, MANIFEST_FILE]
+    return Slot(address, {p: _stored(folder / p) for p in paths if (folder / p).is_file()})
+
+
+def _stored(file: Path) -> StoredFile:
+    return StoredFile(
+        file.stat().st_size,
+        partial(file_chunks, file),
+        lambda part: file_sha256(file) == part.sha256,
+    )

@@ -1,0 +1,112 @@
+"""A Hub repo as a destination. Each publish is one commit on top of what was compared."""
+
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+
+from modelkiln.destinations import hub_layout as layout
+from modelkiln.destinations.base import Delivery, Part, Sent, Slot, Store
+from modelkiln.destinations.hub_card import merged_card
+from modelkiln.destinations.hub_repo import HubRepo, Snapshot
+from modelkiln.destinations.retry import Transient, scrubbed
+from modelkiln.repository.artifact import CARD_FILE, LICENCE_FILE
+from modelkiln_serve.common.errors import GateError, InputError
+from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+
+_NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
+_ADDRESS = re.compile(
+    rf"(?P<id>{_NAME}/{_NAME})(?:@(?P<revision>[\w./-]+))?(?:\?public=(?P<public>true|false))?"
+)
+
+
+class HubStore(Store):
+    def __init__(self, address: str, *, public: bool = False) -> None:
+        parsed = _ADDRESS.fullmatch(address)
+        if not parsed or re.search(r"--|\.\.|\.git$", parsed["id"]):
+            raise InputError(
+                f"{scrubbed(f'hf://{address}')} is not a Hub repo; write hf://org/repo, "
+                "optionally followed by @branch and by ?public=true"
+            )
+        self._repo = HubRepo(parsed["id"], parsed["revision"])
+        self._public = public or parsed["public"] == "true"
+        self.url = self._repo.url
+        # What `slots` last saw: `push` commits on top of exactly that.
+        self._seen = Snapshot()
+        self._staying: list[Manifest] = []
+
+    def explaining(self) -> AbstractContextManager[None]:
+        return self._repo.explaining()
+
+    def check_access(self) -> None:
+        self._repo.check_write()
+
+    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+        self._seen = self._repo.snapshot()
+        others = set(layout.variants_in(self._seen.files)) - {m.variant for m in manifests}
+        self._staying = [self._manifest(variant) for variant in sorted(others)]
+        layout.check_shared(self.url, manifests, self._staying, self._seen.files)
+        return [self._slot(self._claims(manifest)) for manifest in manifests]
+
+    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
+        manifests = [delivery.artifact.manifest for delivery in deliveries]
+        if self._seen.commit is None:
+            self._repo.create(public=self._public)
+            self.slots(manifests)
+        changes: dict[str, Part | bytes | None] = {}
+        for delivery, manifest in zip(deliveries, manifests, strict=True):
+            claims = self._claims(manifest)
+            changes |= {claims[path]: None for path in delivery.delete if path in claims}
+        for delivery, manifest in zip(deliveries, manifests, strict=True):
+            changes |= {layout.place(manifest, part.path): part for part in delivery.upload}
+        changes = self._root_files(deliveries) | changes
+        if changes:
+            title = f"Publish {', '.join(manifest.served_name for manifest in manifests)}"
+            self._repo.commit(changes, self._seen.commit, title, sent)
+            self.slots(manifests)
+            if lost := self._root_files(deliveries):
+                raise Transient(f"reading {self.url} back shows that {min(lost)} is missing or old")
+
+    def find(self, variant: str | None) -> list[Slot]:
+        self._seen = self._repo.snapshot()
+        if self._seen.commit is None:
+            raise InputError(
+                f"{self.url} does not exist, or is private; check the name, or set HF_TOKEN"
+            )
+        variants = (
+            name for name in layout.variants_in(self._seen.files) if variant in (None, name)
+        )
+        return [self._slot(layout.places(self._manifest(name))) for name in variants]
+
+    def _slot(self, places: dict[str, str]) -> Slot:
+        files = self._seen.files
+        return Slot(self.url, {path: files[at] for path, at in places.items() if at in files})
+
+    def _manifest(self, variant: str) -> Manifest:
+        path = f"{layout.records_folder(variant)}/{MANIFEST_FILE}"
+        return self._slot({MANIFEST_FILE: path}).manifest()[0]
+
+    def _claims(self, manifest: Manifest) -> dict[str, str]:
+        """The variant's places, and its stale files under their repo paths, led by a slash."""
+        places, stale = layout.places(manifest), layout.leftovers(manifest, self._seen.files)
+        # A damaged manifest is about to be replaced, so it is no reason to stop.
+        with suppress(GateError):
+            stale |= set(layout.places(self._manifest(manifest.variant)).values())
+        stale -= {
+            at for other in [manifest, *self._staying] for at in layout.places(other).values()
+        }
+        return places | {f"/{at}": at for at in stale}
+
+    def _root_files(self, deliveries: Sequence[Delivery]) -> dict[str, Part | bytes | None]:
+        """What the repo as a whole still lacks: the one card, and the licence beside it."""
+        files = self._seen.files
+        lacking: dict[str, Part | bytes | None] = {
+            part.path: part
+            for delivery in deliveries
+            for part in delivery.parts
+            if LICENCE_FILE.fullmatch(part.path) and part.path not in files
+        }
+        old = files[CARD_FILE].content(f"{CARD_FILE} of {self.url}") if CARD_FILE in files else b""
+        manifests = [*self._staying, *(delivery.artifact.manifest for delivery in deliveries)]
+        if (card := merged_card(old, self._repo.id, manifests)) != old:
+            lacking[CARD_FILE] = card
+        return lacking

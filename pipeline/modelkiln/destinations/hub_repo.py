@@ -1,0 +1,165 @@
+"""One model repo on the Hugging Face Hub, through huggingface_hub."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import httpx
+import huggingface_hub as hub
+from huggingface_hub import errors, utils
+from huggingface_hub.hf_api import RepoFile
+
+from modelkiln.destinations.base import Part, Sent, StoredFile
+from modelkiln.destinations.retry import Transient, scrubbed, status_error
+from modelkiln.destinations.streaming import TIMEOUT, body_from, range_headers
+from modelkiln_serve.common.errors import InputError, KilnError, MachineError
+
+_LOGIN = "set HF_TOKEN, or run `hf auth login`, with a token that has rights to it"
+_MOVED_ON = (409, 412)
+# A proxy in front of the Hub may offer only what an upload itself needs.
+_NOT_OFFERED = (404, 405, 501)
+_LARGE_BYTES = 10**7
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Empty while the repo does not exist."""
+
+    commit: str | None = None
+    files: dict[str, StoredFile] = field(default_factory=dict)
+
+
+def _scrub(record: logging.LogRecord) -> bool:
+    record.msg, record.args = scrubbed(record.getMessage()), ()
+    return True
+
+
+# The client's retry warnings quote signed upload URLs.
+logging.getLogger("huggingface_hub.utils._http").addFilter(_scrub)
+
+
+class HubRepo:
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        self.id, self._revision = repo_id, revision
+        self.url = f"hf://{repo_id}" + (f"@{revision}" if revision else "")
+        self._api = hub.HfApi(library_name="modelkiln")
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Also sets a timeout, as the client would wait for ever, and hides its own bars."""
+        session, bars_were_off = hub.get_session(), utils.are_progress_bars_disabled()
+        timeout, session.timeout = session.timeout, TIMEOUT
+        if not bars_were_off:
+            utils.disable_progress_bars()
+        try:
+            yield
+        except (httpx.HTTPError, errors.OfflineModeIsEnabled, RuntimeError, ValueError) as error:
+            raise self._explained(error) from None
+        finally:
+            session.timeout = timeout
+            if not bars_were_off:
+                utils.enable_progress_bars()
+
+    def _explained(self, error: BaseException) -> KilnError:
+        if isinstance(error, RuntimeError) and error.__cause__:
+            return self._explained(error.__cause__)
+        if isinstance(error, errors.RevisionNotFoundError):
+            return InputError(f"{self.id} has no branch, tag or commit {self._revision!r}")
+        if isinstance(error, errors.HfHubHTTPError):
+            status, wait = error.response.status_code, error.response.headers.get("Retry-After")
+            if status in _MOVED_ON:
+                return Transient(f"someone else committed to {self.url} meanwhile")
+            detail = error.server_message or error.response.reason_phrase
+            return status_error(self.url, status, detail, wait, _LOGIN)
+        cause = scrubbed(error) or type(error).__name__
+        # Xet reports its network failures as RuntimeError.
+        if isinstance(error, httpx.HTTPError | RuntimeError):
+            return Transient(f"the connection to {self.url} failed: {cause}")
+        return MachineError(f"cannot use {self.url}: {cause}")
+
+    def check_write(self) -> None:
+        if not hub.get_token():
+            raise MachineError(f"publishing to {self.url} needs a token; {_LOGIN}")
+        exists = self.snapshot().commit is not None
+        try:
+            if exists:
+                self._api.auth_check(self.id, write=True)
+            else:
+                self._check_may_create()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _NOT_OFFERED:
+                raise
+
+    def _check_may_create(self) -> None:
+        user, owner = self._api.whoami(), self.id.partition("/")[0]
+        if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise MachineError(f"the token can only read, so it cannot create {self.url}; {_LOGIN}")
+        orgs = (org for org in user.get("orgs", []) if org.get("roleInOrg") != "read")
+        if owner.lower() not in {entity["name"].lower() for entity in (user, *orgs)}:
+            raise MachineError(f"{user['name']} may not create repos under {owner}; {_LOGIN}")
+
+    def snapshot(self) -> Snapshot:
+        try:
+            info = self._api.model_info(self.id, revision=self._revision, timeout=TIMEOUT.read)
+        except errors.GatedRepoError:
+            raise
+        except errors.RepositoryNotFoundError:
+            return Snapshot()
+        tree = self._api.list_repo_tree(self.id, recursive=True, revision=info.sha)
+        files = (file for file in tree if isinstance(file, RepoFile))
+        return Snapshot(info.sha, {file.path: self._stored(file, info.sha) for file in files})
+
+    def create(self, *, public: bool) -> None:
+        self._api.create_repo(self.id, private=not public, exist_ok=True)
+
+    def commit(
+        self, changes: Mapping[str, Part | bytes | None], parent: str | None, title: str, sent: Sent
+    ) -> None:
+        """One commit, which the Hub refuses if the branch has left `parent`. None deletes."""
+        operations: list[hub.CommitOperation] = []
+        for path, change in changes.items():
+            if change is None:
+                operations.append(hub.CommitOperationDelete(path, is_folder=False))
+            elif isinstance(change, bytes):
+                operations.append(hub.CommitOperationAdd(path, change))
+            else:
+                operations.append(self._addition(path, change))
+                sent(change.size)
+        self._api.create_commit(
+            self.id, operations, commit_message=title, revision=self._revision, parent_commit=parent
+        )
+
+    def _addition(self, path: str, part: Part) -> hub.CommitOperationAdd:
+        if part.size < _LARGE_BYTES:
+            return hub.CommitOperationAdd(path, b"".join(part.chunks()))
+        addition = hub.CommitOperationAdd(path, part.file)
+        self._api.preupload_lfs_files(
+            self.id, [addition], revision=self._revision, free_memory=False
+        )
+        if addition.upload_info.sha256.hex() != part.sha256:
+            raise part.changed()
+        return addition
+
+    def _stored(self, file: RepoFile, commit: str | None) -> StoredFile:
+        def matches(part: Part) -> bool:
+            return file.lfs.sha256 == part.sha256 if file.lfs else file.blob_id == _blob_id(part)
+
+        return StoredFile(file.size, partial(self._read, file.path, commit), matches)
+
+    def _read(self, path: str, commit: str | None, start: int) -> Iterator[bytes]:
+        url = hub.hf_hub_url(self.id, path, revision=commit, endpoint=self._api.endpoint)
+        headers = utils.build_hf_headers(library_name="modelkiln") | range_headers(start)
+        with hub.get_session().stream("GET", url, headers=headers, timeout=TIMEOUT) as reply:
+            utils.hf_raise_for_status(reply)
+            yield from body_from(reply, start)
+
+
+def _blob_id(part: Part) -> str:
+    """Git's name for a file, which is the digest that the Hub gives for a small one."""
+    digest = hashlib.sha1(b"blob %d\0" % part.size, usedforsecurity=False)
+    for chunk in part.chunks():
+        digest.update(chunk)
+    return digest.hexdigest()

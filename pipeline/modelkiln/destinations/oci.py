@@ -1,0 +1,155 @@
+"""An OCI registry as a destination. Blobs go first, and one request then moves the tag."""
+
+import hashlib
+import ipaddress
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import httpx
+
+from modelkiln.destinations import modelpack
+from modelkiln.destinations.base import Delivery, Part, Sent, Slot, Store, StoredFile
+from modelkiln.destinations.registry import Registry, digest_of
+from modelkiln.destinations.retry import Transient, scrubbed
+from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+
+_COMPONENT = r"[a-z0-9]++(?:(?:\.|__|_|-++)[a-z0-9]++)*"
+_TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
+_REFERENCE = re.compile(
+    r"(?P<host>(?P<machine>[A-Za-z0-9.-]+|\[[0-9a-fA-F:]+\])(?::(?P<port>[0-9]{1,5}))?)/"
+    rf"(?P<name>{_COMPONENT}(?:/{_COMPONENT})*)"
+    rf"(?::(?P<tag>{_TAG}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?"
+)
+
+
+def variant_tag(variant: str) -> str:
+    """Tags have a narrower alphabet than variants; the hash keeps two variants apart."""
+    if re.fullmatch(_TAG, variant):
+        return variant
+    mark = hashlib.sha256(variant.encode()).hexdigest()[:8]
+    return f"{re.sub('[^A-Za-z0-9._-]', '_', variant)}-{mark}"
+
+
+def _is_loopback(machine: str) -> bool:
+    try:
+        return ipaddress.ip_address(machine.strip("[]")).is_loopback
+    except ValueError:
+        return machine.lower() == "localhost"
+
+
+class OciStore(Store):
+    def __init__(self, reference: str, *, plain_http: bool = False) -> None:
+        parsed = _REFERENCE.fullmatch(reference)
+        if not parsed or int(parsed["port"] or 0) > 65535:
+            raise InputError(
+                f"{scrubbed(f'oci://{reference}')} is not a registry address; write "
+                "oci://host/repo or oci://host/repo:tag, with the repo in lower case"
+            )
+        self.url = f"oci://{reference}"
+        self._repository = f"oci://{parsed['host']}/{parsed['name']}"
+        self._tag: str | None = parsed["tag"]
+        self._digest: str | None = parsed["digest"]
+        self.uses_tls = not (plain_http or _is_loopback(parsed["machine"]))
+        self._registry = Registry(parsed["host"], parsed["name"], tls=self.uses_tls)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = scrubbed(error) or type(error).__name__
+            if "SSL" in cause and isinstance(error, httpx.ConnectError) and "EOF" not in cause:
+                raise MachineError(
+                    f"no secure connection to {self.url}: {cause}; name its certificate in "
+                    "SSL_CERT_FILE, or give --plain-http if it has no TLS"
+                ) from None
+            raise Transient(f"the connection to {self.url} failed: {cause}") from None
+
+    def check_access(self) -> None:
+        self._refuse_digest()
+        self._registry.check_push()
+
+    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+        self._refuse_digest()
+        alone = self._tag if len(manifests) == 1 else None
+        tags = [alone or self._own_tag(manifest.variant) for manifest in manifests]
+        for tag, manifest in zip(tags, manifests, strict=True):
+            if not re.fullmatch(_TAG, tag):
+                raise InputError(f"the tag {tag} is over 128 characters; choose a shorter one")
+            if tags.count(tag) > 1:
+                raise InputError(
+                    f"{manifest.served_name} and another model would share the tag {tag}; give "
+                    "each model its own repo, and pick it with --variant NAME:VARIANT"
+                )
+        return [self._slot(tag) for tag in tags]
+
+    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
+        changed = [delivery for delivery in deliveries if delivery.changes_anything]
+        packs = [modelpack.render(d.artifact.manifest, d.parts) for d in changed]
+        for delivery, (config, _) in zip(changed, packs, strict=True):
+            for part in delivery.upload:
+                self._put_part(part, sent)
+            if self._registry.blob_size(digest_of(config)) is None:
+                self._registry.put_blob(digest_of(config), len(config), partial(list, [config]))
+        for delivery, (_, image) in zip(changed, packs, strict=True):
+            self._registry.put_manifest(delivery.address.rpartition(":")[2], image)
+
+    def find(self, variant: str | None) -> list[Slot]:
+        if self._digest:
+            return self._artifacts([self._digest])
+        if variant and (own := self._artifacts([self._own_tag(variant)])):
+            return own
+        if self._tag and (exact := self._artifacts([self._tag])):
+            return exact
+        tags = self._registry.tags()
+        prefix = f"{self._tag}-" if self._tag else ""
+        found = self._artifacts([tag for tag in tags if tag.startswith(prefix)])
+        variants = [s for s in found if s.address == self._address(self._own_tag_of(s))]
+        if tags and not variants:
+            raise InputError(
+                f"{self.url} names no artifact that modelkiln published; the repo has the tags "
+                f"{', '.join(sorted(tags)[:20])}"
+            )
+        return variants
+
+    def _refuse_digest(self) -> None:
+        if self._digest:
+            raise InputError(f"{self.url} names a digest, which can only be pulled; give a tag")
+
+    def _own_tag(self, variant: str) -> str:
+        return f"{self._tag}-{variant_tag(variant)}" if self._tag else variant_tag(variant)
+
+    def _own_tag_of(self, slot: Slot) -> str:
+        return self._own_tag(slot.manifest()[0].variant)
+
+    def _address(self, reference: str) -> str:
+        return f"{self._repository}{'@' if ':' in reference else ':'}{reference}"
+
+    def _artifacts(self, references: list[str]) -> list[Slot]:
+        return [slot for slot in map(self._slot, references) if MANIFEST_FILE in slot.files]
+
+    def _slot(self, reference: str) -> Slot:
+        layers = modelpack.read_layers(self._registry.manifest(reference) or b"")
+        return Slot(self._address(reference), {p: self._stored(la) for p, la in layers.items()})
+
+    def _stored(self, layer: modelpack.Layer) -> StoredFile:
+        def matches(part: Part) -> bool:
+            same = layer.digest == f"sha256:{part.sha256}"
+            return same and self._registry.blob_size(layer.digest) == part.size
+
+        return StoredFile(layer.size, partial(self._registry.read_blob, layer.digest), matches)
+
+    def _put_part(self, part: Part, sent: Sent) -> None:
+        def body() -> Iterator[bytes]:
+            for chunk in part.chunks():
+                yield chunk
+                sent(len(chunk))
+
+        digest = f"sha256:{part.sha256}"
+        if self._registry.blob_size(digest) == part.size:
+            sent(part.size)
+        else:
+            self._registry.put_blob(digest, part.size, body)

@@ -1,0 +1,142 @@
+"""Bringing a stored artifact into a repository. Nothing that the source says is trusted."""
+
+import hashlib
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from modelkiln.common.digests import file_sha256
+from modelkiln.common.progress import SILENT, Progress
+from modelkiln.destinations.base import Sent, Slot, Store, StoredFile
+from modelkiln.destinations.retry import Transient, retrying
+from modelkiln.destinations.signing import Verifier
+from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
+from modelkiln.repository.store import Repository
+from modelkiln.repository.transaction import write_durably
+from modelkiln_serve.common.errors import GateError, MachineError
+from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.manifest import MANIFEST_FILE, FileEntry, Manifest, parse_manifest
+
+# These two are written into serving configs, whose grammars have no quoting.
+_DEVICE = re.compile(r"[A-Za-z0-9_.:,()-]{1,100}")
+_ENTRYPOINT = re.compile(r"[^;#\x00-\x1f\x7f-\x9f\u2028\u2029]+")
+
+
+def receive(
+    store: Store,
+    slot: Slot,
+    manifest_bytes: bytes,
+    repository: Repository,
+    sent: Sent,
+    verifier: Verifier | None = None,
+    progress: Progress = SILENT,
+) -> Artifact:
+    """The repository changes by one rename, after every byte was checked, or not at all."""
+    manifest = parse_manifest(manifest_bytes, slot.address)
+    _require_sound(manifest, slot)
+    if verifier and SIGNATURE_FILE not in slot.files:
+        raise GateError(f"{manifest.served_name} at {slot.address} is not signed")
+    repository.check_room_for(manifest)
+    previous = repository.root / manifest.name / manifest.variant
+    with repository.staging() as folder:
+        wanted = [e for e in manifest.files if not _reuse(previous / e.path, folder / e.path, e)]
+        sent(manifest.total_bytes - sum(entry.size for entry in wanted))
+        _require_space(folder, sum(entry.size for entry in wanted))
+        for entry in wanted:
+            download = _Download(slot.files[entry.path], entry, folder / entry.path, sent)
+            retrying(store, download.resume, progress)
+            if not download.is_intact:
+                raise GateError(
+                    f"{entry.path} at {slot.address} is not the file that the gates ran on "
+                    "(SHA-256 differs); publish it again"
+                )
+        if signature := slot.files.get(SIGNATURE_FILE):
+            data = retrying(store, lambda: signature.content(SIGNATURE_FILE), progress)
+            write_durably(folder / SIGNATURE_FILE, data)
+        write_durably(folder / MANIFEST_FILE, manifest_bytes)
+        if verifier:
+            verifier.verify(folder, f"{manifest.served_name} at {slot.address}")
+        return repository.add(Artifact(folder, manifest))
+
+
+def _require_sound(manifest: Manifest, slot: Slot) -> None:
+    """Paths that leave the folder were refused when the manifest was parsed."""
+
+    def refuse(fault: str) -> GateError:
+        return GateError(f"{manifest.served_name} at {slot.address}: {fault}; publish it again")
+
+    if not manifest.verified or manifest.gated_digest != manifest.files_digest():
+        raise refuse("its manifest does not show passed gates for the files that it lists")
+    listed = {entry.path for entry in manifest.files}
+    if manifest.entrypoint not in listed or not _ENTRYPOINT.fullmatch(manifest.entrypoint):
+        raise refuse(f"its entrypoint {manifest.entrypoint!r} is not a model file of its own")
+    if not _DEVICE.fullmatch(manifest.device):
+        raise refuse(f"{manifest.device!r} is not a device")
+    folders = {p.as_posix().casefold() for path in listed for p in Path(path).parents}
+    taken = folders | {MANIFEST_FILE, SIGNATURE_FILE}
+    for entry in manifest.files:
+        names = entry.path.split("/")
+        hidden = any(name.startswith(".") for name in names)
+        if hidden or entry.path.casefold() in taken or names[-1].casefold() == MANIFEST_FILE:
+            raise refuse(f"the path {entry.path!r} is hidden, reserved or listed twice")
+        taken.add(entry.path.casefold())
+        if entry.path not in slot.files:
+            raise refuse(f"{entry.path} is missing")
+        if (size := slot.files[entry.path].size) != entry.size:
+            raise refuse(f"{entry.path} has {size} bytes, and the manifest says {entry.size}")
+
+
+def _reuse(old: Path, new: Path, entry: FileEntry) -> bool:
+    """Takes a file over from the version that is being replaced, if it is the same."""
+    new.parent.mkdir(parents=True, exist_ok=True)
+    if not old.is_file() or old.is_symlink() or old.stat().st_size != entry.size:
+        return False
+    with suppress(OSError):
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copyfile(old, new)
+        if file_sha256(new) == entry.sha256:
+            return True
+    new.unlink(missing_ok=True)
+    return False
+
+
+def _require_space(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise MachineError(
+            f"the artifact needs {format_size(needed)} and its disk has {format_size(free)} free; "
+            "make room, or choose another folder"
+        )
+
+
+class _Download:
+    """Carries on where a broken connection left off."""
+
+    def __init__(self, source: StoredFile, entry: FileEntry, target: Path, sent: Sent) -> None:
+        self._source, self._entry, self._target, self._sent = source, entry, target, sent
+        self._digest, self._received = hashlib.sha256(), 0
+
+    @property
+    def is_intact(self) -> bool:
+        return (self._received, self._digest.hexdigest()) == (self._entry.size, self._entry.sha256)
+
+    def resume(self) -> None:
+        with self._target.open("ab") as file:
+            for chunk in self._source.read(self._received) if self._is_short else ():
+                self._received += len(chunk)
+                if self._received > self._entry.size:
+                    return
+                file.write(chunk)
+                self._digest.update(chunk)
+                self._sent(len(chunk))
+            file.flush()
+            os.fsync(file.fileno())
+        if self._is_short:
+            raise Transient(f"{self._entry.path} ended after {self._received} bytes")
+
+    @property
+    def _is_short(self) -> bool:
+        return self._received < self._entry.size

@@ -1,0 +1,193 @@
+"""An S3 prefix as a destination: it is laid out as a repository.
+
+S3 cannot change several objects at once. So the files that replace a version first go to a hidden
+folder, and writing the manifest there is the commit: before it the old version is untouched, and
+after it `find` reads the new one through that folder until the server has copied it into place.
+"""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path, PurePosixPath
+
+from modelkiln.destinations.base import Delivery, Sent, Slot, Store, StoredFile
+from modelkiln.destinations.bucket import Bucket
+from modelkiln.destinations.retry import Transient, scrubbed
+from modelkiln.repository.artifact import SIGNATURE_FILE
+from modelkiln.repository.consumers import render_configs
+from modelkiln.repository.store import WORK_FOLDER
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.configs.llama_server import PRESETS_FILE
+from modelkiln_serve.configs.ovms import CONFIG_FILE
+from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+
+PENDING = f"{WORK_FOLDER}/pending"
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+_CONFIG_ROUNDS = 5
+
+
+def _location(manifest: Manifest) -> str:
+    return f"{manifest.name}/{manifest.variant}"
+
+
+def _is_visible(path: str) -> bool:
+    names = path.split("/")
+    return all(name and name[0] != "." for name in names) and not set(path) & set("\\:\0")
+
+
+def _locations(files: dict[str, StoredFile]) -> list[str]:
+    """The folders that hold a manifest, or are about to."""
+    paths = (path.removeprefix(f"{PENDING}/") for path in files)
+    places = (path.rpartition("/") for path in paths if _is_visible(path))
+    folders = {folder for folder, _, name in places if name == MANIFEST_FILE}
+    return sorted(folder for folder in folders if folder.count("/") <= 2)
+
+
+def bucket_at(address: str) -> Bucket:
+    """`address` is what follows s3://."""
+    bucket, _, prefix = address.partition("/")
+    odd = prefix and any(name in ("", ".", "..") for name in prefix.split("/"))
+    if not _BUCKET.fullmatch(bucket) or odd or "?" in prefix:
+        raise InputError(
+            f"{scrubbed(f's3://{address}')} is not an S3 address; write s3://bucket/prefix, "
+            "with the bucket in lower case and no empty, '.' or '..' folder"
+        )
+    return Bucket(bucket, prefix)
+
+
+class S3Store(Store):
+    def __init__(self, address: str) -> None:
+        self._bucket = bucket_at(address)
+        self.url = self._bucket.url
+
+    def explaining(self) -> AbstractContextManager[None]:
+        return self._bucket.explaining()
+
+    def check_access(self) -> None:
+        self._bucket.check_write(f"{WORK_FOLDER}/write-check")
+
+    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+        files = self._bucket.files()
+        slots = [self._slot(files, _location(manifest)) for manifest in manifests]
+        for manifest, slot in zip(manifests, slots, strict=True):
+            self._check_place(files, manifest, slot)
+        self._outdated_configs(files, manifests)
+        return slots
+
+    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
+        for delivery in deliveries:
+            location = delivery.artifact.location
+            self._finish(location)
+            if delivery.changes_anything:
+                self._upload(delivery, sent)
+                self._finish(location)
+            for path in self._bucket.files(f"{PENDING}/{location}"):
+                self._bucket.delete(f"{PENDING}/{location}/{path}")
+        self._settle_configs()
+
+    def find(self, variant: str | None) -> list[Slot]:
+        files = self._bucket.files()
+        # The empty location and those of one name: the address is an artifact's, or a model's.
+        return [self._slot(files, location) for location in _locations(files)]
+
+    def _slot(self, files: dict[str, StoredFile], location: str) -> Slot:
+        held, pending = _below(files, location), _below(files, f"{PENDING}/{location}")
+        if MANIFEST_FILE in pending:
+            held.pop(SIGNATURE_FILE, None)
+            held |= pending
+        return Slot(f"{self.url}/{location}".rstrip("/"), held)
+
+    def _check_place(self, files: dict[str, StoredFile], manifest: Manifest, slot: Slot) -> None:
+        """What lies in an artifact's folder and is not its own gets deleted, so be sure of it."""
+        location = PurePosixPath(_location(manifest))
+        for other in map(PurePosixPath, _locations(files)):
+            if other in location.parents or location in other.parents:
+                raise InputError(
+                    f"{slot.address} and the artifact {self.url}/{other} would lie inside one "
+                    "another; choose another name or prefix"
+                )
+        own = {entry.path for entry in manifest.files} | {SIGNATURE_FILE}
+        foreign = sorted(slot.files.keys() - own)
+        if manifest.files and foreign and MANIFEST_FILE not in slot.files:
+            raise InputError(
+                f"{slot.address} holds {foreign[0]} and is not an artifact; move it away, or "
+                "choose another prefix"
+            )
+
+    def _upload(self, delivery: Delivery, sent: Sent) -> None:
+        location, (*files, manifest) = delivery.artifact.location, delivery.parts
+        folder = f"{PENDING}/{location}" if MANIFEST_FILE in delivery.slot.files else location
+        parts = [part for part in files if part in delivery.upload or part.path == SIGNATURE_FILE]
+        arrived = Slot(folder, self._bucket.files(folder))
+        for path in sorted(arrived.files.keys() - {part.path for part in files}):
+            self._bucket.delete(f"{folder}/{path}")
+        for part in files:
+            if arrived.holds(part):
+                sent(part.size * (part in parts))
+            elif part in parts:
+                self._bucket.upload(part, f"{folder}/{part.path}", sent)
+            elif part.path in arrived.files:
+                # Left by an unfinished upload of some other version.
+                self._bucket.delete(f"{folder}/{part.path}")
+        arrived = Slot(folder, self._bucket.files(folder))
+        if lost := [part.path for part in parts if not arrived.holds(part)]:
+            raise Transient(f"reading {self.url} back shows that {lost[0]} is missing or differs")
+        self._bucket.write(f"{folder}/{MANIFEST_FILE}", b"".join(manifest.chunks()))
+
+    def _finish(self, location: str) -> None:
+        """Copies a committed version into place, manifest last."""
+        folder = f"{PENDING}/{location}"
+        pending = Slot(f"{self.url}/{folder}", self._bucket.files(folder))
+        if MANIFEST_FILE not in pending.files:
+            return
+        own = {entry.path for entry in pending.manifest()[0].files} | pending.files.keys()
+        for path in sorted(pending.files, key=lambda path: path == MANIFEST_FILE):
+            self._bucket.copy(f"{folder}/{path}", f"{location}/{path}", pending.files[path].size)
+        for path in self._bucket.files(location).keys() - own:
+            self._bucket.delete(f"{location}/{path}")
+        self._bucket.delete(f"{folder}/{MANIFEST_FILE}")
+
+    def _settle_configs(self) -> None:
+        """Looks again after writing, so that of several publishers the last one sees them all."""
+        for _ in range(_CONFIG_ROUNDS):
+            outdated = self._outdated_configs(self._bucket.files(), [])
+            if not outdated:
+                return
+            for name, data in outdated.items():
+                self._bucket.write(name, data)
+        raise Transient(f"reading {self.url} back shows that {', '.join(outdated)} differs")
+
+    def _outdated_configs(
+        self, files: dict[str, StoredFile], coming: Sequence[Manifest]
+    ) -> dict[str, bytes]:
+        manifests = {_location(manifest): manifest for manifest in coming}
+        for location in set(_locations(files)) - manifests.keys():
+            manifest = self._slot(files, location).manifest()[0]
+            if manifest.verified and _location(manifest) == location:
+                manifests[location] = manifest
+        names = [name for name in (CONFIG_FILE, PRESETS_FILE) if name in files]
+        current = {name: files[name].content(f"{self.url}/{name}") for name in names}
+        with tempfile.TemporaryDirectory() as scratch:
+            _sketch(Path(scratch), files, current)
+            try:
+                wanted = render_configs(Path(scratch), list(manifests.values()))
+            except InputError as error:
+                raise InputError(str(error).replace(scratch, self.url)) from error
+        return {name: data for name, data in wanted.items() if data != current.get(name)}
+
+
+def _below(files: dict[str, StoredFile], folder: str) -> dict[str, StoredFile]:
+    start = f"{folder}/" if folder else ""
+    inside = ((p.removeprefix(start), file) for p, file in files.items() if p.startswith(start))
+    return {path: file for path, file in inside if _is_visible(path)}
+
+
+def _sketch(root: Path, files: dict[str, StoredFile], configs: dict[str, bytes]) -> None:
+    """The prefix as empty files: enough to tell derived config entries from hand-written ones."""
+    for path in {"/".join(path.split("/")[:4]) for path in files if _is_visible(path)}:
+        with suppress(OSError):
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).touch()
+    for name, data in configs.items():
+        (root / name).write_bytes(data)

@@ -1,0 +1,23 @@
+"""Streaming a file over HTTP from an offset."""
+
+from collections.abc import Iterator
+
+import httpx
+
+from modelkiln.destinations.base import CHUNK_BYTES
+
+TIMEOUT = httpx.Timeout(300, connect=20)
+
+
+def range_headers(start: int) -> dict[str, str]:
+    # Offsets count the file's own bytes, so the reply must not be compressed.
+    return {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+
+
+def body_from(response: httpx.Response, start: int) -> Iterator[bytes]:
+    """A server may ignore `Range` and send everything."""
+    skip = 0 if response.status_code == httpx.codes.PARTIAL_CONTENT else start
+    for chunk in response.iter_bytes(CHUNK_BYTES):
+        if skip < len(chunk):
+            yield chunk[skip:]
+        skip = max(0, skip - len(chunk))

@@ -1,0 +1,171 @@
+"""Everything that can be known, and refused, before a weight is downloaded."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln.common.devices import fit_here
+from modelkiln.formats import BACKENDS
+from modelkiln.quantize.overlap import check_calibration_text
+from modelkiln.recipe.model import Recipe, Target
+from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.source.headers import check_headers
+from modelkiln.source.reference import Blueprint
+from modelkiln.source.resolve import Source, open_source
+from modelkiln.source.stages import learn_blueprint, quality_texts
+from modelkiln.source.weight_files import SourceError
+from modelkiln.stages.run import Run
+from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.common.host_memory import host_memory
+from modelkiln_serve.engines import require_library
+from modelkiln_serve.engines.memory import Fit
+from modelkiln_serve.model.manifest import GateResult
+from modelkiln_serve.model.names import name_from
+
+# Tokenizer files, the graph's XML and the reference results.
+_SMALL_FILES_BYTES = 20 * 10**6
+_SMALL_CHECKPOINT_BYTES = 800 * 10**6
+_ROOMY_BYTES = 5 * 10**9
+_LIBRARIES_BYTES = 1100 * 10**6
+# One tensor at a time is widened to float32, and has a result beside it.
+_WORKING_BYTES_A_WEIGHT = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    source: Source
+    blueprint: Blueprint
+    targets: list[Target]
+    """With every unset key chosen."""
+
+    def fit(self, target: Target) -> Fit:
+        weights = BACKENDS[target.format].estimate_bytes(target, self.blueprint)
+        return fit_here(target.format, target.device, self.blueprint.shape, weights, target.serve)
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.blueprint.untied(self.blueprint.loaded_tensors).values()))
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """From the headers; without them, from the config."""
+        if self.source.tensors:
+            return sum(tensor.size for tensor in self.source.tensors)
+        stated = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
+        return self.parameters * (2 if "16" in str(stated) else 4)
+
+    @property
+    def download_bytes(self) -> int:
+        files = self.source.weight_files
+        absent = sum(not self.source.origin.is_local(name) for name in files)
+        return self.checkpoint_bytes * absent // len(files)
+
+    def artifact_bytes(self, target: Target) -> int:
+        return BACKENDS[target.format].estimate_bytes(target, self.blueprint) + _SMALL_FILES_BYTES
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(map(self.artifact_bytes, self.targets))
+
+    def cache_bytes(self, targets: list[Target]) -> int:
+        """Floats for each format, a merged or unpickled source, the artifacts, and calibration."""
+        copies = len({target.format for target in targets}) + self.source.is_rewritten
+        shape = self.blueprint.shape
+        moments = 3 * (3 * shape.hidden**2 + shape.feed_forward**2)
+        calibration = (
+            shape.layers * (moments + 2 * shape.hidden * target.calibration.tokens)
+            for target in targets
+            if target.effort == "best" and self.blueprint.is_text_decoder
+        )
+        artifacts = sum(map(self.artifact_bytes, targets))
+        return copies * self.checkpoint_bytes + artifacts + max(calibration, default=0)
+
+    @property
+    def overlaps_stages(self) -> bool:
+        """A small model's stages leave cores idle, and several of them fit in memory."""
+        return self.checkpoint_bytes < _SMALL_CHECKPOINT_BYTES and host_memory() > _ROOMY_BYTES
+
+    def least_memory(self, target: Target) -> int:
+        """The peak without a mapped checkpoint, which the system can drop and read again."""
+        # transformers stacks a mixture's experts as it loads them.
+        has_experts = any(".experts." in name for name in self.blueprint.saved_tensors)
+        mapped = 0 if self.source.is_rewritten or has_experts else self.checkpoint_bytes
+        return self.export_memory(target) - mapped
+
+    def export_memory(self, target: Target) -> int:
+        """The peak of all processes, mapped files included, up to the device's gates."""
+        largest = max(map(math.prod, self.blueprint.loaded_tensors.values()))
+        output = self.artifact_bytes(target) if BACKENDS[target.format].holds_its_output else 0
+        libraries = _LIBRARIES_BYTES * (2 if self.overlaps_stages else 1)
+        return libraries + self.checkpoint_bytes + output + _WORKING_BYTES_A_WEIGHT * largest
+
+    def proving_memory(self, target: Target) -> tuple[int, int]:
+        """The least host memory for the device's gates, and what unset `serve` keys grow to."""
+        fit, serve = self.fit(target), target.serve
+        sizes = fit.load.total(serve.context or 1, serve.parallel or 1), fit.total_bytes
+        least, full = sizes if target.device == "CPU" else (fit.load.weights,) * 2
+        return _LIBRARIES_BYTES + least, _LIBRARIES_BYTES + full
+
+
+def artifact_stub(name: str, target: Target, **known: object) -> ArtifactReport:
+    return ArtifactReport.model_validate(
+        {"name": name, "variant": target.variant_name, "path": None}
+        | {"served_name": f"{name}:{target.variant_name}"}
+        | target.model_dump(include={"format", "quant", "device"})
+        | known
+    )
+
+
+@contextmanager
+def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
+    """Opens the source for the block. A `SourceError` in it becomes a failed `source` gate."""
+    targets, options = recipe.merged_targets(), recipe.source
+    name = recipe.name or name_from(Path(options.model).name)
+    for target in targets:
+        quality_texts(target.gates.text)
+        check_calibration_text(target)
+    try:
+        with open_source(recipe, run) as source:
+            name = recipe.name or (source.adapter or source).origin.default_name
+            blueprint = learn_blueprint(source, run)
+            check_headers(source.tensors, blueprint)
+            _refuse_unsupported(targets, source, blueprint, run)
+            fitted = [_fitted(target, blueprint) for target in targets]
+            yield Plan(name, source, blueprint, fitted)
+    except SourceError as error:
+        gates = [GateResult(gate="source", status="failed", message=str(error))]
+        stubs = [artifact_stub(name, target, gates=gates, kept=run.folder) for target in targets]
+        failure = SourceError(f"{options.model} failed the source gate: {error}")
+        raise Report(artifacts=stubs).failed_with(failure) from error
+
+
+def _fitted(target: Target, blueprint: Blueprint) -> Target:
+    if (tuned_for := blueprint.purpose.max_input) and not target.serve.context:
+        context = min(tuned_for, blueprint.shape.max_context)
+        target = target.model_copy(
+            update={"serve": target.serve.model_copy(update={"context": context})}
+        )
+    return BACKENDS[target.format].fit_to_model(target, blueprint)
+
+
+def _refuse_unsupported(
+    targets: list[Target], source: Source, blueprint: Blueprint, run: Run
+) -> None:
+    for format in dict.fromkeys(target.format for target in targets):
+        require_library(format)
+        if not (reason := BACKENDS[format].refusal(source, blueprint, run)):
+            continue
+        for other in (name for name in BACKENDS if name != format):
+            try:
+                require_library(other)
+                refused = BACKENDS[other].refusal(source, blueprint, run)
+            except MachineError:
+                reason += f"; whether --format {other} can take it could not be checked here"
+            else:
+                reason += (
+                    f"; --format {other} {'cannot take it either' if refused else 'can take it'}"
+                )
+        raise InputError(reason)

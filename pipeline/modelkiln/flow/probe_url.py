@@ -1,0 +1,111 @@
+"""`smoke --url`: probes a server that is already running. Nothing is recorded."""
+
+import os
+import re
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+
+from modelkiln.common.findings import Findings
+from modelkiln.common.progress import SILENT, Progress
+from modelkiln.gates.context import Subject
+from modelkiln.gates.find_models import Choices, find_subjects, report_on
+from modelkiln.gates.probes.by_task import probe_server
+from modelkiln.gates.probes.client import Server
+from modelkiln.gates.probes.expectations import Expectations
+from modelkiln.gates.runner import as_result
+from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.stages.run import start_run
+from modelkiln_serve.catalog import configured_entries
+from modelkiln_serve.common.errors import InputError, KilnError, MachineError
+from modelkiln_serve.model.files import read_facts
+from modelkiln_serve.model.manifest import GateResult
+
+
+def smoke_url(url: str, path: Path | None, choices: Choices, progress: Progress = SILENT) -> Report:
+    options = choices.gates({})
+    server = _connect(url, options.timeout)
+    with start_run(progress) as run, closing(server.http):
+        listed, report = server.listed_names(), Report()
+
+        def probe(expected: Expectations) -> list[GateResult]:
+            findings = Findings()
+            with progress.stage(f"Asking for {expected.names[0]}"):
+                probe_server(server, expected, findings)
+            return [as_result("smoke", findings, options.strict)]
+
+        if not path:
+            names = [choices.name] if choices.name else listed
+            if not names:
+                raise InputError("the server lists no model; say which to ask for with --name")
+            for name in names:
+                gates = probe(
+                    Expectations(
+                        [name], choices.serve({}).context, may_lack_template=True, bundled=False
+                    )
+                )
+                entry = ArtifactReport(name=name, variant="", served_name=name, path=None)
+                report.artifacts.append(entry.model_copy(update={"gates": gates}))
+            return report.checked()
+        found = find_subjects(path, choices, run)
+        subjects = [item for item in found if isinstance(item, Subject)]
+        report.artifacts += [item for item in found if not isinstance(item, Subject)]
+        # OpenVINO Model Server and llama-server each serve one format of a repository.
+        served = {s.format for s in subjects if set(_configured_names(s)) <= set(listed)}
+        for subject in subjects:
+            if served and subject.format not in served:
+                message = f"this server has no {subject.format} model of the repository"
+                gates = [GateResult(gate="smoke", status="skipped", message=message)]
+            else:
+                gates = probe(_expectations(subject, choices.name, listed))
+            report.artifacts.append(report_on(subject, gates))
+        return report.checked()
+
+
+def _connect(url: str, timeout: float) -> Server:
+    match = re.fullmatch(r"(.*?)(/v[13])?(/(chat/)?completions)?/*", url.strip())
+    base = match[1] if match else url
+    base = base if "://" in base else f"http://{base}"
+    prefixes = ["/v3", "/v1"] if match and match[2] == "/v3" else ["/v1", "/v3"]
+    try:
+        server = Server(base, timeout, prefixes, os.environ.get("MODELKILN_API_KEY"))
+        status = server.http.get(f"{prefixes[0]}/models", timeout=min(timeout, 30)).status_code
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
+        raise InputError("--url takes an address such as http://127.0.0.1:8000") from error
+    except httpx.HTTPError as error:
+        where = server.http.base_url.netloc.decode()
+        raise MachineError(f"no server answers at {where} ({type(error).__name__})") from error
+    if status in (401, 403):
+        raise MachineError(f"the server answered {status}; put its key in MODELKILN_API_KEY")
+    return server
+
+
+def _configured_names(subject: Subject) -> list[str]:
+    """What the repository's config calls it; else what it calls itself."""
+    if subject.artifact and subject.root:
+        for entry in configured_entries(subject.root):
+            ours = [name for name in subject.names if name in entry.names]
+            if ours and entry.path.resolve() == subject.path.resolve():
+                return ours
+    return subject.names
+
+
+def _expectations(subject: Subject, name: str | None, listed: list[str]) -> Expectations:
+    names, manifest = [name] if name else _configured_names(subject), subject.manifest
+    if not name and not subject.root:
+        # No config fixes the name, so any of its own will do.
+        names = [own for own in names if own in listed][:1] or names[:1]
+    try:
+        shape = read_facts(subject.format, subject.path).shape
+    except KilnError:
+        shape = None
+    return Expectations(
+        names=names,
+        context=shape.max_context if shape else None,
+        task=manifest.task if manifest else shape.task if shape else "chat",
+        may_lack_template=not manifest,
+        max_tokens=subject.serve.max_tokens,
+        turn=subject.reference.turn if subject.reference else None,
+        bundled=False,
+    )

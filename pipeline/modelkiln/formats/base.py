@@ -1,0 +1,146 @@
+"""The contract between the flow and a format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln.common.findings import Findings
+from modelkiln.quantize.kl import WindowLogits
+from modelkiln.recipe.model import Target
+from modelkiln.source.reference import Blueprint, Reference
+from modelkiln.source.resolve import Source
+from modelkiln.stages.run import Run
+from modelkiln_serve.model.manifest import TensorEntry
+from modelkiln_serve.model.settings import Format
+
+IMATRIX_FILE = "imatrix.gguf"
+
+
+@dataclass(frozen=True)
+class Build:
+    """One target's conversion."""
+
+    source: Source
+    blueprint: Blueprint
+    target: Target
+    name: str
+    folder: Path
+    """The artifact's folder, which exists and is empty."""
+    scratch: Path
+    """For intermediate files, on the same disk."""
+    extras: Path
+    """For what the user asked to have besides the artifact: `IMATRIX_FILE`."""
+    run: Run
+    reused: list[str] = field(default_factory=list)
+    """The stages that came from the cache."""
+    notices: list[str] = field(default_factory=list)
+    """What the quantizer wants said; they become warnings of the `tensors` gate."""
+
+    def conversion(self, inputs: object, fill: Callable[[Path], object]) -> Path:
+        """The source in this format at full precision, made once for all its variants."""
+
+        def convert(folder: Path) -> None:
+            self.reused.remove("conversion")
+            fill(folder)
+
+        self.reused.append("conversion")
+        known = self.target.format, self.source.identity, inputs
+        return self.run.stage("conversions", known, convert)
+
+
+@dataclass
+class RuntimeView:
+    """What the real runtime made of an artifact's tensors."""
+
+    error: str | None = None
+    unconsumed: list[str] = field(default_factory=list)
+    non_finite: list[str] = field(default_factory=list)
+
+
+class RuntimeJobs(NamedTuple):
+    """The jobs that load the format's runtime."""
+
+    inspect: Callable[[Path], RuntimeView]
+    describe: Callable[[], dict[str, Any]]
+    """Its devices and features, for `doctor`."""
+    window_logits: WindowLogits
+
+
+class Backend(ABC):
+    """`path` is always what the format's engine opens: the GGUF file, or the IR folder."""
+
+    name: Format
+    quants: Mapping[str, float]
+    """Each quant's label, with its nominal bits per weight."""
+    runtime_packages: tuple[str, ...]
+    """What a gate's result depends on."""
+    holds_its_output: bool
+    """Whether the quantizer keeps all the weights in memory until it writes them."""
+    runtime_jobs: RuntimeJobs
+
+    def logits_device(self, device: str) -> str:
+        """Where `quality` can be scored for this device."""
+        return device
+
+    # Before any weight is downloaded.
+
+    @abstractmethod
+    def fit_to_model(self, target: Target, blueprint: Blueprint) -> Target:
+        """The target with its unset keys chosen for this model. Raises InputError."""
+
+    @abstractmethod
+    def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
+        """Why the converter cannot take this architecture, with versions."""
+
+    @abstractmethod
+    def estimate_bytes(self, target: Target, blueprint: Blueprint) -> int:
+        """The size of the weight files."""
+
+    @abstractmethod
+    def prefetch(self, run: Run) -> None:
+        """Gets whatever converting would download."""
+
+    # Making the artifact.
+
+    @abstractmethod
+    def converter_identity(self) -> object:
+        """Changes with any tool that `build` uses."""
+
+    @abstractmethod
+    def build(self, build: Build) -> str:
+        """Converts and quantizes into `build.folder`, and returns the entrypoint's name."""
+
+    @abstractmethod
+    def tools(self, build: Build) -> dict[str, str]:
+        """The versions of what `build` used."""
+
+    # Looking at an artifact, whichever tool made it. Damage is a GateError.
+
+    @abstractmethod
+    def check_layout(self, path: Path, findings: Findings) -> None: ...
+
+    @abstractmethod
+    def inventory(self, path: Path) -> list[TensorEntry]: ...
+
+    @abstractmethod
+    def check_structure(self, path: Path, findings: Findings) -> None:
+        """Whether the tensors agree with the artifact's own description of the model."""
+
+    @abstractmethod
+    def stated_quants(self, path: Path) -> list[str]:
+        """The precisions that the file's own metadata and name claim."""
+
+    @abstractmethod
+    def check_precision(
+        self, quant: str, ratio: float | None, tensors: list[TensorEntry], findings: Findings
+    ) -> None: ...
+
+    @abstractmethod
+    def check_against_source(self, path: Path, reference: Reference, findings: Findings) -> None:
+        """Tensors by name and shape, and the RoPE settings."""
+
+    @abstractmethod
+    def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
+        """The first values of each matrix, up to scale and offset, by the source's names."""

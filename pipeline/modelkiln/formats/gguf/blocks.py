@@ -1,0 +1,123 @@
+"""ggml's block layouts: the codec of each, and how its values are packed into bytes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from modelkiln.quantize.codecs.base import Codec, Rounded, divided
+from modelkiln.quantize.codecs.grids import Affine, Nonlinear, Symmetric
+from modelkiln.quantize.codecs.superblock import ScalesAndMinimums, SignedScales
+
+_ROWS_AT_ONCE = 4096
+
+# In every function here, the first dimension counts blocks.
+Packer = Callable[[Tensor, Tensor, Tensor, Tensor], list[Tensor]]
+"""From levels, scales, offsets and shared values, the fields of each block."""
+
+
+def _bits(values: Tensor, bits: int, run: int) -> Tensor:
+    """The low `bits` of each value. `run` neighbours go to as many bytes, the next run above."""
+    planes = (values.to(torch.uint8) & (2**bits - 1)).view(len(values), -1, 8 // bits, run)
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
+    return (planes << shifts).sum(2, dtype=torch.uint8).flatten(1)
+
+
+def _halves(values: Tensor) -> Tensor:
+    return values.half().contiguous().view(torch.uint8)
+
+
+def _units(values: Tensor, unit: Tensor) -> Tensor:
+    return divided(values, unit).round().to(torch.int16)
+
+
+def _nonlinear_codes(levels: Tensor) -> Tensor:
+    return torch.searchsorted(torch.tensor(Nonlinear.LEVELS, dtype=levels.dtype), levels)
+
+
+def _q4_0(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    return [_halves(scales), _bits(levels + 8, 4, 16)]
+
+
+def _q4_1(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    return [_halves(scales), _halves(offsets), _bits(levels, 4, 16)]
+
+
+def _q5_0(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    return [_halves(scales), _bits((levels + 16) >> 4, 1, 1), _bits(levels + 16, 4, 16)]
+
+
+def _q5_1(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    return [_halves(scales), _halves(offsets), _bits(levels >> 4, 1, 1), _bits(levels, 4, 16)]
+
+
+def _q8_0(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    return [_halves(scales), levels.to(torch.uint8)]
+
+
+def _iq4_nl(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    return [_halves(scales), _bits(_nonlinear_codes(levels), 4, 16)]
+
+
+def _iq4_xs(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    units, codes = _units(scales, shared) + 32, _nonlinear_codes(levels)
+    return [_halves(shared), _bits(units >> 4, 2, 1), _bits(units, 4, 1), _bits(codes, 4, 16)]
+
+
+def _q2_k(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    units = torch.cat([_units(scales, shared[:, :1]), _units(-offsets, shared[:, 1:])], 1)
+    return [_bits(units, 4, 16), _bits(levels, 2, 32), _halves(shared)]
+
+
+def _q3_k(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    units, codes = _units(scales, shared) + 32, levels + 4
+    weights = [_bits(codes >> 2, 1, 32), _bits(codes, 2, 32)]
+    return [*weights, _bits(units, 4, 8), _bits(units >> 4, 2, 4), _halves(shared)]
+
+
+def _six_bit_pairs(scales: Tensor, offsets: Tensor, shared: Tensor) -> Tensor:
+    """The first four groups have a byte for each number; the last four fill what is left."""
+    units = torch.cat([_units(scales, shared[:, :1]), _units(-offsets, shared[:, 1:])], 1)
+    first, last = (half.flatten(1) for half in units.view(-1, 2, 2, 4).unbind(2))
+    return torch.cat([(first | (last >> 4 << 6)).to(torch.uint8), _bits(last, 4, 4)], 1)
+
+
+def _q4_k(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    return [_halves(shared), _six_bit_pairs(scales, offsets, shared), _bits(levels, 4, 32)]
+
+
+def _q5_k(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    *head, low = _q4_k(levels, scales, offsets, shared)
+    return [*head, _bits(levels >> 4, 1, 32), low]
+
+
+def _q6_k(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    units, codes = _units(scales, shared).to(torch.uint8), levels + 32
+    return [_bits(codes, 4, 64), _bits(codes >> 4, 2, 32), units, _halves(shared)]
+
+
+LAYOUTS: dict[str, tuple[Codec, Packer]] = {
+    "Q4_0": (Symmetric(4), _q4_0),
+    "Q4_1": (Affine(4), _q4_1),
+    "Q5_0": (Symmetric(5), _q5_0),
+    "Q5_1": (Affine(5), _q5_1),
+    "Q8_0": (Symmetric(8), _q8_0),
+    "IQ4_NL": (Nonlinear(), _iq4_nl),
+    "IQ4_XS": (SignedScales(Nonlinear(), unit_bits=6), _iq4_xs),
+    "Q2_K": (ScalesAndMinimums(2, group=16, unit_bits=4), _q2_k),
+    "Q3_K": (SignedScales(Symmetric(3, group=16), unit_bits=6), _q3_k),
+    "Q4_K": (ScalesAndMinimums(4, group=32, unit_bits=6), _q4_k),
+    "Q5_K": (ScalesAndMinimums(5, group=32, unit_bits=6), _q5_k),
+    "Q6_K": (SignedScales(Symmetric(6, group=16), unit_bits=8), _q6_k),
+}
+
+
+def pack(rounded: Rounded, type_name: str) -> bytes:
+    codec, packer = LAYOUTS[type_name]
+    packed = []
+    for start in range(0, len(rounded.levels), _ROWS_AT_ONCE):
+        rows = rounded.rows(slice(start, start + _ROWS_AT_ONCE))
+        blocks = rows.levels.numel() // codec.block
+        parts = (part.reshape(blocks, part.numel() // blocks) for part in vars(rows).values())
+        packed.append(torch.cat(packer(*parts), 1).numpy().tobytes())
+    return b"".join(packed)

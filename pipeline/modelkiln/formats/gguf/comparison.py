@@ -1,0 +1,123 @@
+"""Compares a GGUF with its source: tensors, block count and RoPE."""
+
+import math
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from modelkiln.common.findings import Findings
+from modelkiln.common.gguf_types import block_of
+from modelkiln.formats.reconcile import check_vision_weights, reconcile
+from modelkiln.source.reference import SAMPLE_VALUES, Blueprint
+from modelkiln_serve.model.files import projector_of
+from modelkiln_serve.model.gguf_header import GgufHeader, GgufTensor, read_gguf
+
+# The converter computes these from the config.
+_GENERATED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+_HEAD = "output.weight"
+_MOST_BLOCKS = 4096
+
+
+def gguf_names(header: GgufHeader, blueprint: Blueprint) -> dict[str, str]:
+    """GGUF's name for each source tensor that keeps its identity, by the format's own table."""
+    stated = header.metadata.get("general.architecture")
+    known = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+    # An architecture newer than the gguf package mostly uses Llama's names.
+    architecture = known.get(stated, gguf.MODEL_ARCH.LLAMA)
+    indexes = (
+        int(p) for name in blueprint.loaded_tensors for p in name.split(".") if p.isdecimal()
+    )
+    table = gguf.get_tensor_name_map(architecture, min(max(indexes, default=0) + 1, _MOST_BLOCKS))
+    names = {}
+    for name in blueprint.saved_tensors:
+        spellings = (name, name.removeprefix(f"{blueprint.prefix}."))
+        mapped = (table.get_name(s, try_suffixes=(".weight", ".bias")) for s in spellings)
+        if found := next(filter(None, mapped), None):
+            names[name] = found
+    return names
+
+
+def check_against_source(path: Path, blueprint: Blueprint, findings: Findings) -> None:
+    if blueprint.task == "vision":
+        _check_projector(path, blueprint, findings)
+    header, blueprint = read_gguf(path), blueprint.language_part()
+    artifact = {t.name: t.shape for t in header.tensors if t.name not in _GENERATED}
+    names, source = gguf_names(header, blueprint), blueprint.untied(blueprint.saved_tensors)
+    if _HEAD in artifact:
+        source = blueprint.saved_tensors
+    reconcile(source, artifact, names, findings)
+    _check_rope(header, blueprint, findings)
+
+
+def _check_projector(path: Path, blueprint: Blueprint, findings: Findings) -> None:
+    if projector := projector_of(path):
+        weights = sum(math.prod(tensor.shape) for tensor in read_gguf(projector).tensors)
+        check_vision_weights(blueprint, weights, findings)
+    else:
+        findings.fail(
+            "the source is a vision model, and no projector (mmproj*.gguf) lies beside it"
+        )
+
+
+def check_block_count(header: GgufHeader, findings: Findings) -> None:
+    blocks = {t.name.split(".")[1] for t in header.tensors if t.name.startswith("blk.")}
+    if (stated := header.setting("block_count")) != len(blocks):
+        findings.fail(f"its block_count is {stated}, and it has tensors for {len(blocks)} blocks")
+
+
+def _check_rope(header: GgufHeader, blueprint: Blueprint, findings: Findings) -> None:
+    if not (rope := blueprint.rope):
+        return
+    base = header.setting("rope.freq_base", 10000.0)
+    if not isinstance(base, int | float) or not math.isclose(base, rope.base, rel_tol=1e-5):
+        # Dynamic scaling is written as a changed base.
+        report = findings.warn if rope.type == "dynamic" else findings.fail
+        report(f"the RoPE base is {base}, and the source's is {rope.base}")
+    tensors = {tensor.name for tensor in header.tensors}
+    kind, factor = (
+        header.setting("rope.scaling.type", "none"),
+        header.setting("rope.scaling.factor"),
+    )
+    kept = {
+        "default": kind == "none" or factor in (None, 1),
+        "llama3": _GENERATED[0] in tensors,
+        "longrope": set(_GENERATED[1:]) <= tensors,
+        "linear": kind == "linear" and _close(factor, rope.factor),
+        "yarn": kind == "yarn" and _close(factor, rope.factor),
+    }
+    if rope.type not in kept:
+        findings.warn(f"the source's {rope.type} RoPE scaling has no equal in GGUF to check")
+    elif not kept[rope.type]:
+        findings.fail(
+            f"the source's RoPE scaling ({rope.type}, factor {rope.factor}) is lost: the GGUF has "
+            f"{kind} (factor {factor}), so long prompts would go wrong"
+        )
+
+
+def _close(value: object, wanted: float | None) -> bool:
+    return isinstance(value, int | float) and math.isclose(value, wanted or 1, rel_tol=1e-5)
+
+
+def _first_values(tensor: GgufTensor) -> list[float] | None:
+    block, size = block_of(tensor.type)
+    with tensor.file.open("rb") as file:
+        file.seek(tensor.offset)
+        data = np.frombuffer(file.read(size * math.ceil(SAMPLE_VALUES / block)), np.uint8)
+    try:
+        values = gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.type])
+    except (NotImplementedError, KeyError):
+        return None
+    return list(values.ravel()[:SAMPLE_VALUES].tolist())
+
+
+def samples(path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
+    header = read_gguf(path)
+    tensors = {tensor.name: tensor for tensor in header.tensors}
+    found = {}
+    for name, renamed in gguf_names(header, blueprint).items():
+        tensor = tensors.get(renamed)
+        comparable = tensor and tensor.shape == blueprint.saved_tensors[name]
+        if tensor and comparable and len(tensor.shape) == 2 and (values := _first_values(tensor)):
+            found[name] = values
+    return found

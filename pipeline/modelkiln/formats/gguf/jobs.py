@@ -1,0 +1,18 @@
+"""The modules that only a child process may import."""
+
+from typing import TYPE_CHECKING
+
+from modelkiln.stages.children.lazy import lazy_modules
+
+if TYPE_CHECKING:
+    from modelkiln.formats.gguf import (
+        compute_imatrix,
+        converter,
+        inspection,
+        logits,
+        quantize,
+        rewriter,
+        split,
+    )
+else:
+    __getattr__ = lazy_modules(__package__)

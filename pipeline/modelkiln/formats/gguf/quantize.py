@@ -1,0 +1,46 @@
+"""A job: llama.cpp's own quantizer."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from modelkiln.formats.gguf.imatrix_file import importance_for
+from modelkiln.formats.gguf.native_log import captured_log
+from modelkiln_serve.common.cores import usable_cores
+from modelkiln_serve.model.gguf_header import tensor_types
+
+
+def _terminated(struct: Any, entries: list[tuple[Any, ...]]) -> Any:
+    """A C array that ends in a zeroed entry."""
+    return (struct * (len(entries) + 1))(*(struct(*entry) for entry in entries))
+
+
+def quantize(
+    source: Path,
+    output: Path,
+    file_type: int,
+    imatrix: Path | None = None,
+    types: dict[str, str] | None = None,
+) -> None:
+    """`types` overrides what the file type would give the tensors that it names."""
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = file_type
+    parameters.nthread = usable_cores()
+    if imatrix:
+        importance, floats = importance_for(imatrix, source), ctypes.POINTER(ctypes.c_float)
+        entries = [(n.encode(), v.ctypes.data_as(floats), v.size) for n, v in importance.items()]
+        parameters.imatrix = _terminated(llama_cpp.llama_model_imatrix_data, entries)
+    if types:
+        numbers = {name: number for number, (name, _, _) in tensor_types().items()}
+        patterns = [(f"^{re.escape(name)}$".encode(), numbers[t]) for name, t in types.items()]
+        parameters.tt_overrides = _terminated(llama_cpp.llama_model_tensor_override, patterns)
+    with captured_log() as log:
+        paths = os.fsencode(source), os.fsencode(output)
+        failed = llama_cpp.llama_model_quantize(*paths, ctypes.byref(parameters))
+    print("".join(log))
+    if failed:
+        raise RuntimeError("".join(log[-2:]).strip())

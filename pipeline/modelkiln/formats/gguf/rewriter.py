@@ -1,0 +1,77 @@
+"""Puts the solver's blocks into a GGUF that llama.cpp's quantizer has laid out."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, block_of
+from modelkiln.formats.gguf.blocks import LAYOUTS, pack
+from modelkiln.formats.gguf.quantize import quantize
+from modelkiln.quantize.codecs.base import Codec, Rounded
+from modelkiln.quantize.matching import Matrix
+from modelkiln.quantize.rewriter import Rewriter
+from modelkiln.recipe.keys import AUTO
+from modelkiln_serve.model.gguf_header import GgufTensor, read_gguf
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_ALIGNMENT = 32
+_WIDEST = "Q8_0"
+# Where a row divides into superblocks, these beat every small block of their size.
+_SUPERBLOCK_CHOICES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", _WIDEST)
+_SMALL_BLOCK_CHOICES = ("IQ4_NL", "Q5_0", "Q5_1", _WIDEST)
+
+
+def float_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    for tensor in read_gguf(path).tensors:
+        if len(tensor.shape) > 1 and tensor.type in _DTYPES:
+            data = torch.from_numpy(
+                np.memmap(tensor.file, np.uint8, "c", tensor.offset, tensor.size)
+            )
+            yield tensor.name, data.view(_DTYPES[tensor.type]).view(tensor.shape)
+
+
+class GgufRewriter(Rewriter):
+    _tensors: dict[str, GgufTensor]
+
+    def float_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return float_tensors(self.floats)
+
+    def lay_out(self, types: dict[str, str]) -> dict[str, str]:
+        label = self.target.quant
+        if label == AUTO:
+            shapes = {tensor.name: tensor.shape for tensor in read_gguf(self.floats).tensors}
+            weights = Counter({_WIDEST: 1})
+            for name, kind in types.items():
+                weights[kind] += math.prod(shapes[name])
+            # The metadata has room for one type, so it gets the commonest.
+            commonest = weights.most_common(1)[0][0]
+            label = next(name for name, kind in FILE_TYPES.items() if kind.main == commonest)
+            types = dict.fromkeys(shapes, _WIDEST) | types
+        quantize(self.floats, self.output, FILE_TYPES[label].number, self.importance, types)
+        self._tensors = {tensor.name: tensor for tensor in read_gguf(self.output).tensors}
+        return {name: t.type for name, t in self._tensors.items() if t.type not in FLOAT_TYPES}
+
+    def codec(self, type_name: str, columns: int) -> Codec | None:
+        return LAYOUTS[type_name][0] if type_name in LAYOUTS else None
+
+    def choices(self, rows: int, columns: int) -> dict[str, int]:
+        sizes = {}
+        for kind in _SMALL_BLOCK_CHOICES if columns % 256 else _SUPERBLOCK_CHOICES:
+            block, block_bytes = block_of(kind)
+            sizes[kind] = -(-rows * columns // block * block_bytes // _ALIGNMENT) * _ALIGNMENT
+        return sizes
+
+    def write(self, matrix: Matrix, rounded: Rounded) -> None:
+        tensor = self._tensors[matrix.tensor]
+        blocks = pack(rounded, tensor.type)
+        with self.output.open("r+b") as file:
+            file.seek(tensor.offset + matrix.index * len(blocks))
+            file.write(blocks)
+
+    def finish(self) -> int:
+        return self.output.stat().st_size

@@ -1,0 +1,72 @@
+"""A job: NNCF's weight compression."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import nncf
+import numpy as np
+import openvino
+from nncf.openvino.optimized_functions import models as kernels
+
+from modelkiln.quantize.inputs import Windows
+from modelkiln.recipe.model import Target
+
+
+def _dataset(model: Any, windows: Windows) -> Any:
+    wanted = {name for port in model.inputs for name in port.names}
+
+    def inputs(window: list[int]) -> dict[str, Any]:
+        ids = np.array([window], dtype=np.int64)
+        offered = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "position_ids": np.arange(len(window), dtype=np.int64)[None],
+            "token_type_ids": np.zeros_like(ids),
+            "beam_idx": np.zeros(1, dtype=np.int32),
+        }
+        return {name: value for name, value in offered.items() if name in wanted}
+
+    return nncf.Dataset(windows, inputs)
+
+
+@contextmanager
+def _kernels_compiled_once() -> Iterator[None]:
+    """NNCF compiles the same small model again for each tensor, which takes half of its time.
+
+    It does so because a result shares memory with its request; a new request is remedy enough.
+    """
+    infer = kernels._infer_ov_model
+
+    def infer_on_a_new_request(parameters: Any, compiled: Any, inputs: Any) -> Any:
+        compiled._infer_request = None
+        return infer(parameters, compiled, inputs)
+
+    with (
+        patch.object(kernels, "_infer_ov_model", infer_on_a_new_request),
+        patch.object(kernels.OV_MODEL_CACHE, "disable", lambda: None),
+    ):
+        yield
+
+
+def compressed(source: Path, target: Target, windows: Windows | None = None) -> Any:
+    """`windows` are for the methods that calibrate."""
+    mode = f"{target.quant}_{'sym' if target.symmetric else 'asym'}"
+    options: dict[str, Any] = {}
+    if target.quant == "int4":
+        options = {"group_size": target.group_size, "ratio": target.ratio}
+        if target.device == "NPU":
+            options["backup_mode"] = nncf.BackupMode.INT8_SYM
+    model = openvino.Core().read_model(source)
+    if windows:
+        options |= {"awq": target.awq, "scale_estimation": target.scale_estimation}
+        options |= {"dataset": _dataset(model, windows), "subset_size": len(windows)}
+        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
+    with _kernels_compiled_once():
+        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
+
+
+def compress(source: Path, output: Path, target: Target, windows: Windows | None) -> None:
+    openvino.save_model(compressed(source, target, windows), output, compress_to_fp16=False)

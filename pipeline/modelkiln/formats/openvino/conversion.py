@@ -1,0 +1,88 @@
+"""The stage from a source to an IR of floats, which its variants share."""
+
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+
+from modelkiln.formats.base import Build
+from modelkiln.formats.openvino import jobs, toolchain
+from modelkiln.source.reference import Blueprint
+from modelkiln.source.resolve import Source
+from modelkiln.stages.cache import installed
+from modelkiln.stages.run import Run
+
+TOOLS = ("optimum-intel", "nncf", "openvino", "openvino-tokenizers", "openvino-genai", "torch")
+
+# What fine-tuning changes in a config, and a decoder's graph does not depend on.
+_NOT_IN_THE_GRAPH = {"_name_or_path", "transformers_version", "use_cache"}
+_NOT_IN_THE_GRAPH |= {"bos_token_id", "eos_token_id", "pad_token_id"}
+
+
+def identity() -> object:
+    return installed(*TOOLS, "optimum", "optimum-onnx", "transformers", "tokenizers", "numpy")
+
+
+def transformers_range(source: Source, blueprint: Blueprint, run: Run) -> list[str | None] | None:
+    question = source.config["model_type"], blueprint.task
+    ask = run.job(jobs.exporter.transformers_range, "optimum-intel")
+    bounds: list[str | None] | None = run.answer((question, identity()), lambda: ask(*question))
+    return bounds
+
+
+def transformers_version(build: Build) -> str:
+    bounds = transformers_range(build.source, build.blueprint, build.run) or [None, None]
+    return toolchain.suitable_version(*bounds) or version("transformers")
+
+
+def converted(build: Build) -> Path:
+    """The folder of the IRs, with their tokenizer and configs."""
+    fp16 = build.target.quant == "fp16"
+
+    def fill(folder: Path) -> None:
+        with build.run.progress.stage("Converting to OpenVINO IR"):
+            if not build.blueprint.is_text_decoder:
+                _trace(build, folder, fp16)
+                _write_companions(build, folder)
+                return
+            build.run.both(
+                lambda: _decoder_graph(build, folder, fp16),
+                lambda: _write_companions(build, folder),
+            )
+
+    return build.conversion((fp16, identity()), fill)
+
+
+def _trace(build: Build, output: Path, fp16: bool) -> None:
+    source, paths = build.source, toolchain.module_paths(transformers_version(build))
+    trace = build.run.job(jobs.exporter.trace, "optimum-intel", paths=paths)
+    trace(source.folder, output, build.blueprint, source.trust_remote_code, fp16)
+
+
+def _write_companions(build: Build, output: Path) -> None:
+    source, paths = build.source, toolchain.module_paths(transformers_version(build))
+    write = build.run.job(jobs.exporter.write_companions, "optimum-intel", paths=paths)
+    write(source.folder, output, build.blueprint, source.trust_remote_code)
+
+
+def _decoder_graph(build: Build, folder: Path, fp16: bool) -> None:
+    """Cast in the mould of an earlier model of this shape if there is one, and else traced."""
+    run, source = build.run, build.source
+    # Rounding to f16 depends on the values, and a model's own code can do anything.
+    mouldable = not fp16 and not (source.trust_remote_code and "auto_map" in source.config)
+    config = {key: value for key, value in source.config.items() if key not in _NOT_IN_THE_GRAPH}
+    tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors or ())
+    inputs = config, tensors, identity()
+
+    mould = run.earlier("graphs", inputs) if mouldable else None
+    if mould:
+        cast = run.job(jobs.graph_template.cast, "the graph", fresh=True)
+        if not (obstacle := cast(mould, source.folder, build.blueprint, folder)):
+            build.reused.append("graph")
+            return
+        run.progress.note(f"Tracing the graph anew, since {obstacle}")
+    _trace(build, traced := build.scratch / "traced", fp16)
+    for file in traced.glob("openvino_model.*"):
+        shutil.move(file, folder)
+    make, made = run.job(jobs.graph_template.make, "the graph", fresh=True), build.scratch / "mould"
+    if mouldable and not mould and not make(made, source.folder, build.blueprint, folder):
+        run.stage("graphs", inputs, lambda entry: shutil.copytree(made, entry, dirs_exist_ok=True))

@@ -1,0 +1,100 @@
+"""Jobs that run optimum-intel's exporter."""
+
+import json
+import shutil
+from pathlib import Path
+
+import openvino
+import optimum.exporters.openvino.model_configs  # noqa: F401  (registers the architectures)
+from openvino_tokenizers import convert_tokenizer
+from optimum.exporters.openvino import main_export
+from optimum.exporters.openvino.__main__ import maybe_convert_tokenizers
+from optimum.exporters.openvino.utils import load_preprocessors, save_config, save_preprocessors
+from optimum.exporters.tasks import TasksManager
+from optimum.intel import OVConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from modelkiln.source.reference import Blueprint
+from modelkiln_serve.common.documents import read_optional_json
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.task import LENGTH_FILE, MODULES_FILE
+
+_TASKS = {"embeddings": "feature-extraction", "rerank": "text-classification"}
+_TASKS |= {"vision": "image-text-to-text"}
+_TEXT_TASK = "text-generation-with-past"
+
+
+def transformers_range(model_type: str, task: Task) -> tuple[str | None, str | None] | None:
+    """The oldest and newest version that it converts with; None if it cannot at all."""
+    try:
+        config = TasksManager.get_exporter_config_constructor(
+            exporter="openvino",
+            model_type=model_type,
+            task=_TASKS.get(task, _TEXT_TASK),
+            library_name="transformers",
+        ).func
+    except (KeyError, ValueError):
+        return None
+    limits = (getattr(config, f"{bound}_TRANSFORMERS_VERSION", None) for bound in ("MIN", "MAX"))
+    oldest, newest = (str(limit) if limit else None for limit in limits)
+    return oldest, newest
+
+
+def trace(folder: Path, output: Path, blueprint: Blueprint, trust_code: bool, fp16: bool) -> None:
+    """An IR of floats, stateful if it decodes."""
+    main_export(
+        str(folder),
+        output,
+        task=_TASKS.get(blueprint.purpose.task, _TEXT_TASK),
+        # Without a config, a model over 1B parameters would be compressed to int8 unasked.
+        ov_config=OVConfig(dtype="fp16" if fp16 else "auto"),
+        stateful=not blueprint.purpose.is_encoder,
+        library_name="transformers",
+        trust_remote_code=trust_code,
+    )
+
+
+def write_companions(folder: Path, output: Path, blueprint: Blueprint, trust_code: bool) -> None:
+    """The tokenizer, detokenizer and configs. Any model but a text decoder is traced first."""
+    purpose, facts = blueprint.purpose, blueprint.tokenizer
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+    preprocessors = load_preprocessors(
+        str(folder), trust_remote_code=trust_code, model_type=config.model_type
+    )
+    if blueprint.is_text_decoder:
+        config.use_cache = True
+        save_config(config, output)
+        save_preprocessors(preprocessors, config, output, trust_code)
+        implied = GenerationConfig.from_model_config(config).to_diff_dict()
+        stated = read_optional_json(folder / "generation_config.json")
+        _edit(output / "generation_config.json", **stated or implied)
+    task = _TASKS.get(purpose.task, _TEXT_TASK)
+    maybe_convert_tokenizers("transformers", output, preprocessors=preprocessors, task=task)
+    _edit(output / "config.json")
+    # OpenVINO Model Server before 2025.3 looks for the template only here.
+    _edit(output / "tokenizer_config.json", chat_template=facts.template)
+    if not purpose.is_encoder:
+        _edit(output / "generation_config.json", eos_token_id=facts.stop_ids or None)
+    if purpose.task == "rerank":
+        # OpenVINO Model Server puts a pair's special tokens in by itself.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
+        converted = convert_tokenizer(tokenizer, add_special_tokens=False)
+        openvino.save_model(converted, output / "openvino_tokenizer.xml")
+    # The exporter leaves out how an embedding is pooled, and how an image is prepared.
+    for pattern in (MODULES_FILE, LENGTH_FILE, "*_Pooling/config.json", "*processor_config.json"):
+        for file in folder.glob(pattern):
+            if not (copy := output / file.relative_to(folder)).exists():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+
+
+def _edit(path: Path, /, **values: object) -> None:
+    """Sets these keys, and drops the ones that hold a path of this machine."""
+    document = read_optional_json(path) | {k: v for k, v in values.items() if v is not None}
+    path.write_bytes(json.dumps(_pathless(document), indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def _pathless(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {k: _pathless(v) for k, v in value.items() if not k.endswith(("name_or_path", "_file"))}

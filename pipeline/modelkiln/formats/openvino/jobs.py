@@ -1,0 +1,17 @@
+"""The modules that only a child process may import."""
+
+from typing import TYPE_CHECKING
+
+from modelkiln.stages.children.lazy import lazy_modules
+
+if TYPE_CHECKING:
+    from modelkiln.formats.openvino import (
+        compress,
+        exporter,
+        graph_template,
+        inspection,
+        logits,
+        rewriter,
+    )
+else:
+    __getattr__ = lazy_modules(__package__)

@@ -1,0 +1,39 @@
+"""The files that GenAI and OpenVINO Model Server need in an IR folder, for each task."""
+
+from pathlib import Path
+
+from modelkiln.common.findings import Findings
+from modelkiln.formats.openvino.ir import Graph, read_graph
+from modelkiln_serve.common.errors import KilnError
+from modelkiln_serve.model.files import main_ir, model_irs
+from modelkiln_serve.model.task import read_purpose
+
+TEXT_EMBEDDINGS_IR = "openvino_text_embeddings_model.xml"
+_VISION_IRS = (TEXT_EMBEDDINGS_IR, "openvino_vision_embeddings_model.xml")
+
+
+def check_layout(folder: Path, findings: Findings) -> None:
+    purpose = read_purpose(folder)
+    names = ["openvino_tokenizer.xml", *(xml.name for xml in model_irs(folder)[1:])]
+    names += [] if purpose.is_encoder else ["openvino_detokenizer.xml"]
+    names += _VISION_IRS if purpose.task == "vision" else ()
+    for name in dict.fromkeys(names):
+        try:
+            read_graph(folder / name)
+        except KilnError as error:
+            findings.fail(str(error))
+    graph = read_graph(main_ir(folder))
+    if not purpose.is_encoder:
+        _check_batchable(graph, findings)
+    if purpose.task == "vision" and not any(folder.glob("*processor_config.json")):
+        findings.fail("preprocessor_config.json is missing, so images would be prepared wrongly")
+
+
+def _check_batchable(graph: Graph, findings: Findings) -> None:
+    if "ReadValue" not in graph.operations or "beam_idx" not in graph.inputs:
+        findings.fail("the IR is stateless, so it cannot be batched; export it as stateful")
+    if "ScaledDotProductAttention" not in graph.operations:
+        findings.fail(
+            "the IR has no fused attention (ScaledDotProductAttention), so it cannot be "
+            "batched; export it with SDPA attention"
+        )

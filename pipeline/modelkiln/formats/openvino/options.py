@@ -1,0 +1,56 @@
+"""The defaults that suit a model, and how large its IR will be."""
+
+import math
+
+from modelkiln.formats.calibrated import check_model_calibrates
+from modelkiln.recipe.keys import AUTO
+from modelkiln.recipe.model import Target
+from modelkiln.recipe.openvino import NPU_GROUP_SIZES, WHOLE_ROW
+from modelkiln.source.reference import Blueprint, sees
+from modelkiln_serve.common.errors import InputError
+
+_GROUP_SIZES = (128, 64, 32)
+
+
+def fit_to_model(target: Target, blueprint: Blueprint) -> Target:
+    check_model_calibrates(
+        blueprint, bool(target.quant == AUTO or target.awq or target.scale_estimation)
+    )
+    if target.quant == "fp16":
+        return target
+    on_npu = target.device == "NPU"
+    chosen: dict[str, object] = {"symmetric": on_npu or bool(target.symmetric)}
+    if target.quant != "int8":
+        common = math.gcd(*blueprint.row_widths)
+        sizes = NPU_GROUP_SIZES if on_npu else (*_GROUP_SIZES, WHOLE_ROW)
+        valid = [size for size in sizes if common % size == 0]
+        if target.group_size and common % target.group_size:
+            raise InputError(
+                f"group_size {target.group_size} does not divide the model's widths "
+                f"({', '.join(map(str, blueprint.row_widths))}); valid sizes: "
+                f"{', '.join(map(str, valid))} (-1 is a whole row), or leave it unset"
+            )
+    if target.quant == "int4":
+        chosen |= {"group_size": target.group_size or valid[0], "ratio": target.ratio or 1.0}
+    return target.model_copy(update=chosen)
+
+
+def estimate_bytes(target: Target, blueprint: Blueprint) -> int:
+    vocabulary = blueprint.loaded_tensors[blueprint.embedding][0]
+    bits = 0.0
+    # A vision model's embedding is a graph of its own, so a tied head is stored again.
+    tensors = blueprint.loaded_tensors
+    for name, shape in (
+        tensors if blueprint.task == "vision" else blueprint.untied(tensors)
+    ).items():
+        if len(shape) < 2 or target.quant == "fp16":
+            bits += math.prod(shape) * (16 if target.quant == "fp16" else 32)
+            continue
+        # Each group has an f16 scale, and a zero point as wide as its weights.
+        row, zero_point = shape[-1], not target.symmetric
+        group = target.group_size if target.group_size and target.group_size > 0 else row
+        eight, four = 8 + (16 + 8 * zero_point) / row, 4 + (16 + 4 * zero_point) / group
+        share = 0 if shape[0] == vocabulary or sees(name) else target.ratio or 0
+        bits += math.prod(shape) * (share * four + (1 - share) * eight)
+    # With no ratio, `auto` was counted at its widest.
+    return min(round(bits / 8), target.max_size or round(bits / 8))

@@ -1,0 +1,86 @@
+"""Pairs a source's tensors with an artifact's, by name where one carries over and else by size."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from modelkiln.common.findings import Findings
+from modelkiln.common.wording import grouped, some
+from modelkiln.source.reference import Blueprint, Shapes, sees
+
+_LAYER = re.compile(r"\.(\d+)\.")
+# A graph holds a few tables of its own, and folds a few vectors away.
+_VISION_SLACK = 0.02
+
+
+def squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def same_shape(source: tuple[int, ...], artifact: tuple[int, ...]) -> bool:
+    """Converters add axes of one, and transpose the matrices that GPT-2's family stores turned."""
+    return squeezed(artifact) in (squeezed(source), squeezed(source)[::-1])
+
+
+def _by_layer(tensors: Shapes) -> dict[str | None, Shapes]:
+    layers: dict[str | None, Shapes] = defaultdict(dict)
+    for name, shape in tensors.items():
+        layers[match[1] if (match := _LAYER.search(name)) else None][name] = shape
+    return layers
+
+
+def _weights(tensors: Shapes) -> int:
+    return sum(map(math.prod, tensors.values()))
+
+
+def reconcile(
+    source: Shapes, artifact: Shapes, renamed: Mapping[str, str], findings: Findings
+) -> None:
+    """`renamed` gives the artifact's name for a source's, where the format has a rule for it.
+
+    What has no namesake was fused, split or stacked if, within its layer, it adds up to the
+    same number of weights on both sides.
+    """
+    pairs = {name: renamed[name] for name in source if renamed.get(name) in artifact}
+    reshaped = {n: p for n, p in pairs.items() if not same_shape(source[n], artifact[p])}
+    paired = {p for n, p in pairs.items() if n not in reshaped}
+    wanted = _by_layer({n: s for n, s in source.items() if n not in pairs or n in reshaped})
+    found = _by_layer({n: s for n, s in artifact.items() if n not in paired})
+    missing, surplus, misshapen = [], [], []
+    for layer in wanted.keys() | found.keys():
+        # A tensor of the wrong shape is a part of a split one only if others came with it.
+        split = found[layer].keys() - reshaped.values() or wanted[layer].keys() - reshaped.keys()
+        if split and _weights(wanted[layer]) == _weights(found[layer]):
+            continue
+        misshapen += [name for name in wanted[layer] if name in reshaped]
+        missing += [name for name in wanted[layer] if name not in reshaped]
+        surplus += [name for name in found[layer] if name not in reshaped.values()]
+    if missing:
+        expected = {renamed[name] for name in missing if name in renamed} - set(missing)
+        known_as = f" (as {grouped(expected)})" if expected else ""
+        findings.fail(f"the artifact lacks the source's {grouped(missing)}{known_as}")
+    if surplus:
+        findings.fail(f"nothing in the source accounts for the artifact's {grouped(surplus)}")
+    if misshapen:
+        shapes = [
+            f"{reshaped[n]} has shape {list(artifact[reshaped[n]])}, not {list(source[n])}"
+            for n in sorted(misshapen)
+        ]
+        findings.fail(some(shapes, separator="; "))
+
+
+def check_vision_weights(blueprint: Blueprint, found: int, findings: Findings) -> None:
+    """By their number: converters rename and regroup a vision tower beyond matching by name."""
+    tower = {name: shape for name, shape in blueprint.loaded_tensors.items() if sees(name)}
+    layers = _by_layer(tower)
+    # Some models read their features before the tower's last layer, which is then dropped.
+    last = layers[max(filter(None, layers), key=int, default=None)]
+    unused = {
+        n: s for n, s in tower.items() if n in last or re.search(r"post_layernorm|\.head\.", n)
+    }
+    most, least = _weights(tower), _weights(tower) - _weights(unused)
+    if not least * (1 - _VISION_SLACK) <= found <= most * (1 + _VISION_SLACK):
+        findings.fail(
+            f"the vision tower and projector have {found:,} weights, and the source's {most:,}"
+        )

@@ -1,0 +1,80 @@
+"""`config`: the configs parse back, name the model as clients will, and point at real files."""
+
+from pathlib import Path
+
+from modelkiln.common.findings import Findings, NotApplicableError
+from modelkiln.gates.context import Subject
+from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.consumers import consumers_of
+from modelkiln_serve.catalog import configured_entries
+from modelkiln_serve.configs.entry import ConfigEntry
+
+_REWRITE = "`modelkiln smoke` on the repository writes its configs again"
+
+
+def check(subject: Subject, findings: Findings) -> None:
+    if subject.artifact:
+        artifact = subject.artifact
+        for consumer in consumers_of(artifact.manifest):
+            consumer.check_artifact_files(artifact.folder, artifact.manifest, findings)
+        findings.summary = "its own serving config parses and points at its files"
+        names = [artifact.manifest.served_name, artifact.manifest.name]
+        if subject.root:
+            names = _check_listing(subject, subject.root, artifact, findings)
+    elif subject.entry:
+        names = _check_foreign(subject.entry, subject.root, findings)
+    else:
+        raise NotApplicableError("a bare model has no serving config")
+    if subject.client_name and subject.client_name not in names:
+        findings.fail(
+            f"clients will ask for {subject.client_name!r}, and the config names it "
+            f"{' and '.join(map(repr, names))}, so they would get 404"
+        )
+
+
+def _check_listing(
+    subject: Subject, root: Path, artifact: Artifact, findings: Findings
+) -> list[str]:
+    manifest, entries = artifact.manifest, configured_entries(root)
+    own = [entry for entry in entries if entry.path.resolve() == artifact.model_path.resolve()]
+    names = [name for entry in own for name in entry.names]
+    if subject.sealed and not manifest.verified:
+        if own:
+            findings.fail(f"it is not proven, yet the repository's configs serve it; {_REWRITE}")
+        return names
+    named = [entry for entry in own if {manifest.served_name, manifest.name} & set(entry.names)]
+    if not named:
+        listed = f"list it as {', '.join(names)}" if names else "do not list it"
+        findings.fail(
+            f"the repository's configs {listed}, so a request for {manifest.served_name} would "
+            f"get 404; {_REWRITE}"
+        )
+    for entry in named:
+        if entry.fault:
+            findings.fail(entry.fault)
+        rivals = (e for e in entries if e is not entry and e.format == entry.format)
+        if twice := {name for rival in rivals for name in rival.names} & set(entry.names):
+            findings.fail(f"more than one entry is named {min(twice)}")
+        if manifest.projector and not entry.projector:
+            findings.fail("the config names no projector, so the model could not see")
+        if entry.pooling != manifest.serving.pooling:
+            findings.fail(f"the config pools by {entry.pooling}, not by {manifest.serving.pooling}")
+        for key, value in entry.limits.items():
+            if value != (proven := getattr(manifest.serving, key)):
+                findings.fail(f"the config gives each request {key} {value}, not {proven}")
+    findings.summary = f"the configs parse back and serve it as {' and '.join(names)}"
+    return names
+
+
+def _check_foreign(entry: ConfigEntry, root: Path | None, findings: Findings) -> list[str]:
+    if entry.fault:
+        findings.fail(entry.fault)
+    folders = [part.lower() for part in entry.path.resolve().parts[-3:]]
+    plain = {name.lower().partition(":")[0].rpartition("/")[2] for name in entry.names}
+    if root and entry.path.is_dir() and plain.isdisjoint(folders):
+        findings.warn(
+            f"the config names it {entry.names[0]!r}, unlike its folder: clients that send any "
+            "other name get 404 (check theirs with --name)"
+        )
+    findings.summary = f"the config parses and serves it as {' and '.join(entry.names)}"
+    return entry.names

@@ -1,0 +1,161 @@
+"""Finds what a path holds, for `validate` and `smoke`: our artifacts, and other tools' models."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelkiln.formats import BACKENDS
+from modelkiln.gates.context import Subject
+from modelkiln.recipe.errors import validated
+from modelkiln.recipe.keys import AUTO, GateOptions
+from modelkiln.reports.report import ArtifactReport
+from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.store import Repository
+from modelkiln.source.reference import REFERENCE_FILE, Reference
+from modelkiln.stages.run import Run
+from modelkiln_serve.catalog import configured_entries, find_entries, has_configs
+from modelkiln_serve.common.errors import GateError, InputError, KilnError
+from modelkiln_serve.configs.entry import ConfigEntry
+from modelkiln_serve.configs.ovms import CONFIG_FILE, GRAPH_FILE
+from modelkiln_serve.model.files import recognise
+from modelkiln_serve.model.manifest import MANIFEST_FILE, GateResult
+from modelkiln_serve.model.settings import ServeOptions
+
+# What a manifest may say about its gates. It never gets to name a file or a command.
+_RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - {"text", "server_command"}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user said besides the path."""
+
+    name: str | None = None
+    device: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """`gates.KEY` and `serve.KEY`."""
+
+    def __post_init__(self) -> None:
+        for key in self.settings:
+            if key.partition(".")[0] not in ("gates", "serve") or "." not in key:
+                raise InputError(f"--set {key}: here a key starts with `gates.` or `serve.`")
+        self.gates({})
+        self.serve({})
+
+    def _under(self, section: str) -> dict[str, Any]:
+        pairs = ((key.partition("."), value) for key, value in self.settings.items())
+        return {key: value for (first, _, key), value in pairs if first == section}
+
+    def gates(self, recorded: Mapping[str, Any]) -> GateOptions:
+        known = {key: value for key, value in recorded.items() if key in _RECORDED_GATE_KEYS}
+        return validated(GateOptions, known | self._under("gates"))
+
+    def serve(self, recorded: Mapping[str, Any]) -> ServeOptions:
+        known = {key: value for key, value in recorded.items() if key in ServeOptions.model_fields}
+        return validated(ServeOptions, known | self._under("serve"))
+
+
+def _artifact_folders(path: Path) -> list[Path]:
+    if (path / MANIFEST_FILE).is_file():
+        return [path.absolute()]
+    of_one_name = sorted(file.parent.absolute() for file in path.glob(f"*/{MANIFEST_FILE}"))
+    return Repository(path).artifact_folders() or of_one_name
+
+
+def find_subjects(path: Path, choices: Choices, run: Run) -> list[Subject | ArtifactReport]:
+    """A report stands in for what is too broken to be looked at."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    folders = _artifact_folders(path)
+    found = [_own_subject(folder, choices, run) for folder in folders]
+    if not folders or has_configs(path):
+        found += _foreign_subjects(path, folders, choices, run)
+    if not found:
+        raise InputError(f"{path} holds no model")
+    if choices.name:
+        # A name that fits nothing is the fault to report; one that fits picks its model.
+        named = [s for s in found if isinstance(s, Subject) and choices.name in s.names]
+        return list(named) or found
+    return found
+
+
+def report_on(subject: Subject, gates: list[GateResult]) -> ArtifactReport:
+    if subject.artifact:
+        report = ArtifactReport.of(subject.artifact.manifest, subject.artifact.folder)
+        intact = all(gate.status != "failed" for gate in gates)
+        return report.model_copy(update={"gates": gates, "verified": report.verified and intact})
+    name = subject.names[0]
+    report = ArtifactReport(name=name, variant="", served_name=name, path=subject.path.absolute())
+    report.gates, report.format, report.device = gates, subject.format, subject.device
+    try:
+        report.quant = report.variant = next(iter(subject.quants), "")
+        report.tensors = len(subject.backend.inventory(subject.path))
+        files = subject.path.iterdir() if subject.path.is_dir() else [subject.path]
+        report.bytes = sum(file.stat().st_size for file in files if file.is_file())
+    except (KilnError, OSError):
+        pass  # The gates have named the damage.
+    return report
+
+
+def _broken(path: Path, gate: str, error: KilnError) -> ArtifactReport:
+    gates = [GateResult(gate=gate, status="failed", message=str(error))]
+    name = path.resolve().name
+    return ArtifactReport(
+        name=name, variant="", served_name=name, path=path.absolute(), gates=gates
+    )
+
+
+def _own_subject(folder: Path, choices: Choices, run: Run) -> Subject | ArtifactReport:
+    try:
+        artifact = Artifact.open(folder)
+        manifest = artifact.manifest
+        sections = [manifest.recipe.get(key, {}) for key in ("gates", "serve", "target")]
+        known = manifest.quant in (AUTO, *BACKENDS[manifest.format].quants)
+        if not known or not all(isinstance(section, dict) for section in sections):
+            raise GateError(f"{folder / MANIFEST_FILE} is damaged in its quant or recipe")
+        options, serve = choices.gates(sections[0]), choices.serve(sections[1])
+    except (GateError, InputError) as error:
+        return _broken(folder, "layout", error)
+    repository = Repository.holding(artifact)
+    if repository:
+        repository.recover()
+    subject = Subject(run, manifest.format, artifact.model_path, manifest.device, options, serve)
+    subject.artifact, subject.client_name = artifact, choices.name
+    subject.root = repository.root if repository else None
+    with suppress(GateError):  # The layout gate reports the file.
+        subject.reference = Reference.read(folder / REFERENCE_FILE)
+    return subject
+
+
+def _foreign_subjects(
+    path: Path, own_folders: list[Path], choices: Choices, run: Run
+) -> Iterator[Subject | ArtifactReport]:
+    configured = has_configs(path) or (
+        (path / CONFIG_FILE).is_file()
+        and any(path.glob(f"**/{GRAPH_FILE}"))
+        and not recognise(path)
+    )
+    try:
+        entries = configured_entries(path) if configured else find_entries(path)
+    except InputError as error:
+        if not configured:
+            raise
+        yield _broken(path, "config", error)
+        return
+    own = {folder.resolve() for folder in own_folders}
+    for entry in entries:
+        if own.isdisjoint((entry.path.resolve(), entry.path.resolve().parent)) or entry.fault:
+            yield _foreign_subject(entry, path if configured else None, choices, run)
+
+
+def _foreign_subject(entry: ConfigEntry, root: Path | None, choices: Choices, run: Run) -> Subject:
+    device = (choices.device or entry.device or "CPU").upper()
+    limits = entry.limits if "context" in entry.limits else {}
+    subject = Subject(
+        run, entry.format, entry.path, device, choices.gates({}), choices.serve(limits)
+    )
+    if root or entry.device or entry.fault:
+        subject.entry, subject.root = entry, root
+        subject.client_name = choices.name if root else None
+    return subject

@@ -1,0 +1,143 @@
+"""A strict client of the OpenAI API: it reports what a lenient one would paper over."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from modelkiln_serve.common.errors import GateError
+
+Prompt = str | list[int] | list[dict[str, Any]]
+
+
+class ProbeError(GateError):
+    """The server did not answer as the API says."""
+
+
+class StatusError(ProbeError):
+    def __init__(self, status: int, path: str, body: str) -> None:
+        super().__init__(f"{path} answered {status}: {' '.join(body.split())[:300]}")
+        self.status = status
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    finish_reason: str | None = None
+    usage: dict[str, Any] | None = None
+    hung_up: bool = False
+    """We stopped listening before the end."""
+
+    def absorb(self, body: dict[str, Any]) -> None:
+        """Takes a whole response, or one chunk of a stream."""
+        if body.get("error"):
+            raise ProbeError(f"the server reported an error: {str(body['error'])[:300]}")
+        self.usage = body.get("usage") or self.usage
+        for choice in body["choices"][:1]:
+            part = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
+            self.text += (part.get("reasoning_content") or "") + (part.get("content") or "")
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+
+    def count(self, key: str) -> int:
+        value = (self.usage or {}).get(key)
+        return value if isinstance(value, int) else 0
+
+
+@dataclass
+class Server:
+    url: str
+    """Without /v1 or /v3."""
+    timeout: float
+    prefixes: list[str] = field(default_factory=lambda: ["/v1", "/v3"])
+    """Where the OpenAI routes may be; the first is in use."""
+    api_key: str | None = None
+    aftermath: Callable[[], str] = lambda: ""
+    """For a server that we started: how it ended, and the end of its log."""
+
+    def __post_init__(self) -> None:
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        # A proxy from the environment cannot reach this machine's loopback.
+        local = httpx.URL(self.url).host in ("127.0.0.1", "localhost", "::1")
+        # llama-server closes a connection after some replies, which would look like a crash.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(
+            base_url=self.url,
+            headers=headers,
+            timeout=self.timeout,
+            trust_env=not local,
+            limits=limits,
+        )
+
+    def get(self, path: str, timeout: float = 10) -> httpx.Response | None:
+        """For routes that a server may not have; None unless it answers 200."""
+        try:
+            response = self.http.get(path, timeout=timeout)
+        except httpx.HTTPError:
+            return None
+        return response if response.status_code == 200 else None
+
+    def get_json(self, path: str) -> dict[str, Any]:
+        try:
+            body = response.json() if (response := self.get(path)) else {}
+        except ValueError:
+            return {}
+        return body if isinstance(body, dict) else {}
+
+    def listed_names(self) -> list[str]:
+        """From the model list, and from OpenVINO Model Server's status route."""
+        models = (m for p in self.prefixes for m in self.get_json(f"{p}/models").get("data") or [])
+        names = [
+            n for m in models if isinstance(m, dict) for n in (m.get("id"), *m.get("aliases", []))
+        ]
+        return list(dict.fromkeys(map(str, [*names, *self.get_json("/v1/config")])))
+
+    def ask(self, model: str, prompt: Prompt, **settings: Any) -> Reply:
+        reply = Reply()
+        with self._post(model, prompt, settings) as response:
+            reply.absorb(json.loads(response.read()))
+        return reply
+
+    def stream(self, model: str, prompt: Prompt, most_characters: int, **settings: Any) -> Reply:
+        reply, deadline = Reply(), time.monotonic() + self.timeout
+        settings |= {"stream": True, "stream_options": {"include_usage": True}}
+        with self._post(model, prompt, settings) as response:
+            for line in response.iter_lines():
+                data = line.removeprefix("data:").strip() if line.startswith("data:") else None
+                if data == "[DONE]":
+                    return reply
+                if data:
+                    reply.absorb(json.loads(data))
+                if len(reply.text) > most_characters and not reply.finish_reason:
+                    reply.hung_up = True
+                    return reply
+                if time.monotonic() > deadline:
+                    raise httpx.ReadTimeout("")
+        raise ProbeError("a stream ended without data: [DONE]")
+
+    def _post(
+        self, model: str, prompt: Prompt, settings: dict[str, Any]
+    ) -> AbstractContextManager[httpx.Response]:
+        is_chat = isinstance(prompt[0], dict)
+        body = {"model": model, "messages" if is_chat else "prompt": prompt, "temperature": 0}
+        return self.post("/chat/completions" if is_chat else "/completions", body | settings)
+
+    @contextmanager
+    def post(self, route: str, body: Mapping[str, Any]) -> Iterator[httpx.Response]:
+        """A reply that the block cannot make sense of is the server's fault."""
+        path = self.prefixes[0] + route
+        try:
+            with self.http.stream("POST", path, json=body) as response:
+                if response.status_code != 200:
+                    text = response.read().decode(errors="replace")
+                    raise StatusError(response.status_code, path, text)
+                yield response
+        except httpx.TimeoutException as error:
+            raise ProbeError(f"{path} hung: no answer in {self.timeout:g} s") from error
+        except httpx.HTTPError as error:
+            raise ProbeError(f"{path} dropped the connection ({type(error).__name__})") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ProbeError(f"{path} gave a reply that is not OpenAI's: {error!r}") from error

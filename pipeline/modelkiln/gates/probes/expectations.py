@@ -1,0 +1,85 @@
+"""What a server should do for a model, and the checks that are the same for every task."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from modelkiln.common.findings import Findings
+from modelkiln.gates.probes.client import ProbeError, Server, StatusError
+from modelkiln.source.reference import Turn
+from modelkiln_serve.model.settings import Task
+
+
+@dataclass(frozen=True)
+class Expectations:
+    names: list[str]
+    context: int | None
+    task: Task = "chat"
+    may_lack_template: bool = False
+    """For another tool's model, whose task `chat` may turn out to be `completion`."""
+    max_tokens: int | None = None
+    turn: Turn | None = None
+    batches: bool = False
+    must_match_turn: bool = False
+    bundled: bool = True
+
+    def of_another_server(self, context: int | None) -> "Expectations":
+        """It may know one name only, and its limits are its operator's business."""
+        return replace(self, names=self.names[:1], context=context, batches=False, bundled=False)
+
+
+def first_answer(server: Server, name: str, ask: Callable[[], object]) -> None:
+    """Finds the route prefix on the way, and explains a name that gets no answer."""
+    prefixes, refusals = list(server.prefixes), {}
+    for prefix in prefixes:
+        server.prefixes = [prefix]
+        try:
+            ask()
+            return
+        except StatusError as error:
+            refusals[prefix] = error
+    server.prefixes = prefixes
+    # The refusal that counts is from where the routes are. Older OpenVINO Model Server releases
+    # have no model list to tell by, and have them under /v3.
+    real = next((prefix for prefix in prefixes if server.get(f"{prefix}/models")), max(prefixes))
+    raise ProbeError(f"{refusals[real]}{_why_unknown(server, name, refusals[real])}")
+
+
+def _why_unknown(server: Server, name: str, error: StatusError) -> str:
+    listed = server.listed_names()
+    if error.status == 404 and name in listed:
+        return (
+            f"; the server shows {name!r} as available but has no completion route for it, "
+            "as when an IR sits in a classic 1/ folder with no graph.pbtxt"
+        )
+    if listed and name not in listed:
+        return f"; clients ask for {name!r}, and the server has {', '.join(listed[:10])}"
+    return ""
+
+
+def refuses_overlong(expected: Expectations, ask: Callable[[str], str], findings: Findings) -> None:
+    """`ask` sends a text, and gives the reply's."""
+    if expected.context is None:
+        findings.warn("its context is unknown without PATH, so no overlong prompt was sent")
+        return
+    try:
+        reply = ask("a b " * (expected.context // 2 + 32))
+    except StatusError as error:
+        if error.status not in (400, 413, 422):
+            # Another server's refusal with the wrong status is at least no false success.
+            report = findings.fail if expected.bundled else findings.warn
+            report(f"an overlong prompt must get 400, and {error}")
+    else:
+        outcome = "a reply, so it was silently cut" if reply else "an empty success"
+        findings.fail(f"an overlong prompt must get 400, and got {outcome}")
+
+
+def wrong_name(expected: Expectations, ask: Callable[[str], object], findings: Findings) -> None:
+    # llama-server with one model answers to any name, and its router refuses with 400.
+    report = findings.fail if expected.bundled else findings.warn
+    try:
+        ask("no-such-model")
+    except StatusError as error:
+        if error.status != 404 and (expected.bundled or error.status != 400):
+            report(f"a wrong name must get 404, and {error}")
+    else:
+        report("it answers under any name, so a client's wrong name would go unnoticed")

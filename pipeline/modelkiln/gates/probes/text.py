@@ -1,0 +1,181 @@
+"""The smoke requests of a model that generates text, and what counts as a right answer to each."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from modelkiln.common.findings import Findings
+from modelkiln.gates.probes.client import ProbeError, Prompt, Reply, Server, StatusError
+from modelkiln.gates.probes.expectations import (
+    Expectations,
+    first_answer,
+    refuses_overlong,
+    wrong_name,
+)
+from modelkiln.source.prompts import PLAIN_PROMPT, SHORT_QUESTION
+from modelkiln.source.reference import Turn
+
+_QUESTIONS = [
+    "Count to ten.",
+    "Describe a river in a few words.",
+    "Write a Python function that adds two numbers.",
+    "List three kinds of fruit, and say which one of them is red.",
+]
+_LONG_QUESTION = "Tell me a long story about a lighthouse."
+_SHORT_REPLY = 12
+# Well past the 16 tokens at which some servers cut a reply, and short of a whole context.
+_ENOUGH_CHARACTERS = 400
+_REPEATS = 3
+_ENDING_TOKENS = 96
+_BATCH_ATTEMPTS = 3
+
+
+class TextProbes:
+    def __init__(self, server: Server, expected: Expectations, findings: Findings) -> None:
+        self.server, self.expected, self.findings = server, expected, findings
+        self.name, self.chat = expected.names[0], expected.task != "completion"
+        self.samples = findings.figures["samples"] = []
+
+    def run(self) -> None:
+        for name in self.expected.names:
+            first_answer(self.server, name, partial(self._first_request, name))
+        self._without_a_limit()
+        self._streamed_and_repeated()
+        self._together()
+        self._end_of_turn()
+        refuses_overlong(
+            self.expected,
+            lambda text: self.server.ask(self.name, self._prompt(text), max_tokens=2).text,
+            self.findings,
+        )
+        wrong_name(self.expected, self._first_request, self.findings)
+        self._ask(self._prompt(_QUESTIONS[0]), "a request after the refused ones", max_tokens=2)
+        self.findings.summary = (
+            f"answered as {self.name}: alone, streamed, repeated and {len(_QUESTIONS)} at once"
+        )
+
+    def _prompt(self, text: str) -> Prompt:
+        return [{"role": "user", "content": text}] if self.chat else text
+
+    def _checked(self, reply: Reply, what: str) -> Reply:
+        ended_at_once = reply.finish_reason == "stop" and reply.usage is not None
+        if not reply.text and not ended_at_once:
+            raise ProbeError(
+                f"{what} got an empty success (finish_reason {reply.finish_reason}, usage "
+                f"{reply.usage})"
+            )
+        if not reply.hung_up and reply.finish_reason not in ("stop", "length"):
+            self.findings.fail(f"{what} ended with finish_reason {reply.finish_reason}")
+        if not reply.hung_up and not reply.count("prompt_tokens"):
+            self.findings.fail(f"{what} came without usage")
+        return reply
+
+    def _ask(self, prompt: Prompt, what: str, max_tokens: int = _SHORT_REPLY) -> Reply:
+        reply = self._checked(self.server.ask(self.name, prompt, max_tokens=max_tokens), what)
+        if reply.count("completion_tokens") > max_tokens:
+            self.findings.fail(f"{what} went past its max_tokens")
+        return reply
+
+    def _first_request(self, name: str) -> None:
+        try:
+            self.server.ask(name, self._prompt(_QUESTIONS[0]), max_tokens=1)
+        except StatusError as error:
+            if not (self.chat and self.expected.may_lack_template and "template" in str(error)):
+                raise
+            self.chat = False
+            self._first_request(name)
+
+    def _without_a_limit(self) -> None:
+        turn, what = self.expected.turn, "a request without max_tokens"
+        for question in (SHORT_QUESTION if self.chat else PLAIN_PROMPT, _LONG_QUESTION):
+            prompt = self._prompt(question)
+            reply = self._checked(self.server.stream(self.name, prompt, _ENOUGH_CHARACTERS), what)
+            sample = {"prompt": question, "reply": reply.text, "finish_reason": reply.finish_reason}
+            self.samples.append(sample)
+            if question != _LONG_QUESTION and turn and len(turn.reply.strip()) > 1:
+                self._compare_with_source(reply, turn)
+            if not reply.hung_up:
+                self._not_cut(prompt, reply)
+
+    def _compare_with_source(self, reply: Reply, turn: Turn) -> None:
+        if not reply.text:
+            self.findings.fail(f"it says nothing where the source says {turn.reply!a}")
+        elif self.expected.must_match_turn and reply.text.strip()[:2] != turn.reply.strip()[:2]:
+            self.findings.fail(f"its greedy reply is {reply.text[:80]!a}, not {turn.reply!a}")
+
+    def _not_cut(self, prompt: Prompt, reply: Reply) -> None:
+        made, context = reply.count("completion_tokens"), self.expected.context
+        full = context is not None and reply.count("prompt_tokens") + made >= context - 1
+        if full or made == self.expected.max_tokens:
+            return
+        cut = reply.finish_reason == "length"
+        if not cut and not self.expected.bundled and reply.text:
+            # A server that cuts a reply and calls it `stop` goes on when it is given a limit.
+            longer = self._ask(prompt, "a request with max_tokens", max(made, 16) + 24).text
+            cut = longer.startswith(reply.text) and len(longer) > len(reply.text) + 16
+        if cut:
+            self.findings.fail(
+                f"a reply without max_tokens was cut at {made or 'a few'} tokens, with "
+                f"finish_reason {reply.finish_reason}"
+            )
+
+    def _streamed_and_repeated(self) -> None:
+        prompt = self._prompt(_QUESTIONS[1])
+        texts = [self._ask(prompt, "a repeated request").text for _ in range(_REPEATS)]
+        streamed = self.server.stream(self.name, prompt, 10**6, max_tokens=_SHORT_REPLY)
+        texts.append(self._checked(streamed, "a stream").text)
+        # A cached prefix changes rounding, so greedy replies may part; they do not vanish.
+        if any(texts) and not all(texts):
+            self.findings.fail(f"the same request is sometimes answered and sometimes not: {texts}")
+        self.findings.figures["repeats_identical"] = len(set(texts)) == 1
+
+    def _batched_steps(self) -> float:
+        text = response.text if (response := self.server.get("/metrics")) else ""
+        steps = re.findall(r"^modelkiln_batch_size_count\S* (\S+)", text, re.MULTILINE)
+        alone = re.findall(
+            r'^modelkiln_batch_size_bucket\S*le="1(?:\.0)?"\S* (\S+)', text, re.MULTILINE
+        )
+        return sum(map(float, steps)) - sum(map(float, alone))
+
+    def _together(self) -> None:
+        prompts = list(map(self._prompt, _QUESTIONS))
+        alone = [self._ask(prompt, "a single request", 2) for prompt in prompts]
+        # A fast model can finish one reply before the next request arrives, so they get longer.
+        for attempt in range(_BATCH_ATTEMPTS):
+            limits = [_SHORT_REPLY * 4**attempt] * len(prompts)
+            settings = {"ignore_eos": True} if attempt else {}
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                jobs = [
+                    pool.submit(self.server.ask, self.name, prompt, max_tokens=limit, **settings)
+                    for prompt, limit in zip(prompts, limits, strict=True)
+                ]
+                together = [self._checked(job.result(), "a request in a batch") for job in jobs]
+            if not self.expected.batches or self._batched_steps():
+                break
+        else:
+            self.findings.fail("concurrent requests never shared a decode step")
+        if self.expected.batches:
+            self.findings.figures["batched_steps"] = int(self._batched_steps())
+        pairs = list(zip(alone, together, strict=True))
+        # Rounding differs in a batch and can flip a close call, but not nearly all of them.
+        alike = sum(one.text.strip()[:1] == many.text.strip()[:1] for one, many in pairs)
+        swapped = any(
+            one.count("prompt_tokens") != many.count("prompt_tokens") for one, many in pairs
+        )
+        if swapped or alike < (2 if self.expected.turn and self.expected.turn.ends else 1):
+            shown = [(one.text, many.text[:40]) for one, many in pairs]
+            self.findings.fail(f"replies in a batch are not the ones given alone: {shown!a}")
+
+    def _end_of_turn(self) -> None:
+        turn = self.expected.turn
+        if not turn or not turn.ends:
+            return
+        # Token ids put the model exactly where its source ended; other servers may not take them.
+        exact = turn.prompt_ids + turn.reply_ids
+        prompt = exact if self.expected.bundled else turn.messages or PLAIN_PROMPT
+        reply = self._ask(prompt, "the end of a turn", _ENDING_TOKENS)
+        if reply.finish_reason != "stop":
+            self.findings.fail(
+                f"the source ends its turn after {turn.reply!a}, and the artifact runs on: "
+                f"{reply.text[:120]!a}"
+            )

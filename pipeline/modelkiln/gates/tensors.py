@@ -1,0 +1,65 @@
+"""`tensors`: source, artifact and runtime agree by name and shape; the label is the precision."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from modelkiln.common.findings import Findings
+from modelkiln.common.wording import grouped
+from modelkiln.gates.context import Subject
+from modelkiln.recipe.keys import AUTO
+from modelkiln_serve.engines import require_library
+from modelkiln_serve.model.files import read_facts
+from modelkiln_serve.model.manifest import TensorEntry
+
+
+def precision_figures(tensors: list[TensorEntry], weight_bytes: int) -> dict[str, Any]:
+    weights: Counter[str] = Counter()
+    for tensor in tensors:
+        weights[tensor.dtype] += math.prod(tensor.shape)
+    total = weights.total() or 1
+    return {
+        "types": {kind: round(count / total, 4) for kind, count in weights.most_common()},
+        "bits_per_weight": round(8 * weight_bytes / total, 2),
+    }
+
+
+def check(subject: Subject, findings: Findings) -> None:
+    backend, path = subject.backend, subject.path
+    tensors = backend.inventory(path)
+    backend.check_structure(path, findings)
+    if subject.reference:
+        backend.check_against_source(path, subject.reference, findings)
+    _check_runtime(subject, findings)
+    findings.figures = precision_figures(tensors, read_facts(subject.format, path).stored_bytes)
+    ratio = subject.manifest.recipe.get("target", {}).get("ratio") if subject.manifest else None
+    for quant in subject.quants:
+        if quant == AUTO:
+            _check_budget(subject, findings)
+        else:
+            backend.check_precision(quant, ratio, tensors, findings)
+    findings.warnings += subject.build_notices
+    against = "the source and the runtime" if subject.reference else "the runtime (no source given)"
+    bits = findings.figures["bits_per_weight"]
+    findings.summary = f"{len(tensors)} tensors reconcile with {against}; {bits} bits per weight"
+
+
+def _check_budget(subject: Subject, findings: Findings) -> None:
+    """`auto` promises no precision, only a size."""
+    budget = subject.manifest and subject.manifest.recipe.get("target", {}).get("max_size")
+    size = read_facts(subject.format, subject.path).weight_bytes
+    if isinstance(budget, int) and size > budget:
+        findings.fail(f"its weight files take {size} bytes, over its max_size of {budget}")
+
+
+def _check_runtime(subject: Subject, findings: Findings) -> None:
+    require_library(subject.format)
+    inspect, what = subject.backend.runtime_jobs.inspect, "the runtime, loading the model,"
+    view = subject.run.job(inspect, what, fresh=True, timeout=subject.options.timeout)(subject.path)
+    if view.unconsumed:
+        count = len(view.unconsumed)
+        findings.fail(f"the runtime leaves {count} tensors unconsumed: {grouped(view.unconsumed)}")
+    if view.error:
+        findings.fail(f"the runtime refuses the model: {view.error}")
+    if view.non_finite:
+        findings.fail(f"infinity or NaN in {grouped(view.non_finite)}")

@@ -1,0 +1,57 @@
+"""Layouts of 256 weights whose groups count their scales in a shared half-precision unit."""
+
+import torch
+from torch import Tensor
+
+from modelkiln.quantize.codecs.base import Codec, as_half, divided, extreme, spread
+
+
+def _bounds(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The layout subtracts its minimum, so a grid cannot start above zero."""
+    low = groups.amin(-2).clamp(max=0)
+    return low, groups.amax(-2) - low
+
+
+class ScalesAndMinimums(Codec):
+    """Q2_K, Q4_K and Q5_K: each group has a scale and a minimum, with a unit for either."""
+
+    block = 256
+    lowest = 0
+
+    def __init__(self, bits: int, group: int, unit_bits: int) -> None:
+        self.group, self.highest, self.most_units = group, 2**bits - 1, 2**unit_bits - 1
+
+    def share(self, block: Tensor) -> Tensor:
+        low, width = _bounds(block.view(-1, self.group, block.shape[1]))
+        return as_half(torch.stack([width.amax(0) / self.highest, -low.amin(0)]) / self.most_units)
+
+    def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+        scale_unit, minimum_unit = shared
+        low, width = _bounds(group)
+        wanted = width / spread(self.highest - 0.4, self.highest + 1.6, 6, group)
+        scales = divided(wanted, scale_unit).round().clamp(1, self.most_units) * scale_unit
+        centred = low + (width - scales * self.highest) / 2
+        shifted = centred + spread(-0.36, 0.36, 4, group)[..., None] * scales
+        units = divided(-shifted, minimum_unit).round().clamp(0, self.most_units)
+        return scales.repeat(len(shifted), 1), -(units * minimum_unit).flatten(0, 1)
+
+
+class SignedScales(Codec):
+    """Q3_K, Q6_K and IQ4_XS: another codec's grid, with scales that are signed whole numbers."""
+
+    block = 256
+
+    def __init__(self, grid: Codec, unit_bits: int) -> None:
+        self.grid, self.most_units = grid, 2 ** (unit_bits - 1)
+        self.group, self.lowest, self.highest = grid.group, grid.lowest, grid.highest
+
+    def share(self, block: Tensor) -> Tensor:
+        return as_half(extreme(block) / self.lowest / -self.most_units)[None]
+
+    def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+        wanted, offsets = self.grid.candidates(group, shared)
+        units = divided(wanted, shared).round().clamp(-self.most_units, self.most_units - 1)
+        return units * shared, offsets
+
+    def nearest(self, values: Tensor, out: Tensor) -> None:
+        self.grid.nearest(values, out)

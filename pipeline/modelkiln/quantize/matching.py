@@ -1,0 +1,102 @@
+"""Finds an artifact's matrices in the source by their values.
+
+Converters rename tensors, reorder rows, split fused matrices and stack experts. Every row
+keeps its numbers through all that, so no table for each architecture is needed.
+"""
+
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from modelkiln.quantize.decoder import Decoder
+from modelkiln.quantize.matmul_hook import Site, matrices_in
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A matrix of the artifact, and where it comes from."""
+
+    tensor: str
+    """The artifact's name."""
+    index: int
+    """Its place in a tensor of stacked experts, else 0."""
+    site: Site
+    rows: Tensor
+    """For each of its rows, the row of the source's matrix."""
+    source: Tensor
+    """The source's matrix, still in its file."""
+
+    @property
+    def columns(self) -> int:
+        return int(self.source.shape[1])
+
+
+def _row_keys(matrix: Tensor) -> list[int]:
+    return [zlib.crc32(row) for row in matrix.contiguous().view(torch.uint8).numpy()]
+
+
+class _Matcher:
+    """Each source row is given out once, so equal matrices pair off in order."""
+
+    def __init__(self, sources: dict[Site, Tensor]) -> None:
+        self.sources = sources
+        self._free: dict[tuple[Site, torch.dtype], dict[int, list[int]]] = {}
+
+    def _free_rows(self, site: Site, dtype: torch.dtype) -> dict[int, list[int]]:
+        if (site, dtype) not in self._free:
+            self._free[site, dtype] = defaultdict(list)
+            for row, key in enumerate(_row_keys(self.sources[site].to(dtype))):
+                self._free[site, dtype][key].append(row)
+        return self._free[site, dtype]
+
+    def _take(self, site: Site, values: Tensor, keys: list[int]) -> Tensor | None:
+        source = self.sources[site]
+        if source.shape[1] != values.shape[1] or len(source) < len(values):
+            return None
+        if keys[0] not in (free := self._free_rows(site, values.dtype)):
+            return None
+        left = {key: list(free.get(key, ())) for key in keys}
+        try:
+            rows = torch.tensor([left[key].pop(0) for key in keys])
+        except IndexError:
+            return None
+        if not torch.equal(source[rows].to(values.dtype), values):
+            return None
+        free.update(left)
+        return rows
+
+    def match(self, tensor: str, values: Tensor) -> list[Matrix]:
+        """The tensor's matrices, or nothing unless all of them are found."""
+        found = []
+        for index, matrix in enumerate(matrices_in(tensor, values).values()):
+            keys = _row_keys(matrix)
+            for site in self.sources:
+                if (rows := self._take(site, matrix, keys)) is not None:
+                    found.append(Matrix(tensor, index, site, rows, self.sources[site]))
+                    break
+            else:
+                return []
+        return found
+
+
+def find_matrices(
+    decoder: Decoder, tensors: Iterable[tuple[str, Tensor]]
+) -> dict[str, list[Matrix]]:
+    """The matrices of every tensor that the source has. A number in a name is a layer's."""
+    matchers: dict[int | None, _Matcher] = {}
+    found = {}
+    for name, values in tensors:
+        number = re.search(r"\.(\d+)\.", name)
+        layer = int(number[1]) if number and int(number[1]) < len(decoder.layers) else None
+        if layer not in matchers:
+            # A layer's tensors lie together, so only the outer ones' index need be kept.
+            matchers = {key: kept for key, kept in matchers.items() if key is None}
+            matchers[layer] = _Matcher(decoder.matrices(layer))
+        if matrices := matchers[layer].match(name, values):
+            found[name] = matrices
+    return found

@@ -1,0 +1,57 @@
+"""The contract between the solver and a format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from modelkiln.quantize.codecs.base import Codec, Rounded
+from modelkiln.quantize.inputs import Rewrite
+from modelkiln.quantize.matching import Matrix
+
+
+class Rewriter(ABC):
+    """Lets the stock quantizer lay a file out, then puts better values in its tensors.
+
+    So the file is one that the stock tools could have written, and any tensor that the solver
+    does not touch is already done. A *type* is any string that names a tensor's layout.
+    """
+
+    def __init__(self, rewrite: Rewrite) -> None:
+        self.floats, self.output = rewrite.floats, rewrite.output
+        self.target, self.importance = rewrite.target, rewrite.importance
+
+    @abstractmethod
+    def float_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The full-precision file's tensors of two or more dimensions, as [..., outputs, inputs].
+
+        Only to be called after `lay_out`.
+        """
+
+    @abstractmethod
+    def lay_out(self, types: dict[str, str]) -> dict[str, str]:
+        """Starts the output afresh, and returns the type of each quantized tensor.
+
+        `types` overrides the target's. Under `auto`, a tensor that is left out gets 8 bits.
+        """
+
+    @abstractmethod
+    def codec(self, type_name: str, columns: int) -> Codec | None:
+        """None for a type that only the stock quantizer can write."""
+
+    @abstractmethod
+    def choices(self, rows: int, columns: int) -> dict[str, int]:
+        """The types that `auto` may give a tensor of this shape, with their bytes."""
+
+    @abstractmethod
+    def write(self, matrix: Matrix, rounded: Rounded) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> int:
+        """Completes the output, and returns the bytes that `max_size` counts."""
+
+    @property
+    def runtime_path(self) -> Path:
+        """What the format's engine opens."""
+        return self.output

@@ -1,0 +1,88 @@
+"""Solves an artifact's tensors, one matrix at a time, and prices the types they could have."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from modelkiln.quantize.budget import Menu, Option
+from modelkiln.quantize.codecs.base import Codec
+from modelkiln.quantize.decoder import Decoder
+from modelkiln.quantize.gptq import Rounder
+from modelkiln.quantize.hessian import Moments
+from modelkiln.quantize.matching import Matrix, find_matrices
+from modelkiln.quantize.rewriter import Rewriter
+from modelkiln.stages.children import report_progress
+
+_PRICED_ROWS = 48
+
+
+class Solver:
+    def __init__(self, decoder: Decoder, rewriter: Rewriter, moments: Path) -> None:
+        self.rewriter, self.moments_folder, self.device = rewriter, moments, decoder.device
+        self.types = rewriter.lay_out({})
+        quantized = (item for item in rewriter.float_tensors() if item[0] in self.types)
+        self.matrices = find_matrices(decoder, quantized)
+
+    def _moments(self, matrix: Matrix) -> Moments:
+        found = Moments.load(self.moments_folder, matrix.site, self.device)
+        return found or Moments.unseen(len(matrix.source), matrix.columns, self.device)
+
+    def _each_tensor(self) -> Iterator[tuple[str, list[Matrix]]]:
+        done, total = 0, sum(m.source.numel() for ms in self.matrices.values() for m in ms)
+        for name, matrices in self.matrices.items():
+            report_progress(done, total)
+            yield name, matrices
+            done += sum(matrix.source.numel() for matrix in matrices)
+
+    def solve(self) -> int:
+        """Rewrites what was laid out, and returns its bytes."""
+        for name, matrices in self._each_tensor():
+            if codec := self.rewriter.codec(self.types[name], matrices[0].columns):
+                for matrix in matrices:
+                    rounder = Rounder(self._moments(matrix).inputs())
+                    weights = matrix.source[matrix.rows].to(self.device)
+                    self.rewriter.write(matrix, rounder.round(weights, codec).to("cpu"))
+        return self.rewriter.finish()
+
+    def solve_as(self, types: dict[str, str]) -> int:
+        self.types = self.rewriter.lay_out(types)
+        return self.solve()
+
+    def left_to_stock(self) -> dict[str, str]:
+        """The tensors that `solve` does not touch, each with the reason."""
+        left = {}
+        for name, kind in self.types.items():
+            if name not in self.matrices:
+                left[name] = "the converter changed their values"
+            elif not self.rewriter.codec(kind, self.matrices[name][0].columns):
+                left[name] = f"the solver cannot write {kind}"
+        return left
+
+    def sizes(self) -> dict[str, dict[str, int]]:
+        """For each tensor, the bytes of each type that `auto` may give it."""
+        return {
+            name: self.rewriter.choices(sum(len(m.rows) for m in matrices), matrices[0].columns)
+            for name, matrices in self.matrices.items()
+        }
+
+    def menu(self) -> Menu:
+        menu, sizes = {}, self.sizes()
+        for name, matrices in self._each_tensor():
+            codecs = [self.rewriter.codec(kind, matrices[0].columns) for kind in sizes[name]]
+            losses = sum(self._losses(matrix, list(filter(None, codecs))) for matrix in matrices)
+            menu[name] = list(map(Option, sizes[name].values(), losses.tolist(), sizes[name]))  # type: ignore[union-attr]
+        return menu
+
+    def _losses(self, matrix: Matrix, codecs: list[Codec]) -> torch.Tensor:
+        """Each codec really rounds a sample of rows, drawn by how much they matter."""
+        moments = self._moments(matrix)
+        shares = moments.shares.cpu()[matrix.rows].cumsum(0)
+        marks = (torch.arange(_PRICED_ROWS) + 0.5) / _PRICED_ROWS * shares[-1]
+        weights = matrix.source[matrix.rows[torch.searchsorted(shares, marks)]].to(self.device)
+        inputs = moments.inputs()
+        rounder = Rounder(inputs)
+        errors = (rounder.round(weights, codec).dequantized() - weights for codec in codecs)
+        return (
+            torch.stack([((e @ inputs) * e).sum().cpu() for e in errors]) * shares[-1] / len(marks)
+        )

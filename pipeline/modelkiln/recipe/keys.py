@@ -1,0 +1,143 @@
+"""The sections of a recipe. The docstrings become the JSON Schema's descriptions."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+)
+
+from modelkiln_serve.common.sizes import Size
+from modelkiln_serve.model.names import Variant
+from modelkiln_serve.model.settings import Format, ServeOptions
+
+AUTO = "auto"
+"""The quant whose tensors get their precisions from a budget."""
+DEFAULT_TOKENS = 32768
+WINDOW = 256
+DEFAULT_FORMAT: Format = "openvino"
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Lower = BeforeValidator(_lower)
+Listed = BeforeValidator(_listed)
+OptionalGate = Literal["source", "layout", "tensors", "tokenizer", "config", "fit", "quality"]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        use_attribute_docstrings=True,
+        str_strip_whitespace=True,
+        allow_inf_nan=False,
+    )
+
+
+class SourceOptions(Strict):
+    model: str = Field(min_length=1)
+    """A Hub id, a Hub URL, or a model folder."""
+    revision: str | None = None
+    """A Hub branch, tag or commit."""
+    adapter: str | None = None
+    """A PEFT LoRA adapter (Hub id or folder) to merge into the model first."""
+    trust_remote_code: bool = False
+    """Run the model's own Python code, and open pickled weights that need code."""
+
+
+class GateOptions(Strict):
+    max_kl: float | None = Field(default=None, gt=0)
+    """The most mean KL divergence from the source. Unset: a limit that suits the precision."""
+    min_top1: float | None = Field(default=None, ge=0, le=1)
+    """The least share of tokens on which the artifact's first choice is the source's."""
+    max_perplexity_ratio: float | None = Field(default=None, gt=0)
+    """The most that perplexity may be, as a multiple of the source's."""
+    min_cosine: float | None = Field(default=None, gt=0, le=1)
+    """Embeddings: the least cosine with the source's vector. Unset: 0.99, or 0.85 under 8 bits."""
+    min_rank_agreement: float | None = Field(default=None, gt=0, le=1)
+    """Rerank: the least share of pairs in the source's order. Unset: 0.98, or 0.9 under 8 bits."""
+    text: Path | None = None
+    """A text file for `quality` to score instead of the built-in text."""
+    strict: bool = False
+    """Warnings fail their gate."""
+    skip: Annotated[list[Annotated[OptionalGate, Lower]], Listed] = []
+    """Gates to switch off. `smoke` cannot be."""
+    timeout: float = Field(default=600, gt=0, le=86400)
+    """Seconds that a runtime may take to load, or to answer, before it counts as hung."""
+    server_command: list[str] = []
+    """The deployment's own server, smoked after the bundled one. It must hold {port}."""
+
+    @field_validator("server_command", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _split_command(cls, value: Any) -> Any:
+        return shlex.split(value) if isinstance(value, str) else value
+
+    @field_validator("server_command")
+    @classmethod
+    def _needs_port(cls, command: list[str]) -> list[str]:
+        if command and not any("{port}" in word for word in command):
+            raise ValueError("the command must listen on {port}, which modelkiln fills in")
+        return command
+
+
+class CalibrationOptions(Strict):
+    text: Path | None = None
+    """A text file, or a .jsonl file of texts or chats. Unset: the model writes its own."""
+    tokens: int = Field(default=DEFAULT_TOKENS, ge=WINDOW, le=2**22)
+    """How many tokens to calibrate on. The time grows in step."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """For everything that is drawn at random."""
+
+
+class TargetKeys(Strict):
+    format: Annotated[Format, Lower] = DEFAULT_FORMAT
+    """Unset: the format that has this quant, else openvino."""
+    quant: str = ""
+    """OpenVINO: int4 (default), int8, fp16. GGUF: Q4_K_M (default) and others. Both: auto."""
+    device: str = "CPU"
+    """An OpenVINO device string; for GGUF, CPU, GPU or GPU.<n>."""
+    effort: Annotated[Literal["fast", "best"], Lower] = "fast"
+    """`best` calibrates, and takes minutes to get much closer to the source at the same size."""
+    max_size: Size | None = None
+    """With `quant: auto`: the most that the weight files may take."""
+    max_kl: float | None = Field(default=None, gt=0)
+    """With `quant: auto`: find the smallest mix of precisions that stays within this KL."""
+    calibration: CalibrationOptions = CalibrationOptions()
+    """The text behind `effort: best`, `imatrix`, `awq` and `scale_estimation`."""
+    variant: Variant | None = None
+    """Unset: the quant, plus the device unless that is the CPU."""
+    default: bool = False
+    """This variant answers to the plain name."""
+    group_size: int | None = None
+    """OpenVINO int4: weights that share a scale; -1 for a whole row. Unset: one that suits."""
+    symmetric: bool | None = None
+    """OpenVINO int4 and int8: no zero points. Unset: true on an NPU, else false."""
+    ratio: float | None = Field(default=None, gt=0, le=1)
+    """OpenVINO int4: the share of weights in 4 bits; the rest get 8. Unset: 1."""
+    awq: bool | None = None
+    """OpenVINO int4 at `effort: fast`: NNCF's activation-aware scaling."""
+    scale_estimation: bool | None = None
+    """OpenVINO int4 at `effort: fast`: NNCF's calibrated choice of scales."""
+    imatrix: bool | Path | None = Field(default=None, union_mode="left_to_right")
+    """GGUF: true computes an importance matrix, a path reads llama.cpp's. Unset: if needed."""
+    save_imatrix: Path | None = None
+    """GGUF: compute an importance matrix, and also write it to this file."""
+    split_size: Size | None = None
+    """GGUF: a file larger than this is split into parts of at most this size."""
+    pre_tokenizer: str | None = Field(default=None, pattern=r"^[\w.-]+$")
+    """GGUF: llama.cpp's name for the pre-tokenizer, when its converter does not recognise it."""
+    serve: ServeOptions = ServeOptions()
+    """Overrides the recipe's `serve` keys."""
+    gates: GateOptions = GateOptions()
+    """Overrides the recipe's `gates` keys."""

@@ -1,0 +1,167 @@
+"""From what the user gave (a recipe file, a Hub id or a folder, and flags) to one `Recipe`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from modelkiln.recipe.document import MAX_DEPTH, MAX_RECIPE_BYTES, Document, clean_key
+from modelkiln.recipe.errors import KeyPath, explain
+from modelkiln.recipe.formats import format_of_quant
+from modelkiln.recipe.keys import DEFAULT_FORMAT
+from modelkiln.recipe.model import Recipe, is_inline_template
+from modelkiln_serve.common.documents import read_text
+from modelkiln_serve.common.errors import InputError
+
+RECIPE_SUFFIXES = (".yaml", ".yml")
+_WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin", ".xml")
+_BOOLEAN_WORDS = ("true", "false", "yes", "no", "on", "off")
+_LOOK_LIKE_PATHS = (".", "/", "~", "\\")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Flags, which win over the recipe."""
+
+    format: str | None = None
+    quant: str | None = None
+    device: str | None = None
+    effort: str | None = None
+    name: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Any recipe key by its dotted path."""
+
+
+def load_recipe(source: str | Path, overrides: Overrides | None = None) -> Recipe:
+    text = str(source).strip()
+    path, document = Path(text).expanduser(), None
+    if path.suffix.lower() in _WEIGHT_SUFFIXES and path.is_file():
+        raise InputError(
+            f"{path} is a weights file. To export, name the model's folder; to check a finished "
+            "model, use `modelkiln validate`"
+        )
+    if path.is_file() or (path.suffix.lower() in RECIPE_SUFFIXES and not path.is_dir()):
+        document = Document(read_text(path, MAX_RECIPE_BYTES), str(path))
+        if not isinstance(document.data, dict):
+            raise InputError(f"{path}:1: a recipe is a mapping with at least `source: MODEL`")
+        # The copy undoes YAML aliases, so that an override changes one place only.
+        data = _without_blanks(document.data)
+        _anchor_paths(data, path.absolute().parent)
+    else:
+        data = {"source": text}
+    overridden = _override(data, overrides or Overrides())
+
+    def place(key: KeyPath) -> str:
+        flagged = any(key[: len(path)] == path or path[: len(key)] == key for path in overridden)
+        return document.place(key) if document and not flagged else "command line"
+
+    try:
+        return Recipe.model_validate(data)
+    except ValidationError as error:
+        raise InputError(explain(error, Recipe, place)) from error
+
+
+def recipe_schema() -> str:
+    return json.dumps(Recipe.model_json_schema(), indent=2) + "\n"
+
+
+def _without_blanks(value: Any) -> Any:
+    """A key with no value is unset, as when the lines under it are commented out."""
+    if isinstance(value, dict):
+        known = {"source", "name", "targets", "serve", "gates", "publish", "stop_tokens"}
+        kept = {k: v for k, v in value.items() if v is not None or k not in known}
+        return {key: _without_blanks(item) for key, item in kept.items()}
+    return [_without_blanks(item) for item in value] if isinstance(value, list) else value
+
+
+def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
+    """Paths in a recipe start at its folder, and paths in flags at the working directory."""
+
+    def anchored(path: Any) -> Any:
+        return str(folder / Path(path).expanduser()) if isinstance(path, str) else path
+
+    source = data.get("source")
+    places = (
+        [(source, "model"), (source, "adapter")] if isinstance(source, dict) else [(data, "source")]
+    )
+    for holder, key in places:
+        if isinstance(model := holder.get(key), str) and model and "://" not in model:
+            is_path = model.startswith(_LOOK_LIKE_PATHS) or Path(anchored(model)).is_dir()
+            holder[key] = anchored(model) if is_path else model
+    if isinstance(template := data.get("chat_template"), str) and not is_inline_template(template):
+        data["chat_template"] = anchored(template)
+    for section in (data, *_targets(data)):
+        if isinstance(gates := section.get("gates"), dict) and gates.get("text"):
+            gates["text"] = anchored(gates["text"])
+    for target in _targets(data):
+        if isinstance(calibration := target.get("calibration"), dict) and calibration.get("text"):
+            calibration["text"] = anchored(calibration["text"])
+        for key in ("imatrix", "save_imatrix"):
+            if target.get(key) and str(target[key]).lower() not in _BOOLEAN_WORDS:
+                target[key] = anchored(target[key])
+    if destinations := data.get("publish"):
+        listed = destinations if isinstance(destinations, list) else [destinations]
+        data["publish"] = [d if "://" in str(d) else anchored(d) for d in listed]
+
+
+def _targets(data: dict[str, Any]) -> list[dict[str, Any]]:
+    targets = data.get("targets", [])
+    return [t for t in (targets if isinstance(targets, list) else [targets]) if isinstance(t, dict)]
+
+
+def _override(data: dict[str, Any], overrides: Overrides) -> list[KeyPath]:
+    """Applies the flags, and returns the keys that they set."""
+    if isinstance(data.setdefault("targets", [{}]), dict):
+        data["targets"] = [data["targets"]]
+    flagged: list[KeyPath] = []
+    if wanted := overrides.format or format_of_quant(overrides.quant or ""):
+        # A format picks the recipe's targets of that format, or else stands for a new one.
+        picked = [t for t in _targets(data) if _format(t) == wanted.strip().lower()]
+        if picked != data["targets"]:
+            data["targets"] = picked or [{"format": wanted}]
+            flagged.append(("targets",))
+    settings = {
+        f"targets.{index}.{key}": getattr(overrides, key)
+        for index in range(len(_targets(data)))
+        for key in ("format", "quant", "device", "effort")
+    }
+    settings = {k: v for k, v in (settings | {"name": overrides.name}).items() if v is not None}
+    return flagged + [_assign(data, k, v) for k, v in {**settings, **overrides.settings}.items()]
+
+
+def _format(target: dict[str, Any]) -> str:
+    named = target.get("format") or format_of_quant(str(target.get("quant", "")))
+    return str(named or DEFAULT_FORMAT).lower()
+
+
+def _assign(data: dict[str, Any], dotted: str, value: Any) -> KeyPath:
+    if (
+        isinstance(value, str)
+        and value.lstrip().startswith(("[", "{"))
+        and "template" not in dotted
+    ):
+        value = Document(value, f"--set {dotted}").data
+    path: KeyPath = tuple(int(k) if k.isdecimal() else k for k in map(clean_key, dotted.split(".")))
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"--set {dotted[:60]}: deeper than the limit of {MAX_DEPTH} levels")
+    if path[0] == "source" and len(path) > 1 and isinstance(data.get("source"), str):
+        data["source"] = {"model": data["source"]}
+    holder: Any = data
+    for depth, step in enumerate(path):
+        parent = ".".join(map(str, path[:depth]))
+        if isinstance(holder, list):
+            if not isinstance(step, int) or step > len(holder):
+                raise InputError(f"--set {dotted}: {parent} takes an index from 0 to {len(holder)}")
+            holder.extend([{}] * (step == len(holder)))
+        elif not isinstance(holder, dict):
+            raise InputError(f"--set {dotted}: {parent} has no keys")
+        if depth == len(path) - 1:
+            holder[step] = value
+        elif isinstance(holder, dict):
+            holder = holder.setdefault(step, [] if isinstance(path[depth + 1], int) else {})
+        else:
+            holder = holder[step]
+    return path

@@ -1,0 +1,1 @@
+"""What a command returns, and its forms for people and for CI."""

@@ -1,0 +1,147 @@
+"""The model card: an artifact's README.md, made from its manifest alone."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from modelkiln.common.markdown import code_block, table, text
+from modelkiln.repository.consumers import consumers_of
+from modelkiln.repository.figures import measurements
+from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.manifest import GateResult, Manifest, SourceRecord
+
+_HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+_-]*")
+_LICENCE_LINK = re.compile(r"https?://[^\s<>\"]+|(?:\./)?\w[\w.-]*")
+_PIPELINE_TAGS = {
+    "vision": "image-text-to-text",
+    "embeddings": "feature-extraction",
+    "rerank": "text-ranking",
+}
+_FORMAT_NAMES = {"openvino": "OpenVINO IR", "gguf": "GGUF"}
+
+
+def render_card(manifest: Manifest) -> str:
+    blocks = [
+        f"# {text(manifest.served_name)}",
+        introduction([manifest]),
+        overview([manifest]),
+        "## Run it",
+        *_commands(manifest),
+        *results(manifest, heading="##"),
+        "## Licence",
+        licence(manifest),
+    ]
+    return front_matter(metadata([manifest])) + "\n" + "\n\n".join(blocks) + "\n"
+
+
+def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
+    """The Hub's keys. The Hub refuses a commit whose card breaks its rules for them."""
+    formats = {manifest.format for manifest in manifests}
+    keys = _licence_keys(manifests[0].source)
+    if bases := sorted(filter(None, {_base_model(manifest.source) for manifest in manifests})):
+        keys["base_model"] = bases[0] if len(bases) == 1 else bases
+        keys["base_model_relation"] = "quantized"
+    tags = {"modelkiln", *formats, *(manifest.quant for manifest in manifests)}
+    if any(manifest.task in ("chat", "vision") for manifest in manifests):
+        tags.add("conversational")
+    library = "openvino" if "openvino" in formats else "gguf"
+    task = _PIPELINE_TAGS.get(manifests[0].task, "text-generation")
+    return keys | {"library_name": library, "pipeline_tag": task, "tags": sorted(tags)}
+
+
+def front_matter(keys: Mapping[str, Any]) -> str:
+    yaml, out = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = False, 4096
+    yaml.dump(dict(keys), out)
+    return f"---\n{out.getvalue()}---\n"
+
+
+def introduction(manifests: Sequence[Manifest]) -> str:
+    origins = " and ".join(sorted({_origin(manifest.source) for manifest in manifests}))
+    if all(manifest.verified for manifest in manifests):
+        proof = "Each variant below has answered real requests on the device that is named for it."
+    else:
+        proof = "**Not proven yet:** run `modelkiln smoke` on a machine that has its device."
+    return f"Made by modelkiln from {origins}. {proof}"
+
+
+def overview(manifests: Sequence[Manifest]) -> str:
+    header = ["Variant", "Format", "Weights", "Bits per weight", "KL from source", "Proven on"]
+    return table(header, map(_overview_row, manifests))
+
+
+def results(manifest: Manifest, heading: str) -> list[str]:
+    blocks = [f"{heading} Gates", gate_table(manifest.gates)]
+    if measured := measurements(manifest.gates):
+        blocks += [f"{heading} Measured", table(["Figure", "Value"], measured)]
+    if tools := ", ".join(f"{name} {version}" for name, version in manifest.tools.items()):
+        blocks.append(f"Built with {text(tools)}.")
+    return blocks
+
+
+def gate_table(gates: Sequence[GateResult]) -> str:
+    rows = []
+    for gate in gates:
+        rows.append([gate.gate, gate.status, gate.device or "", gate.message])
+        rows += [["", "warning", "", warning] for warning in gate.warnings]
+    return table(["Gate", "Result", "Device", "Detail"], rows)
+
+
+def licence(manifest: Manifest) -> str:
+    source = manifest.source
+    if name := source.license_name or source.license:
+        return f"The source's licence, {text(name)}, applies to these files too."
+    return "The source's card names no licence. Find out its terms before you use or share this."
+
+
+def _commands(manifest: Manifest) -> list[str]:
+    return [
+        f"From this folder; clients ask for the model {text(manifest.served_name)}.",
+        code_block("modelkiln serve .", "sh"),
+        *(block for each in consumers_of(manifest) for block in each.card_blocks(manifest)),
+    ]
+
+
+def _overview_row(manifest: Manifest) -> list[str]:
+    quality, smoke = manifest.gate("quality"), manifest.gate("smoke")
+    kl = quality.figures.get("kl") if quality else None
+    # Encoders are scored by other measures.
+    no_kl = "see the gates" if quality and quality.status == "passed" else "not measured"
+    # The card is one of the artifact's files, so it cannot state their total.
+    size = manifest.weight_bytes or max((entry.size for entry in manifest.files), default=0)
+    return [
+        manifest.variant,
+        f"{_FORMAT_NAMES[manifest.format]} {manifest.quant}",
+        format_size(size),
+        f"{manifest.bits_per_weight:.2f}" if manifest.bits_per_weight else "not measured",
+        f"{kl:.3g}" if isinstance(kl, int | float) else no_kl,
+        (smoke.device or manifest.device) if smoke and smoke.status == "passed" else "not yet",
+    ]
+
+
+def _base_model(source: SourceRecord) -> str | None:
+    return source.model if source.model and _HUB_ID.fullmatch(source.model) else None
+
+
+def _origin(source: SourceRecord) -> str:
+    adapter = f", with the adapter {text(source.adapter)} merged in" if source.adapter else ""
+    if not (model := _base_model(source)):
+        return f"a local checkpoint{adapter}"
+    commit = f" at commit {text(source.commit[:12])}" if source.commit else ""
+    return f"[{text(model)}](https://huggingface.co/{model}){commit}{adapter}"
+
+
+def _licence_keys(source: SourceRecord) -> dict[str, Any]:
+    given = (source.license or "unknown").strip().lower()
+    is_id = _LICENCE_ID.fullmatch(given) is not None
+    keys: dict[str, Any] = {"license": given if is_id else "other"}
+    name = (source.license_name or ("" if is_id else given)).lower()
+    if slug := re.sub(r"[^a-z0-9.]+", "-", name).strip("-."):
+        keys["license_name"] = slug
+    if source.license_link and _LICENCE_LINK.fullmatch(source.license_link):
+        keys["license_link"] = source.license_link
+    return keys

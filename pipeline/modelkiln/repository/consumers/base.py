@@ -1,0 +1,39 @@
+"""The contract of a consumer: another program's server, whose config modelkiln writes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelkiln.common.findings import Findings
+from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.settings import Format
+
+
+class Consumer(ABC):
+    """It is given only artifacts of its own format."""
+
+    format: Format
+    root_config: str | None = None
+    """The file in a repository's root that lists every model, if it has one."""
+
+    @abstractmethod
+    def title(self, manifest: Manifest) -> str:
+        """Its name for users, with the oldest release that can serve this artifact."""
+
+    @abstractmethod
+    def repository_command(self, manifest: Manifest, root: Path) -> str:
+        """Serves it from the repository at `root`, wherever it is typed."""
+
+    @abstractmethod
+    def card_blocks(self, manifest: Manifest) -> list[str]:
+        """Markdown that says how to serve it from the artifact's folder."""
+
+    def artifact_files(self, manifest: Manifest) -> dict[str, bytes]:
+        return {}
+
+    def check_artifact_files(self, folder: Path, manifest: Manifest, findings: Findings) -> None:
+        return
+
+    def render_root_config(self, path: Path, manifests: Sequence[Manifest]) -> bytes:
+        """The new `root_config`. What a user added to the one at `path` survives."""
+        raise NotImplementedError

@@ -1,0 +1,114 @@
+"""Writes llama-server's presets."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelkiln.common.markdown import code_block
+from modelkiln.repository.consumers.base import Consumer
+from modelkiln.repository.consumers.ownership import is_derived, plain_name_holders, refuse_clashes
+from modelkiln_serve.configs.llama_server import (
+    PRESETS_FILE,
+    Section,
+    load_sections,
+    routed_name,
+    section_names,
+    setting_of,
+)
+from modelkiln_serve.model.manifest import Manifest
+
+_PREAMBLE = [
+    "; Start llama-server in this folder: it resolves paths from its working directory.",
+    "; modelkiln rewrites the keys that it set; sections and keys that you add are kept.",
+    "version = 1",
+]
+_DERIVED_KEYS = {"model", "alias", "ctx-size", "parallel", "n-predict", "n-gpu-layers"}
+_DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj"}
+_EMBEDDING_KEYS = {"embeddings", "pooling", "embd-normalize", "batch-size", "ubatch-size"}
+
+
+def preset_settings(manifest: Manifest) -> dict[str, object]:
+    """llama-server's flags for one artifact, without their dashes."""
+    serving = manifest.serving
+    kind, _, index = manifest.device.partition(".")
+    settings: dict[str, object] = {
+        # llama-server divides ctx-size among its slots.
+        "ctx-size": serving.context * serving.parallel,
+        "parallel": serving.parallel,
+        "n-gpu-layers": 0 if kind == "CPU" else 999,
+    }
+    if index:
+        settings |= {"main-gpu": index, "split-mode": "none"}
+    if serving.max_tokens:
+        settings["n-predict"] = serving.max_tokens
+    if manifest.projector:
+        settings["mmproj"] = manifest.projector
+    if manifest.task == "embeddings":
+        settings |= {"embeddings": "true", "pooling": serving.pooling}
+        # An input cannot be cut into batches.
+        settings |= dict.fromkeys(("batch-size", "ubatch-size"), serving.context)
+        settings |= {} if serving.normalize else {"embd-normalize": -1}
+    return settings
+
+
+def _section(manifest: Manifest, holds_plain_name: bool, added_by_hand: list[str]) -> Section:
+    folder, served = manifest.location, manifest.served_name
+    # Two variants could be rewritten to one name, so a header that would change has no colon.
+    header = served if routed_name(served) == served else folder
+    settings = {
+        "model": f"{folder}/{manifest.entrypoint}",
+        "alias": f"{served},{manifest.name}" if holds_plain_name else served,
+    } | preset_settings(manifest)
+    if manifest.projector:
+        settings["mmproj"] = f"{folder}/{manifest.projector}"
+    lines = [f"[{header}]", *(f"{key} = {value}" for key, value in settings.items())]
+    return Section(header, lines + added_by_hand)
+
+
+def _added_by_hand(section: Section) -> list[str]:
+    derived = _DERIVED_KEYS | (_EMBEDDING_KEYS if "embeddings" in section.settings else set())
+    keyed = ((line, setting_of(line)) for line in section.lines[1:] if line.strip())
+    return [line for line, setting in keyed if not setting or setting[0] not in derived]
+
+
+def llama_server_flags(manifest: Manifest) -> list[str]:
+    settings = {"alias": manifest.served_name} | preset_settings(manifest)
+    flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+    # A switch is `true` in a preset, and has no value on the command line.
+    return [*(word for word in flags if word != "true"), "--port", "8080"]
+
+
+class LlamaServer(Consumer):
+    format = "gguf"
+    root_config = PRESETS_FILE
+
+    def title(self, manifest: Manifest) -> str:
+        return "llama-server"
+
+    def repository_command(self, manifest: Manifest, root: Path) -> str:
+        command = f"llama-server --models-preset {PRESETS_FILE} --port 8000"
+        return f"cd {shlex.quote(str(root))} && {command}"
+
+    def card_blocks(self, manifest: Manifest) -> list[str]:
+        command = ["llama-server", "--model", manifest.entrypoint, *llama_server_flags(manifest)]
+        return ["With llama-server:", code_block(shlex.join(command), "sh")]
+
+    def render_root_config(self, path: Path, manifests: Sequence[Manifest]) -> bytes:
+        by_hand, additions = [], {}
+        for section in load_sections(path) if path.exists() else [Section(None, _PREAMBLE)]:
+            folder = section.settings.get("model", "").rpartition("/")[0]
+            if section.name and is_derived(path.parent, section.name, folder):
+                additions[folder] = _added_by_hand(section)
+            else:
+                by_hand.append(section)
+        holders = plain_name_holders(manifests)
+        derived = [
+            _section(m, m.served_name in holders, additions.get(m.location, [])) for m in manifests
+        ]
+        refuse_clashes(
+            path,
+            (name for section in by_hand for name in section_names(section)),
+            (name for section in derived for name in section_names(section)),
+        )
+        blocks = ("\n".join(section.lines).strip() for section in by_hand + derived)
+        return ("\n\n".join(filter(None, blocks)) + "\n").encode()

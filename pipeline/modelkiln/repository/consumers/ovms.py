@@ -1,0 +1,71 @@
+"""OpenVINO Model Server: a `config.json` that lists each artifact's graph."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelkiln.common.findings import Findings
+from modelkiln.common.markdown import code_block
+from modelkiln.repository.consumers.base import Consumer
+from modelkiln.repository.consumers.ovms_graph import minimum_release, render_graph
+from modelkiln.repository.consumers.ownership import is_derived, plain_name_holders, refuse_clashes
+from modelkiln_serve.configs.ovms import (
+    CONFIG_FILE,
+    GRAPH_FILE,
+    GRAPH_LIST,
+    MODEL_LIST,
+    listed_items,
+    load_config,
+    read_graph,
+)
+from modelkiln_serve.model.manifest import Manifest
+
+
+class OpenVinoModelServer(Consumer):
+    format = "openvino"
+    root_config = CONFIG_FILE
+
+    def title(self, manifest: Manifest) -> str:
+        return f"OpenVINO Model Server {minimum_release(manifest)} or later"
+
+    def repository_command(self, manifest: Manifest, root: Path) -> str:
+        command = ["ovms", "--config_path", str(root / CONFIG_FILE), "--rest_port", "8000"]
+        return shlex.join([*command, "--rest_bind_address", "127.0.0.1"])
+
+    def card_blocks(self, manifest: Manifest) -> list[str]:
+        return [
+            f"With {self.title(manifest)}, from the root of the repository that holds this "
+            f"folder; its `{CONFIG_FILE}` gives the model's name:",
+            code_block(self.repository_command(manifest, Path()), "sh"),
+        ]
+
+    def artifact_files(self, manifest: Manifest) -> dict[str, bytes]:
+        return {GRAPH_FILE: render_graph(manifest)}
+
+    def check_artifact_files(self, folder: Path, manifest: Manifest, findings: Findings) -> None:
+        entry = read_graph(folder / GRAPH_FILE, manifest.name)
+        if not entry or entry.fault:
+            findings.fail(
+                (entry and entry.fault) or f"{GRAPH_FILE} has no calculator for this model"
+            )
+        elif entry.path.resolve() != folder.resolve():
+            findings.fail(f"{GRAPH_FILE} points at {entry.path}, not at its own folder")
+        elif entry.device != manifest.device:
+            findings.fail(f"{GRAPH_FILE} names {entry.device}, not {manifest.device}")
+
+    def render_root_config(self, path: Path, manifests: Sequence[Manifest]) -> bytes:
+        config = load_config(path) if path.exists() else {MODEL_LIST: []}
+        config[GRAPH_LIST] = [
+            item
+            for item in config.get(GRAPH_LIST, [])
+            if not is_derived(path.parent, item["name"], item.get("base_path", ""))
+        ]
+        # This server has no aliases, and a second entry would load the model twice.
+        holders = plain_name_holders(manifests)
+        derived = {
+            m.name if m.served_name in holders else m.served_name: m.location for m in manifests
+        }
+        refuse_clashes(path, (item["name"] for item in listed_items(config)), derived)
+        config[GRAPH_LIST] += [{"name": name, "base_path": base} for name, base in derived.items()]
+        return (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()

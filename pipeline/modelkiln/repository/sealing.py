@@ -1,0 +1,39 @@
+"""Finishing an artifact: its card, its file list, and the binding of the gates to those bytes."""
+
+import hashlib
+from collections.abc import Mapping
+
+from modelkiln.repository.artifact import CARD_FILE, SIGNATURE_FILE, Artifact
+from modelkiln.repository.card import render_card
+from modelkiln.repository.store import Repository
+from modelkiln.repository.transaction import commit
+from modelkiln_serve.model.manifest import MANIFEST_FILE, FileEntry
+
+
+def seal(
+    artifact: Artifact,
+    rewritten: Mapping[str, bytes | None] | None = None,
+    repository: Repository | None = None,
+) -> None:
+    """Writes the card, the manifest and any `rewritten` files (None deletes), all at once.
+
+    For an artifact that lies in `repository`, the configs change in the same commit.
+    """
+    manifest = artifact.manifest
+    # A manifest that was edited to match changed files must not come out of here bound to them.
+    bound = manifest.gated_digest in ("", manifest.files_digest())
+    changes = {**(rewritten or {}), CARD_FILE: render_card(manifest).encode()}
+    entries = [entry for entry in manifest.files if entry.path not in changes] + [
+        FileEntry(path=path, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+        for path, data in changes.items()
+        if data is not None
+    ]
+    manifest.files = sorted(entries, key=lambda entry: entry.path)
+    if bound:
+        manifest.gated_digest = manifest.files_digest()
+    # A signature covers the manifest, so it cannot outlive it.
+    changes |= {SIGNATURE_FILE: None, MANIFEST_FILE: manifest.to_bytes()}
+    if repository:
+        repository.rewrite(artifact, changes)
+    else:
+        commit(artifact.folder, changes)

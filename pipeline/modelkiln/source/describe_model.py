@@ -1,0 +1,120 @@
+"""A job: builds the model with no weights in it, to learn which tensors its config implies."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers import __version__ as transformers_version
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
+
+from modelkiln.source.describe_tokenizer import study_tokenizer
+from modelkiln.source.reference import Blueprint, Rope, Shapes, sees
+from modelkiln.source.weight_files import SourceError
+from modelkiln.source.weights import model_class
+from modelkiln_serve.common.documents import read_json
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.shape import shape_from_config
+from modelkiln_serve.model.task import read_purpose
+
+# Older transformers releases saved these buffers with the weights.
+_OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"\.masked_bias$", r"\.position_ids$"]
+# An embedding is pooled from the tokens, so BERT's own pooler is dead weight.
+_POOLER = "pooler."
+
+
+def _load_config(folder: Path, trust_code: bool) -> Any:
+    raw = read_json(folder / "config.json")
+    kind = raw.get("model_type")
+    if kind not in CONFIG_MAPPING_NAMES and not (trust_code and raw.get("auto_map")):
+        remedy = (
+            "it needs its own Python code: read that code, then set source.trust_remote_code"
+            if raw.get("auto_map")
+            else f"it was saved by transformers {raw.get('transformers_version', '(unknown)')}"
+        )
+        raise InputError(
+            f"transformers {transformers_version} does not know the model type {kind!r}, so "
+            f"neither format can take it; {remedy}"
+        )
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+    except Exception as error:  # Each config class validates in its own way.
+        raise SourceError(f"config.json is not a valid {kind} config: {error}") from error
+
+
+def _shapes(tensors: dict[str, Any]) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _row_widths(model: Any) -> list[int]:
+    head, widths = model.get_output_embeddings(), set()
+    for name, module in model.named_modules():
+        if not sees(name) and module is not head and not isinstance(module, torch.nn.Embedding):
+            axis = 0 if isinstance(module, Conv1D) else -1
+            matrices = (p for p in module.parameters(recurse=False) if p.dim() > 1)
+            widths |= {matrix.shape[axis] for matrix in matrices}
+    return sorted(widths)
+
+
+def _rope(config: Any) -> Rope | None:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    parameters = parameters.get("full_attention", parameters)
+    if not parameters.get("rope_theta"):
+        return None
+    kind = parameters.get("rope_type", "default")
+    return Rope(type=kind, base=parameters["rope_theta"], factor=parameters.get("factor"))
+
+
+def _rope_frequencies(model: Any) -> list[list[float]]:
+    """Buffers have no values on the meta device, so the rotary module is built again."""
+    modules = (module for name, module in model.named_modules() if not sees(name))
+    rotary = next((m for m in modules if type(m).__name__.endswith("RotaryEmbedding")), None)
+    try:
+        buffers = dict(type(rotary)(rotary.config).named_buffers()) if rotary else {}
+    except (TypeError, AttributeError):
+        return []
+    return [
+        buffer.float().tolist()
+        for name, buffer in buffers.items()
+        if name.endswith("inv_freq") and "original" not in name
+    ]
+
+
+def study(folder: Path, trust_code: bool) -> Blueprint:
+    config = _load_config(folder, trust_code)
+    purpose, text_config = read_purpose(folder), config.get_text_config()
+    try:
+        with torch.device("meta"):
+            model = model_class(purpose).from_config(config, trust_remote_code=trust_code)
+    except ValueError as error:
+        raise InputError(
+            f"transformers cannot build a {config.model_type} model for {purpose.task}, so neither "
+            f"format can take it: {str(error).splitlines()[0]}"
+        ) from error
+    unused = (_POOLER,) if purpose.task == "embeddings" else ()
+    state = {name: t for name, t in model.state_dict().items() if not name.startswith(unused)}
+    embedding = model.get_input_embeddings().weight
+    return Blueprint(
+        architecture=type(model).__name__,
+        purpose=purpose,
+        shape=shape_from_config(text_config.to_dict(), purpose.task),
+        saved_tensors=_shapes(revert_weight_conversion(model, dict(state))),
+        loaded_tensors=_shapes(state),
+        tied=dict(model.all_tied_weights_keys or {}),
+        ignorable=[
+            *_OLD_BUFFERS,
+            *map(re.escape, unused),
+            *(rf"(^|\.)({p})" for p in model._keys_to_ignore_on_load_unexpected or []),
+            *(model._keys_to_ignore_on_load_missing or []),
+            *(re.escape(name) + "$" for name, _ in model.named_buffers() if name not in state),
+        ],
+        prefix=model.base_model_prefix,
+        embedding=next(name for name, tensor in model.named_parameters() if tensor is embedding),
+        row_widths=_row_widths(model),
+        rope=_rope(text_config),
+        rope_frequencies=_rope_frequencies(model),
+        tokenizer=study_tokenizer(folder, text_config, purpose, trust_code),
+    )

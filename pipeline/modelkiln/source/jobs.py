@@ -1,0 +1,17 @@
+"""The modules that only a child process may import."""
+
+from typing import TYPE_CHECKING
+
+from modelkiln.stages.children.lazy import lazy_modules
+
+if TYPE_CHECKING:
+    from modelkiln.source import (
+        decoder_logprobs,
+        describe_model,
+        encoder_outputs,
+        merge,
+        unpickle,
+        weights,
+    )
+else:
+    __getattr__ = lazy_modules(__package__)

@@ -1,0 +1,147 @@
+"""What the source is and does, in a form that needs neither torch nor the source to read.
+
+It travels with the artifact, so that the gates can run again on another machine.
+"""
+
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from modelkiln_serve.common.documents import read_json
+from modelkiln_serve.common.errors import GateError, InputError
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.shape import ModelShape
+from modelkiln_serve.model.task import Purpose
+
+REFERENCE_FILE = "modelkiln-reference.json"
+SCORES_FILE = "modelkiln-scores.npz"
+SAMPLE_VALUES = 32
+
+Shapes = dict[str, tuple[int, ...]]
+_MAX_REFERENCE_BYTES = 256 * 2**20
+
+
+def sees(name: str) -> bool:
+    """Whether a tensor of a vision model belongs to its vision tower or projector."""
+    return bool(re.search("vision|visual|projector|connector|image_", name))
+
+
+def text_name(name: str) -> str:
+    """A vision model's tensor, without the wrappers that its name has around it."""
+    bare = re.sub(r"^((model|language_model|text_model)\.)+", "", name)
+    return bare if bare.startswith("lm_head") else f"model.{bare}"
+
+
+class TextCase(BaseModel):
+    text: str
+    ids: list[list[int]]
+    """transformers' ids, then `tokenizer.json`'s if they differ. Either is right."""
+    add_special: bool = False
+    rare: bool = False
+
+
+class ChatCase(BaseModel):
+    messages: list[dict[str, Any]]
+    prompt: str
+    ids: list[list[int]]
+
+
+class TokenizerFacts(BaseModel):
+    size: int
+    texts: list[TextCase]
+    template: str | None
+    chats: list[ChatCase]
+    stop_ids: list[int]
+    """With `end_of_turn` among them, whether or not the source lists it."""
+    end_of_turn: int | None
+    unlisted_end_of_turn: str | None = None
+    """The end-of-turn token's text, if the source does not list it as a stop token."""
+
+
+class Rope(BaseModel):
+    type: str
+    base: float
+    factor: float | None = None
+
+
+class Blueprint(BaseModel):
+    """What the config and tokenizer imply. It is known before any weight is downloaded."""
+
+    architecture: str
+    purpose: Purpose
+    shape: ModelShape
+    saved_tensors: Shapes
+    """As transformers saves them, such as one tensor an expert."""
+    loaded_tensors: Shapes
+    """As it holds them in memory, such as stacked experts."""
+    tied: dict[str, str]
+    """Each tensor that is a copy, with its original."""
+    ignorable: list[str]
+    """Patterns of names that a checkpoint may have or lack."""
+    prefix: str
+    embedding: str
+    row_widths: list[int]
+    """The input widths of the linear layers, the head apart."""
+    rope: Rope | None
+    rope_frequencies: list[list[float]]
+    tokenizer: TokenizerFacts
+
+    @property
+    def task(self) -> Task:
+        is_base_model = self.purpose.task == "chat" and not self.tokenizer.template
+        return "completion" if is_base_model else self.purpose.task
+
+    @property
+    def is_text_decoder(self) -> bool:
+        return self.purpose.task == "chat"
+
+    def plain_name(self, name: str) -> str:
+        """One spelling for a vision model's tensor, which transformers has saved under several."""
+        return text_name(name) if self.task == "vision" else name
+
+    def language_part(self) -> Self:
+        """A vision model's decoder, named as a text model's is. Any other model as it is."""
+        if self.task != "vision":
+            return self
+        forms = {
+            key: {text_name(n): shape for n, shape in getattr(self, key).items() if not sees(n)}
+            for key in ("saved_tensors", "loaded_tensors")
+        }
+        tied = {text_name(copy): text_name(original) for copy, original in self.tied.items()}
+        return self.model_copy(
+            update=forms | {"tied": tied, "embedding": text_name(self.embedding)}
+        )
+
+    def untied(self, tensors: Shapes) -> Shapes:
+        copies = set(map(self.plain_name, self.tied))
+        return {n: shape for n, shape in tensors.items() if self.plain_name(n) not in copies}
+
+
+class Turn(BaseModel):
+    """The source's greedy reply to one prompt."""
+
+    messages: list[dict[str, Any]] | None
+    prompt_ids: list[int]
+    reply_ids: list[int]
+    reply: str
+    ends: bool
+    """Whether the source then ends its turn, and is sure about it."""
+
+
+class Reference(BaseModel):
+    blueprint: Blueprint
+    samples: dict[str, list[float]]
+    """The first values of each matrix: enough to recognise it after quantization."""
+    uniform: list[str] = []
+    """Vectors of one repeated value, such as an untrained bias, which a graph may fold away."""
+    turn: Turn | None
+    """None for an encoder."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_json(path, _MAX_REFERENCE_BYTES))
+        except (InputError, ValidationError) as error:
+            raise GateError(f"{path.name} is missing or damaged; export again") from error

@@ -1,0 +1,76 @@
+"""A model's config, tokenizer and card, copied clean, and the recipe's overrides of them."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from modelkiln.repository.artifact import LICENCE_FILE
+from modelkiln.source.origin import Origin
+from modelkiln.source.weight_files import refuse_lfs_pointer
+from modelkiln_serve.common.documents import read_optional_json, read_text
+
+STOP_TOKENS_FILE = "stop_tokens.json"
+MAX_SMALL_FILE_BYTES = 256 * 2**20
+
+_TEMPLATE_FILE = "chat_template.jinja"
+_VOCABULARY_FILE = re.compile(
+    r"(tokenizer|vocab|added_tokens|special_tokens_map)\.json|(vocab|merges)\.txt"
+    r"|[\w.-]+\.(model|tiktoken)"
+)
+_OTHER_FILE = re.compile(
+    r"(config|chat_template|modules|(generation|tokenizer|sentence_bert|\w*processor)_config)\.json"
+    r"|\d_Pooling/config\.json|README\.md|(additional_chat_templates/\w+|chat_template)\.jinja"
+)
+
+
+def link(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        destination.symlink_to(source.resolve())
+    except OSError:  # Windows keeps links for administrators.
+        shutil.copyfile(source, destination)
+
+
+def copy_small_files(origin: Origin, folder: Path, trust_remote_code: bool) -> None:
+    """Over what the folder holds, so that an adapter's files win over its base's."""
+    kinds = [_VOCABULARY_FILE, _OTHER_FILE, LICENCE_FILE]
+    kinds += [re.compile(r"\w+\.py")] * trust_remote_code
+    names = [name for name in origin.files if any(kind.fullmatch(name) for kind in kinds)]
+    if "tokenizer.json" in names:
+        # Two vocabularies must not be mixed; a SentencePiece model is never rewritten, so it stays.
+        for file in folder.glob("*"):
+            if _VOCABULARY_FILE.fullmatch(file.name) and file.suffix != ".model":
+                file.unlink()
+    for name, path in zip(names, origin.fetch(names), strict=True):
+        refuse_lfs_pointer(path)
+        if name == "README.md" and (folder / name).exists():
+            continue  # The base's card states the licence.
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).unlink(missing_ok=True)
+        if name.endswith((".json", ".jinja")):
+            # Libraries choke on a BOM, and a template would copy CRLF into every prompt.
+            (folder / name).write_bytes(read_text(path, MAX_SMALL_FILE_BYTES).encode())
+        else:
+            link(path, folder / name)
+    # Only processors read chat_template.json; tokenizers read the .jinja.
+    legacy = folder / "chat_template.json"
+    template = read_optional_json(legacy).get("chat_template")
+    legacy.unlink(missing_ok=True)
+    if isinstance(template, str) and _TEMPLATE_FILE not in names:
+        override_template(folder, template)
+
+
+def update_json(path: Path, **values: object) -> None:
+    path.write_bytes(json.dumps(read_optional_json(path) | values, indent=2).encode())
+
+
+def override_template(folder: Path, template: str) -> None:
+    """Converters differ in which of the two places they prefer."""
+    (folder / _TEMPLATE_FILE).write_bytes(template.encode())
+    update_json(folder / "tokenizer_config.json", chat_template=template)
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+
+
+def override_stop_tokens(folder: Path, tokens: list[str]) -> None:
+    update_json(folder / STOP_TOKENS_FILE, tokens=tokens)

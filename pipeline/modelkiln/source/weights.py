@@ -1,0 +1,122 @@
+"""A job: reads every weight once, and hears the source answer one prompt."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers.modeling_utils  # noqa: F401  (imported here once, not in every forked job)
+from safetensors import safe_open
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
+
+from modelkiln.common.wording import grouped
+from modelkiln.source import prompts
+from modelkiln.source.describe_tokenizer import load_tokenizer, render
+from modelkiln.source.reference import SAMPLE_VALUES, Blueprint, Reference, Turn, sees
+from modelkiln.source.weight_files import SourceError
+from modelkiln.stages.children import report_progress
+from modelkiln_serve.model.task import Purpose, read_purpose
+
+_F16_MAX = 65504
+_REPLY_TOKENS = 24
+_SURE = 0.5
+
+
+def model_class(purpose: Purpose) -> Any:
+    classes = {"vision": AutoModelForImageTextToText, "rerank": AutoModelForSequenceClassification}
+    return (classes | {"embeddings": AutoModel}).get(purpose.task, AutoModelForCausalLM)
+
+
+def load_model(folder: Path, trust_code: bool) -> Any:
+    """In its stored precision, mapped from the files, and never with a weight made up."""
+    purpose = read_purpose(folder)
+    model, loading = model_class(purpose).from_pretrained(
+        folder, dtype=_stored_dtype(folder), trust_remote_code=trust_code, output_loading_info=True
+    )
+    if missing := [name for name in loading["missing_keys"] if not name.startswith("pooler.")]:
+        raise SourceError(f"transformers finds no weights for {grouped(missing)}")
+    return model.eval()
+
+
+def _stored_dtype(folder: Path) -> Any:
+    """The config's own `dtype` can be stale, and would round the weights."""
+    with safe_open(min(folder.glob("*.safetensors")), "pt") as file:
+        kinds = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    if {"F16", "BF16"} <= kinds:
+        return torch.float32
+    return torch.bfloat16 if "BF16" in kinds else torch.float16 if "F16" in kinds else torch.float32
+
+
+def _scan(folder: Path, blueprint: Blueprint) -> tuple[dict[str, list[float]], list[str]]:
+    """The samples, and the uniform vectors, of `Reference`."""
+    wanted = set(map(blueprint.plain_name, blueprint.saved_tensors | blueprint.loaded_tensors))
+    samples, uniform, broken, huge = {}, [], [], []
+    files = sorted(folder.glob("*.safetensors"))
+    for number, path in enumerate(files):
+        report_progress(number, len(files) + 1)
+        with safe_open(path, "pt") as file:
+            for stored in file.keys():  # noqa: SIM118
+                name = blueprint.plain_name(stored)
+                name = name if name in wanted else f"{blueprint.prefix}.{stored}"
+                tensor = file.get_tensor(stored)
+                if name not in wanted or not tensor.is_floating_point() or not tensor.numel():
+                    continue
+                extremes = torch.stack(tensor.aminmax()).float()
+                if not extremes.isfinite().all():
+                    broken.append(stored)
+                elif extremes.abs().max() > _F16_MAX:
+                    huge.append(stored)
+                elif tensor.dim() == 1 and extremes[0] == extremes[1]:
+                    uniform.append(name)
+                elif tensor.dim() == 2 and ".experts." not in name and not sees(name):
+                    values = tensor[0, :SAMPLE_VALUES].float().tolist()
+                    samples[name] = [float(f"{value:.3g}") for value in values]
+    if broken:
+        raise SourceError(f"NaN or infinity in {grouped(broken)}; use an earlier checkpoint")
+    if huge:
+        raise SourceError(
+            f"{grouped(huge)} holds values beyond f16's range ({_F16_MAX}), which the runtimes "
+            "would turn into infinity; use an earlier checkpoint"
+        )
+    return samples, uniform
+
+
+def _greedy_turn(folder: Path, blueprint: Blueprint, trust_code: bool) -> Turn:
+    tokenizer, model = load_tokenizer(folder, trust_code), load_model(folder, trust_code)
+    facts = blueprint.tokenizer
+    messages = [{"role": "user", "content": prompts.SHORT_QUESTION}] if facts.template else None
+    text = render(tokenizer, messages) if messages else prompts.PLAIN_PROMPT
+    prompt = tokenizer.encode(text, add_special_tokens=not messages)
+    model.generation_config = GenerationConfig()
+    output = model.generate(
+        torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+        max_new_tokens=_REPLY_TOKENS,
+        eos_token_id=facts.stop_ids or None,
+        pad_token_id=0,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    reply = output.sequences[0, len(prompt) :].tolist()
+    stopped = reply[-1] in facts.stop_ids
+    reply = reply[:-1] if stopped else reply
+    certainty = output.logits[-1][0].float().softmax(-1)[facts.stop_ids].sum()
+    return Turn(
+        messages=messages,
+        prompt_ids=prompt,
+        reply_ids=reply,
+        reply=tokenizer.decode(reply, skip_special_tokens=True),
+        ends=stopped and bool(certainty > _SURE),
+    )
+
+
+def examine(folder: Path, blueprint: Blueprint, trust_code: bool) -> Reference:
+    with torch.inference_mode():
+        samples, uniform = _scan(folder, blueprint)
+        turn = None if blueprint.purpose.is_encoder else _greedy_turn(folder, blueprint, trust_code)
+    return Reference(blueprint=blueprint, samples=samples, uniform=uniform, turn=turn)

@@ -1,0 +1,1 @@
+"""The cache and the child processes that every slow step runs through."""

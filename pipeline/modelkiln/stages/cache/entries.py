@@ -1,0 +1,87 @@
+"""An entry is a folder `kind/key` with a list of its files' digests, checked on every use."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from modelkiln.common.digests import file_digests
+
+LIST_FILE = ".digests"
+PARTIAL = ".partial"
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("MODELKILN_CACHE") or user_cache_path("modelkiln")).absolute()
+
+
+def lock_of(entry: Path) -> FileLock:
+    return FileLock(entry.with_name(f"{entry.name.removesuffix(PARTIAL)}.lock"))
+
+
+def _checksum(entry: Path, listed: bytes) -> bytes:
+    """Ties the list to its key, so that neither a cut list nor a renamed entry passes."""
+    return hashlib.sha256(entry.name.encode() + listed).hexdigest().encode()
+
+
+def listed_digests(entry: Path) -> dict[str, str]:
+    """Raises OSError or ValueError if the list is gone or damaged."""
+    checksum, _, listed = (entry / LIST_FILE).read_bytes().partition(b"\n")
+    if checksum != _checksum(entry, listed):
+        raise ValueError(f"{entry / LIST_FILE} is damaged")
+    return dict(json.loads(listed))
+
+
+def _take(entry: Path, made_after: float) -> bool:
+    """Whether it is whole. If so, its folder's time now says when it was last used."""
+    try:
+        if (entry / LIST_FILE).stat().st_mtime < made_after:
+            return False
+        digests = listed_digests(entry)
+        if file_digests(entry, digests) != digests:
+            return False
+    except (OSError, ValueError):
+        return False
+    os.utime(entry)
+    return True
+
+
+def find_entry(kind: str, key: str, made_after: float = 0) -> Path | None:
+    entry = cache_dir() / kind / key
+    if not entry.is_dir():
+        return None
+    with lock_of(entry):
+        return entry if _take(entry, made_after) else None
+
+
+def cached_folder(
+    kind: str, key: str, fill: Callable[[Path], object], made_after: float = 0
+) -> Path:
+    """The entry, made by `fill` unless a whole one is there. It appears by one rename."""
+    entry = cache_dir() / kind / key
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with lock_of(entry):
+        if _take(entry, made_after):
+            return entry
+        partial = entry.with_name(key + PARTIAL)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            fill(partial)
+            listed = json.dumps(file_digests(partial)).encode()
+            (partial / LIST_FILE).write_bytes(_checksum(entry, listed) + b"\n" + listed)
+            shutil.rmtree(entry, ignore_errors=True)
+            partial.rename(entry)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return entry
+
+
+def cached_file(name: str, key: str, write: Callable[[Path], object]) -> Path:
+    """The file of a one-file entry, whose kind is the name's stem."""
+    return cached_folder(Path(name).stem, key, lambda f: write(f / name)) / name

@@ -1,0 +1,159 @@
+"""The parent's side: run a job in a child, and turn whatever ends it into a message."""
+
+import atexit
+import os
+import pickle
+import sys
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from modelkiln.common.disks import is_disk_full
+from modelkiln.common.progress import Advance
+from modelkiln.stages.children.connection import Host
+from modelkiln.stages.children.host import Request
+from modelkiln.stages.children.lifetime import describe_exit
+from modelkiln_serve.common.errors import GateError, MachineError
+
+R = TypeVar("R")
+_FORKS = sys.platform == "linux"
+_KILLED = -9
+_TAIL_LINES = 12
+_DISK_FULL_SIGNS = ("No space left", "Disk quota exceeded", "File too large")
+# Jobs get local files only. Bars would fill the log.
+_JOB_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+_idle_hosts: defaultdict[tuple[Path, ...], list[Host]] = defaultdict(list)
+
+
+class JobError(GateError):
+    """A job crashed, hung, or raised something unexpected."""
+
+
+class CancelledError(Exception):
+    """A job was ended, or not started, because the command was interrupted."""
+
+
+@atexit.register
+def stop_idle_hosts() -> None:
+    for hosts in _idle_hosts.values():
+        while hosts:
+            hosts.pop().stop()
+
+
+def _idle_or_new_host(paths: tuple[Path, ...]) -> Host:
+    with suppress(IndexError):
+        while True:
+            if (host := _idle_hosts[paths].pop()).alive:
+                return host
+    return Host(paths)
+
+
+def log_tail(log: Path, noise: str | None = None) -> str:
+    """Its last lines, without those that hold `noise`."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 2**16))
+        text = file.read().decode(errors="replace")
+    lines = [line for line in text.splitlines() if line.strip() and not (noise and noise in line)]
+    return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
+
+
+class Workers:
+    """Runs jobs from any thread, and gathers their output in one log."""
+
+    def __init__(self, log: Path) -> None:
+        self.log = log
+        log.touch()
+        self._lock = threading.Lock()
+        self._shared: dict[tuple[Path, ...], Host] = {}
+        self._busy: list[Host] = []
+        self._cancelling = False
+
+    def run(
+        self,
+        job: "partial[R]",
+        what: str,
+        *,
+        paths: Sequence[Path] = (),
+        fresh: bool = False,
+        threads: int | None = None,
+        timeout: float | None = None,
+        advance: Advance | None = None,
+    ) -> R:
+        """The job's result. `what` names it in errors.
+
+        `paths` go first on the child's module path. A `fresh` child has imported nothing
+        else, as suits a runtime that is being put to the test. `threads` limits torch's.
+        """
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+            environment, forks = dict(os.environ) | _JOB_ENVIRONMENT, _FORKS and not fresh
+            log, result = Path(folder) / "log", Path(folder) / "result"
+            log.touch()
+            name = job.func.__module__, job.func.__name__
+            call = job.args, job.keywords
+            request = Request(*name, *call, environment, Path.cwd(), log, result, forks, threads)
+            try:
+                with self._host(tuple(paths), shared=forks) as host:
+                    status = host.run(request, timeout, advance)
+            finally:
+                with self._lock, suppress(OSError), self.log.open("ab") as whole:
+                    whole.write(log.read_bytes())
+            tail = log_tail(log)
+            value: Any
+            kind, value = pickle.loads(result.read_bytes()) if status == 0 else ("ended", None)
+        if kind == "returned":
+            return cast(R, value)
+        if kind == "raised":
+            raise value
+        if self._cancelling:
+            raise CancelledError
+        places = [self.log, *(path for path in job.args if isinstance(path, Path))]
+        if any(sign in f"{value}{tail}" for sign in _DISK_FULL_SIGNS) or any(
+            map(is_disk_full, places)
+        ):
+            raise MachineError(f"{what} ran out of disk space; free some and run it again")
+        if status == _KILLED or str(value).startswith("MemoryError"):
+            raise MachineError(
+                f"{what} was killed, most likely for lack of memory; close other programs or use "
+                f"a larger machine (log: {self.log})"
+            )
+        if kind == "failed":
+            raise JobError(f"{what} failed: {value[:1000]} (log: {self.log})")
+        ending = f"gave no result in {timeout:g} s" if status is None else describe_exit(status)
+        raise JobError(f"{what} {ending}; the end of {self.log}:\n{tail}")
+
+    @contextmanager
+    def cancelling(self) -> Iterator[None]:
+        """Ends the running jobs, and starts none during the block."""
+        with self._lock:
+            self._cancelling = True
+            for host in self._busy:
+                host.stop()
+        try:
+            yield
+        finally:
+            self._cancelling = False
+
+    @contextmanager
+    def _host(self, paths: tuple[Path, ...], shared: bool) -> Iterator[Host]:
+        with self._lock:
+            if self._cancelling:
+                raise CancelledError
+            host = self._shared.get(paths) if shared else Host(paths)
+            if not host or (shared and not host.alive):
+                self._shared[paths] = host = _idle_or_new_host(paths)
+            self._busy.append(host)
+        try:
+            yield host
+        finally:
+            with self._lock:
+                self._busy.remove(host)
+                if host not in self._busy and self._shared.get(paths) is host:
+                    _idle_hosts[paths].append(self._shared.pop(paths))
+            if not shared:
+                host.stop()

@@ -1,0 +1,137 @@
+"""One command's run: its log, workers and cached stages, and the report kept if it fails."""
+
+import json
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
+
+from modelkiln.common.progress import Progress
+from modelkiln.reports.report import Report
+from modelkiln.stages.cache import cache_dir, cached_folder, find_entry, key_of
+from modelkiln.stages.cache.pruning import RUNS, forget_runs, in_use_by
+from modelkiln.stages.children import Workers
+from modelkiln_serve.common.errors import KilnError, MachineError
+
+A = TypeVar("A")
+B = TypeVar("B")
+P = ParamSpec("P")
+_KEPT_RUNS = 200
+
+
+class JobOptions(TypedDict, total=False):
+    paths: Sequence[Path]
+    fresh: bool
+    threads: int | None
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    workers: Workers
+    progress: Progress
+    reuse_after: float = 0
+    """Results older than this are made again."""
+
+    def stage(self, kind: str, inputs: object, fill: Callable[[Path], object]) -> Path:
+        """The folder that `fill` makes of these inputs; it must not be changed afterwards."""
+        return cached_folder(kind, key_of(inputs), fill, self.reuse_after)
+
+    def earlier(self, kind: str, inputs: object) -> Path | None:
+        """That folder, only if it has been made."""
+        return find_entry(kind, key_of(inputs), self.reuse_after)
+
+    def answer(self, inputs: object, ask: Callable[[], Any]) -> Any:
+        """A small JSON value that it takes a converter's start-up to learn."""
+        entry = self.stage("answers", inputs, lambda f: (f / "json").write_text(json.dumps(ask())))
+        return json.loads((entry / "json").read_text())
+
+    def job(
+        self,
+        function: Callable[P, A],
+        what: str,
+        label: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Callable[P, A]:
+        """`function`, to be run in a child. `what` names it in errors, and `label` in progress."""
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> A:
+            job = partial(function, *args, **kwargs)
+            with self.progress.stage(label) if label else nullcontext() as advance:
+                return self.workers.run(job, what, advance=advance, **options)
+
+        return call
+
+    def both(
+        self, first: Callable[[], A], second: Callable[[], B], at_once: bool = True
+    ) -> tuple[A, B]:
+        """Two steps' results. If both fail, the first one's error is raised.
+
+        Only the first gets Ctrl-C, so the second must do its slow work in jobs.
+        """
+        if not at_once:
+            return first(), second()
+        future = _in_background(second)
+        try:
+            try:
+                return first(), future.result()
+            except Exception:
+                wait([future])
+                raise
+        except KeyboardInterrupt:
+            with self.workers.cancelling():
+                wait([future])
+            raise
+
+
+def _in_background(step: Callable[[], B]) -> Future[B]:
+    """A daemon thread, unlike a pool's, cannot hold up the exit after a second Ctrl-C."""
+    future: Future[B] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(step())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+@contextmanager
+def start_run(progress: Progress, reuse: bool = True) -> Iterator[Run]:
+    """The run's folder is deleted unless it fails with something to show."""
+    area = cache_dir() / RUNS
+    try:
+        area.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-", dir=area))
+    except OSError as error:
+        raise MachineError(
+            f"cannot write to the cache {area.parent}: {error.strerror}; set MODELKILN_CACHE"
+        ) from error
+    forget_runs(sorted(area.iterdir())[:-_KEPT_RUNS])
+    workers = Workers(folder / "log.txt")
+    try:
+        with in_use_by(folder) as started:
+            yield Run(folder, workers, progress, 0 if reuse else started)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        remedy = "check the disk's free space and permissions, and run it again"
+        raise MachineError(f"{where}{error.strerror or error}; {remedy}") from error
+    except KilnError as error:
+        if error.report or workers.log.stat().st_size:
+            report = error.report or Report(ok=False, error=str(error))
+            with suppress(OSError):
+                (folder / "report.json").write_bytes(report.model_dump_json(indent=1).encode())
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,1 +1,0 @@
-"""The OpenAI API: requests become jobs, and what the engines say becomes replies."""

@@ -1,0 +1,169 @@
+"""The routes."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from modelkiln_serve.api.access import AccessMiddleware
+from modelkiln_serve.api.errors import ApiError, quoted
+from modelkiln_serve.api.metrics import Metrics
+from modelkiln_serve.api.openai.encoders import EmbeddingsRequest, RerankRequest
+from modelkiln_serve.api.openai.images import load_images
+from modelkiln_serve.api.openai.replies import ChatReply, CompletionReply
+from modelkiln_serve.api.openai.requests import Body, ChatRequest, CompletionRequest, parse_body
+from modelkiln_serve.api.openai.routes import require_route
+from modelkiln_serve.api.openai.translate import chat_job, completion_job
+from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.api.responses import CLIENT_GONE, Exchange, encode
+from modelkiln_serve.api.supervisor import Supervisor
+from modelkiln_serve.api.wire import json_response
+from modelkiln_serve.engines.base import RefusedError
+
+_NO_TELEMETRY: Any = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
+
+
+class Routes:
+    def __init__(
+        self, supervisors: list[Supervisor], options: ServerOptions, metrics: Metrics
+    ) -> None:
+        self._by_name = {name: one for one in supervisors for name in one.spec.names}
+        self._options, self._metrics = options, metrics
+        self._created = int(time.time())
+
+    async def chat(self, request: Request) -> Response:
+        body, supervisor = await self._read(ChatRequest, request)
+        chat_format = supervisor.require_available()
+        images = await load_images(body, supervisor.spec.task, self._options)
+        # A template can take long over a large chat, and other streams must go on meanwhile.
+        job, expected = await asyncio.to_thread(
+            chat_job, body, supervisor.spec.serving, chat_format, images
+        )
+        usage = body.stream_options.include_usage
+        reply = ChatReply(body.model, job, expected, include_usage=usage)
+        return Exchange(supervisor, reply, request.scope["access"], self._options.client_timeout)
+
+    async def completions(self, request: Request) -> Response:
+        body, supervisor = await self._read(CompletionRequest, request)
+        job = completion_job(body, supervisor.spec.serving)
+        reply = CompletionReply(body.model, job, include_usage=body.stream_options.include_usage)
+        return Exchange(supervisor, reply, request.scope["access"], self._options.client_timeout)
+
+    async def embeddings(self, request: Request) -> Response:
+        return await _encode(request, *await self._read(EmbeddingsRequest, request))
+
+    async def rerank(self, request: Request) -> Response:
+        return await _encode(request, *await self._read(RerankRequest, request))
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": list(map(self._describe, self._by_name))})
+
+    async def model(self, name: str) -> Response:
+        return json_response(self._describe(name))
+
+    async def config(self) -> Response:
+        return json_response({name: _status(one) for name, one in self._by_name.items()})
+
+    async def live(self) -> Response:
+        return Response()
+
+    async def ready(self) -> Response:
+        ready = all(supervisor.available for supervisor in self._by_name.values())
+        return Response(status_code=200 if ready else 503)
+
+    async def model_ready(self, name: str) -> Response:
+        return Response(status_code=200 if self._find(name).available else 503)
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        context = self._find(name).spec.serving.context
+        model = {"id": name, "object": "model", "created": self._created, "owned_by": "modelkiln"}
+        return model | {"max_model_len": context}
+
+    def _find(self, name: str) -> Supervisor:
+        if name not in self._by_name:
+            message = f"There is no model {quoted(name)}. Served here: {', '.join(self._by_name)}."
+            raise ApiError(404, message, code="model_not_found")
+        return self._by_name[name]
+
+    async def _read(self, kind: type[Body], request: Request) -> tuple[Body, Supervisor]:
+        body = parse_body(kind, await _read_body(request, self._options))
+        supervisor = self._find(body.model)
+        request.scope["access"].model = supervisor.name
+        require_route(body.model, supervisor.spec.task, request.scope["path"])
+        return body, supervisor
+
+
+async def _encode(
+    request: Request, body: EmbeddingsRequest | RerankRequest, supervisor: Supervisor
+) -> Response:
+    result = await encode(supervisor, body.job(), request.receive)
+    request.scope["access"].encoded = result
+    return await asyncio.to_thread(lambda: json_response(body.reply(result)))
+
+
+async def _read_body(request: Request, options: ServerOptions) -> bytes:
+    message = f"The body is over the limit of {options.max_body} bytes (serve.max_body)."
+    if int(request.headers.get("content-length", 0)) > options.max_body:
+        raise ApiError(413, message, code="body_too_large")
+    body = bytearray()
+    try:
+        async with asyncio.timeout(options.client_timeout):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > options.max_body:
+                    raise ApiError(413, message, code="body_too_large")
+    except TimeoutError:
+        raise ApiError(408, f"The body took over {options.client_timeout:g} s to arrive.") from None
+    except ClientDisconnect:
+        raise ApiError(CLIENT_GONE, "The client hung up.") from None
+    return bytes(body)
+
+
+def _status(supervisor: Supervisor) -> dict[str, Any]:
+    """In the shape of OpenVINO Model Server."""
+    failure = supervisor.failure
+    status = {"error_code": "UNAVAILABLE" if failure else "OK", "error_message": failure or "OK"}
+    state = "AVAILABLE" if supervisor.available else "LOADING"
+    return {"model_version_status": [{"version": "1", "state": state, "status": status}]}
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RefusedError):
+        error = ApiError(400, str(error), error.param, error.code)
+    elif isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {quoted(request.scope['path'])}."
+        error = ApiError(error.status_code, message)
+    assert isinstance(error, ApiError)
+    request.scope["access"].error = error
+    return error.response()
+
+
+def create_app(supervisors: list[Supervisor], options: ServerOptions, metrics: Metrics) -> FastAPI:
+    routes = Routes(supervisors, options, metrics)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
+    openai = APIRouter()
+    openai.post("/chat/completions")(routes.chat)
+    openai.post("/completions")(routes.completions)
+    openai.post("/embeddings")(routes.embeddings)
+    openai.post("/rerank")(routes.rerank)
+    openai.get("/models")(routes.models)
+    openai.get("/models/{name:path}")(routes.model)
+    # /v3 is where OpenVINO Model Server has them.
+    for prefix in ("/v1", "/v3"):
+        app.include_router(openai, prefix=prefix)
+    app.get("/v1/config")(routes.config)
+    app.get("/v2/health/live")(routes.live)
+    app.get("/v2/health/ready")(routes.ready)
+    app.get("/v2/models/{name:path}/ready")(routes.model_ready)
+    app.get("/metrics")(routes.metrics)
+    for kind in (ApiError, RefusedError, HTTPException):
+        app.add_exception_handler(kind, _on_error)
+    app.add_middleware(AccessMiddleware, api_key=options.api_key, metrics=metrics)
+    return app

@@ -1,0 +1,1 @@
+"""OpenAI's protocol: its requests become engine requests, and deltas its replies."""

@@ -1,0 +1,82 @@
+"""The requests and replies of /embeddings and /rerank."""
+
+import base64
+import math
+import struct
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from modelkiln_serve.api.openai.requests import ModelRequest, as_prompts
+from modelkiln_serve.worker.messages import Encoded, EncoderJob
+
+MAX_INPUTS = 2048
+
+
+class EmbeddingsRequest(ModelRequest):
+    input: list[str] | list[list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+
+    @field_validator("input", mode="plain")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        inputs = as_prompts(value)
+        if len(inputs) > MAX_INPUTS:
+            raise ValueError(f"has {len(inputs)} items, over the limit of {MAX_INPUTS}")
+        if not all(inputs):
+            raise ValueError("must not be empty, nor hold an empty item")
+        return inputs
+
+    def job(self) -> EncoderJob:
+        return EncoderJob(self.input, dimensions=self.dimensions)
+
+    def reply(self, result: Encoded) -> dict[str, Any]:
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._vector(row)}
+            for index, row in enumerate(result.rows)
+        ]
+        return {"object": "list", "model": self.model, "data": data, "usage": _usage(result)}
+
+    def _vector(self, row: bytes) -> str | tuple[float, ...]:
+        return base64.b64encode(row).decode() if self.encoding_format == "base64" else _floats(row)
+
+
+class RerankRequest(ModelRequest):
+    query: str = Field(min_length=1)
+    documents: list[str] = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+
+    @field_validator("documents", mode="before")
+    @classmethod
+    def _as_texts(cls, documents: Any) -> Any:
+        """Clients of Cohere and Jina send {"text": ...} too."""
+        if not isinstance(documents, list):
+            return documents
+        return [one.get("text") if isinstance(one, dict) else one for one in documents]
+
+    def job(self) -> EncoderJob:
+        return EncoderJob(self.documents, self.query)
+
+    def reply(self, result: Encoded) -> dict[str, Any]:
+        logits = [_floats(row)[0] for row in result.rows]
+        results = []
+        for index in sorted(range(len(logits)), key=lambda one: -logits[one])[: self.top_n]:
+            entry: dict[str, Any] = {"index": index, "relevance_score": _sigmoid(logits[index])}
+            if self.return_documents:
+                entry["document"] = {"text": self.documents[index]}
+            results.append(entry)
+        return {"model": self.model, "results": results, "usage": _usage(result)}
+
+
+def _floats(row: bytes) -> tuple[float, ...]:
+    return struct.unpack(f"<{len(row) // 4}f", row)
+
+
+def _sigmoid(logit: float) -> float:
+    return 1 / (1 + math.exp(min(-logit, 700)))
+
+
+def _usage(result: Encoded) -> dict[str, int]:
+    return {"prompt_tokens": result.tokens, "total_tokens": result.tokens}

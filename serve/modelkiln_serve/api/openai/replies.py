@@ -1,0 +1,197 @@
+"""An engine's deltas in OpenAI's shapes: as the chunks of a stream, or as one document."""
+
+import secrets
+import string
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from modelkiln_serve.chat.reply import Expectation, ReplyParser
+from modelkiln_serve.chat.tools import Call
+from modelkiln_serve.worker.messages import Delta, Job, Logprob
+
+Json = dict[str, Any]
+
+# JSON has no infinity; OpenAI writes this for a token that is all but impossible.
+_LOWEST_LOGPROB = -9999.0
+
+
+def merge(deltas: list[Delta]) -> list[Delta]:
+    """One delta for each choice, in the order of the choices."""
+    by_choice = defaultdict(list)
+    for delta in deltas:
+        by_choice[delta.choice].append(delta)
+    return [
+        replace(
+            parts[-1],
+            text="".join(part.text for part in parts),
+            logprobs=[entry for part in parts for entry in part.logprobs],
+        )
+        for _, parts in sorted(by_choice.items())
+    ]
+
+
+class Reply(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: str, job: Job, *, include_usage: bool) -> None:
+        self.id = self.id_prefix + secrets.token_hex(12)
+        self.job = job
+        self.latest: dict[int, Delta] = {}
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self._include_usage = include_usage
+
+    @property
+    def finished(self) -> bool:
+        done = sum(delta.finish_reason is not None for delta in self.latest.values())
+        return done == self.job.choices
+
+    def usage(self) -> Json:
+        # The `n` choices of a prompt count it once.
+        firsts = [delta for index, delta in self.latest.items() if index % self.job.n == 0]
+        prompt = sum(delta.prompt_tokens for delta in firsts)
+        completion = sum(delta.completion_tokens for delta in self.latest.values())
+        usage: Json = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        if cached := [delta.cached_tokens for delta in firsts if delta.cached_tokens is not None]:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
+        return usage
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        choices = [self._whole_choice(delta) for delta in merge(deltas)]
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self.usage(),
+        }
+
+    def chunks(self, deltas: list[Delta]) -> list[Json]:
+        head = {**self._head, "object": self.chunk_object, "usage": None}
+        chunks: list[Json] = [
+            {**head, "choices": [choice]}
+            for delta in merge(deltas)
+            for choice in self._chunk_choices(delta)
+        ]
+        if self.finished:
+            if self._include_usage:
+                chunks.append({**head, "choices": []})
+            # Unasked, usage rides on the last chunk: one without choices breaks some clients.
+            chunks[-1]["usage"] = self.usage()
+        return chunks
+
+    @abstractmethod
+    def _whole_choice(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _chunk_choices(self, delta: Delta) -> list[Json]: ...
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def _whole_choice(self, delta: Delta) -> Json:
+        logprobs = None
+        if self.job.sampling.logprobs is not None:
+            logprobs = {
+                "tokens": [_text(entry.piece) for entry in delta.logprobs],
+                "token_logprobs": [_finite(entry.logprob) for entry in delta.logprobs],
+                "top_logprobs": [_by_text(entry) for entry in delta.logprobs],
+                "text_offset": [entry.offset for entry in delta.logprobs],
+            }
+        return {
+            "index": delta.choice,
+            "text": delta.text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _chunk_choices(self, delta: Delta) -> list[Json]:
+        has_news = delta.text or delta.logprobs or delta.finish_reason
+        return [self._whole_choice(delta)] if has_news else []
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: str, job: Job, expected: Expectation, *, include_usage: bool) -> None:
+        super().__init__(model, job, include_usage=include_usage)
+        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(expected))
+
+    def _whole_choice(self, delta: Delta) -> Json:
+        reasoning, content, calls = self._parsers[delta.choice].feed(delta.text, last=True)
+        message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = [_tool_call(call) for call in calls]
+        return {
+            "index": delta.choice,
+            "message": message,
+            "logprobs": self._logprobs(delta),
+            "finish_reason": self._finish_reason(delta),
+        }
+
+    def _chunk_choices(self, delta: Delta) -> list[Json]:
+        blank = {"index": delta.choice, "delta": {}, "logprobs": None, "finish_reason": None}
+        choices = []
+        if delta.choice not in self._parsers:
+            choices.append(blank | {"delta": {"role": "assistant", "content": ""}})
+        parser = self._parsers[delta.choice]
+        reasoning, content, calls = parser.feed(delta.text, last=delta.finish_reason is not None)
+        numbered = enumerate(calls, parser.call_count - len(calls))
+        tool_calls = [{"index": index, **_tool_call(call)} for index, call in numbered]
+        fields = {"reasoning_content": reasoning, "content": content, "tool_calls": tool_calls}
+        news = {key: value for key, value in fields.items() if value}
+        if news or delta.logprobs:
+            choices.append(blank | {"delta": news, "logprobs": self._logprobs(delta)})
+        if delta.finish_reason:
+            choices.append(blank | {"finish_reason": self._finish_reason(delta)})
+        return choices
+
+    def _finish_reason(self, delta: Delta) -> str | None:
+        called = self._parsers[delta.choice].call_count
+        return "tool_calls" if called and delta.finish_reason == "stop" else delta.finish_reason
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if self.job.sampling.logprobs is None:
+            return None
+        content = [
+            _scored(entry.piece, entry.logprob)
+            | {"top_logprobs": [_scored(*other) for other in entry.alternatives]}
+            for entry in delta.logprobs
+        ]
+        return {"content": content}
+
+
+def _tool_call(call: Call) -> Json:
+    # Mistral's templates refuse any id but nine letters and digits.
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return {"id": call_id, "type": "function", "function": call._asdict()}
+
+
+def _scored(piece: bytes, logprob: float) -> Json:
+    return {"token": _text(piece), "logprob": _finite(logprob), "bytes": list(piece)}
+
+
+def _by_text(entry: Logprob) -> dict[str, float]:
+    scored = [*entry.alternatives, (entry.piece, entry.logprob)]
+    return {_text(piece): _finite(logprob) for piece, logprob in scored}
+
+
+def _text(piece: bytes) -> str:
+    return piece.decode(errors="backslashreplace")
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

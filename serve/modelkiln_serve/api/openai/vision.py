@@ -1,0 +1,48 @@
+"""Puts images where a vision model's template wants them, and finds them in what it renders."""
+
+import secrets
+
+from modelkiln_serve.chat.template import Message
+from modelkiln_serve.engines.base import Image, ImagePrompt, RefusedError
+
+# Stands for an image inside a message's text. No client can guess it.
+IMAGE_MARK = f"<image-{secrets.token_hex(16)}>"
+
+# What templates write for a part of type `image`.
+_PLACEHOLDERS = (
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    "<start_of_image>",
+    "<image>",
+    "[IMG]",
+)
+
+
+def placeholder_of(template: str) -> str:
+    """Any other template is given plain text, with the mark where the image belongs."""
+    known = (one for one in _PLACEHOLDERS if one in template)
+    return next(known, IMAGE_MARK)
+
+
+def with_typed_parts(message: Message) -> Message:
+    """Vision templates loop over a message's parts, even if it has only text."""
+    parts: list[dict[str, str]] = []
+    for index, text in enumerate(message["content"].split(IMAGE_MARK)):
+        if index:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
+
+
+def image_prompt(prompt: str, placeholder: str, images: list[Image]) -> ImagePrompt:
+    texts = prompt.split(placeholder)
+    if len(texts) - 1 > len(images):
+        message = f"The text holds {placeholder}, which this model reserves for images."
+        raise RefusedError(message, "messages")
+    if len(texts) - 1 < len(images):
+        raise RefusedError(
+            f"This model's chat template shows {len(texts) - 1} of the {len(images)} images. "
+            "Put images in user messages.",
+            "messages",
+        )
+    return ImagePrompt(texts, images)

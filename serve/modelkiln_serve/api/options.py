@@ -1,0 +1,64 @@
+"""The settings of the server as a whole. Those of one model are in `model/settings.py`."""
+
+import os
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from modelkiln_serve.common.sizes import Size
+
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+
+class ServerOptions(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    """0 takes any free port."""
+    api_key: str | None = Field(
+        default_factory=lambda: os.environ.get("MODELKILN_API_KEY") or None,
+        min_length=1,
+        repr=False,
+    )
+    """The Bearer token of every route but the health checks."""
+    max_queue: int = Field(128, ge=0)
+    """Choices that may wait for each model, besides those that run. More get a 429."""
+    max_body: Size = 8 * 2**20
+    threads: int | None = Field(None, ge=1, le=1024)
+    """CPU threads of each engine. Unset: one for each physical core that may be used."""
+    stream_interval: float = Field(0.06, ge=0, le=0.25)
+    """Seconds over which a stream's tokens are gathered; more when over four streams run."""
+    load_timeout: Seconds = 1800
+    hang_timeout: Seconds = Field(120, ge=1)
+    """An engine that finishes no step for this long is killed and started again."""
+    client_timeout: Seconds = 60
+    """How long a client may stall while it sends a request or reads a reply."""
+    drain_timeout: Seconds = 30
+    """How long running requests get to finish after SIGTERM."""
+    max_images: int = Field(8, ge=0)
+    """Images in one request, those of earlier turns included."""
+    max_image_pixels: int = Field(4096 * 4096, ge=1)
+    image_hosts: list[str] = []
+    """The hosts that image URLs may name, each as `host` or `host:port`. Empty: data URLs only."""
+    image_timeout: Seconds = 10
+    """How long one of those hosts may take over an image."""
+
+    @field_validator("image_hosts", mode="before")
+    @classmethod
+    def _split_at_commas(cls, hosts: Any) -> Any:
+        return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+    @field_validator("image_hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            parts = urlsplit(f"//{host}")
+            if parts.netloc != host or not parts.hostname or parts.port == 0 or {*"*@"} & {*host}:
+                raise ValueError(
+                    f"{host!r} must be a host or host:port, with no scheme or wildcard"
+                )
+        return hosts

@@ -1,0 +1,209 @@
+"""Keeps one model's engine process alive, and routes jobs to it and its events back."""
+
+import asyncio
+import itertools
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from subprocess import PIPE
+from typing import Any, NamedTuple
+
+from modelkiln_serve.api.errors import ApiError
+from modelkiln_serve.api.metrics import Metrics
+from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.engines.base import ChatFormat
+from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.worker.messages import (
+    Cancel,
+    Crashed,
+    Encoded,
+    EncoderJob,
+    Job,
+    JobError,
+    Load,
+    Ready,
+    Report,
+    Submit,
+    Unframer,
+    frame,
+)
+
+log = logging.getLogger("modelkiln.serve")
+
+# It gets an ApiError, or else what its job makes: a Job's Deltas, or an EncoderJob's Encoded.
+Listener = Callable[[Any], None]
+
+FIRST_BACKOFF_SECONDS = 0.5
+LONGEST_BACKOFF_SECONDS = 60.0
+
+
+class _Open(NamedTuple):
+    listener: Listener
+    unfinished: set[int]
+
+
+class Supervisor:
+    def __init__(self, spec: ModelSpec, options: ServerOptions, metrics: Metrics) -> None:
+        self.spec, self.name = spec, spec.names[0]
+        self.failure: str | None = None
+        """Why the last engine process ended. Cleared when a new one has produced a token."""
+        self._options, self._metrics = options, metrics
+        self._chat_format: ChatFormat | None = None
+        self._available_since: float | None = None
+        self._input: asyncio.StreamWriter | None = None
+        self._job_ids = itertools.count()
+        self._jobs: dict[int, _Open] = {}
+        metrics.add_model(self.name)
+
+    @property
+    def available(self) -> bool:
+        return self._available_since is not None
+
+    def require_available(self) -> ChatFormat:
+        if not self.available or self._chat_format is None:
+            state = f"is not available: {self.failure}" if self.failure else "is still loading"
+            raise ApiError(503, f"The model {self.name} {state}.", code="model_unavailable")
+        return self._chat_format
+
+    def submit(self, job: Job | EncoderJob, listener: Listener) -> int:
+        """`listener` gets deltas until every choice has finished, or else one error."""
+        self.require_available()
+        held = sum(len(entry.unfinished) for entry in self._jobs.values())
+        room = self.spec.serving.parallel + self._options.max_queue
+        # An idle model takes any job, since no wait would make more room for it.
+        if held and held + job.choices > room:
+            message = f"The queue of {self.name} is full: it holds {held} of {room}. Try again."
+            raise ApiError(429, message, code="queue_full")
+        job_id = next(self._job_ids)
+        self._jobs[job_id] = _Open(listener, set(range(job.choices)))
+        self._send(Submit(job_id, job))
+        return job_id
+
+    def cancel(self, job_id: int) -> None:
+        """Does nothing if the job is over."""
+        if self._jobs.pop(job_id, None):
+            self._send(Cancel(job_id))
+
+    def fail_jobs(self, message: str, code: str) -> None:
+        for job_id, entry in list(self._jobs.items()):
+            self.cancel(job_id)
+            entry.listener(ApiError(503, message, code=code))
+
+    async def run(self) -> None:
+        """Until it is cancelled, which ends the engine process."""
+        backoff = FIRST_BACKOFF_SECONDS
+        while True:
+            if await self._run_process() > LONGEST_BACKOFF_SECONDS:
+                backoff = FIRST_BACKOFF_SECONDS
+            log.error("%s failed: %s; starting it again in %g s", self.name, self.failure, backoff)
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
+            self._metrics.restarts.labels(self.name).inc()
+
+    async def _run_process(self) -> float:
+        """One engine process, from start to end. Returns the seconds that it was available."""
+        try:
+            process = await _spawn()
+        except OSError as error:
+            self._become_unavailable(f"the engine process cannot be started: {error}")
+            return 0
+        try:
+            self._input = process.stdin
+            self._send(Load(self.spec, self._options.threads, self._options.stream_interval))
+            reason = await self._listen(process)
+            since = self._available_since
+            self._become_unavailable(reason)
+            return time.monotonic() - since if since else 0
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.communicate()
+
+    async def _listen(self, process: asyncio.subprocess.Process) -> str:
+        """Returns why the process is of no more use."""
+        assert process.stdout is not None
+        unframer, options = Unframer(), self._options
+        while True:
+            patience = options.hang_timeout if self.available else options.load_timeout
+            try:
+                async with asyncio.timeout(patience):
+                    chunk = await process.stdout.read(2**20)
+                    if not chunk:
+                        return _describe_exit(await process.wait())
+            except TimeoutError:
+                setting = "hang_timeout" if self.available else "load_timeout"
+                return f"the engine gave no sign of life for {patience:g} s (serve.{setting})"
+            for message in unframer.feed(chunk):
+                if isinstance(message, Crashed):
+                    return message.reason
+                if isinstance(message, Ready):
+                    self._become_available(message, process.pid)
+                else:
+                    self._dispatch(message)
+
+    def _become_available(self, ready: Ready, pid: int) -> None:
+        self._chat_format, self.failure = ready.chat_format, None
+        self._available_since = time.monotonic()
+        self._metrics.available.labels(self.name).set(1)
+        serving = self.spec.serving
+        log.info(
+            "%s is available on %s: context %d, parallel %d, engine process %d",
+            *(self.name, self.spec.device, serving.context, serving.parallel, pid),
+        )
+
+    def _become_unavailable(self, reason: str) -> None:
+        self.failure, self._available_since, self._input = reason, None, None
+        self._metrics.available.labels(self.name).set(0)
+        self._metrics.record(self.name, Report())
+        self.fail_jobs(f"The engine of {self.name} failed: {reason}.", "engine_failed")
+
+    def _dispatch(self, report: Report) -> None:
+        self._metrics.record(self.name, report)
+        for event in report.events:
+            entry = self._jobs.get(event.job_id)
+            if entry is None:
+                continue
+            if isinstance(event, JobError):
+                entry.unfinished.clear()
+                entry.listener(ApiError(event.status, event.message, event.param, event.code))
+            else:
+                if isinstance(event, Encoded):
+                    entry.unfinished.clear()
+                elif event.finish_reason:
+                    entry.unfinished.discard(event.choice)
+                entry.listener(event)
+            if not entry.unfinished:
+                del self._jobs[event.job_id]
+
+    def _send(self, message: object) -> None:
+        if self._input is not None and not self._input.is_closing():
+            self._input.write(frame(message))
+
+
+async def _spawn() -> asyncio.subprocess.Process:
+    environment = dict(os.environ)
+    environment.pop("MODELKILN_API_KEY", None)
+    # NumPy's BLAS threads would only take memory: the engines multiply no matrices with it.
+    environment.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # OpenMP's default wait spins for milliseconds, which is ruinous on cores that are shared.
+    environment.setdefault("GOMP_SPINCOUNT", "30000")
+    # Wherever this copy of the package is, installed or not, the child must run the same one.
+    root = str(Path(str(files("modelkiln_serve"))).parent)
+    start = f"import sys; sys.path.insert(0, {root!r}); import modelkiln_serve; del sys.path[0]; "
+    start += "from modelkiln_serve.worker.loop import main; main()"
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-c", start, stdin=PIPE, stdout=PIPE, env=environment
+    )
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the engine process exited with code {code}"
+    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+    return f"the engine process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

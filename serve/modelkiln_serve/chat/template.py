@@ -1,0 +1,93 @@
+"""Renders a chat with the model's own template, in a sandbox, as transformers does."""
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from modelkiln_serve.engines.base import ChatFormat, RefusedError, Vocabulary
+
+Message = dict[str, Any]
+
+MAX_RENDERED_CHARACTERS = 64 * 2**20
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training; here only its body counts."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+    """Unlike Jinja's own filter, it keeps the key order and escapes no HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+@lru_cache(maxsize=64)
+def _compile(template: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(template)
+
+
+def choose_template(chat_format: ChatFormat, *, with_tools: bool) -> str:
+    template = (with_tools and chat_format.tool_template) or chat_format.template
+    if not template:
+        raise RefusedError(
+            "This model has no chat template, so it cannot chat. Use /v1/completions.",
+            "messages",
+            "no_chat_template",
+        )
+    return template
+
+
+def render(
+    chat_format: ChatFormat,
+    messages: list[Message],
+    *,
+    tools: list[dict[str, Any]] | None = None,
+    variables: dict[str, Any] | None = None,
+) -> str:
+    """The prompt for the assistant's next turn. Raises RefusedError if the template does."""
+    template = choose_template(chat_format, with_tools=bool(tools))
+    context: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
+    context |= chat_format.special_tokens
+    context |= {**(variables or {}), "messages": messages, "tools": tools or None}
+    parts, length = [], 0
+    try:
+        for part in _compile(template).generate(context):
+            parts.append(part)
+            length += len(part)
+            if length > MAX_RENDERED_CHARACTERS:
+                raise jinja2.TemplateError(f"over {MAX_RENDERED_CHARACTERS} characters of output")
+    except Exception as error:  # A template is a program, and can fail in any way.
+        message = f"The model's chat template cannot render these messages: {str(error)[:300]}"
+        raise RefusedError(message, "messages", "chat_template_error") from error
+    return "".join(parts)
+
+
+def render_chat(vocabulary: Vocabulary, messages: list[Message], **options: Any) -> str:
+    return render(vocabulary.chat_format, messages, **options)
+
+
+def chat_ids(vocabulary: Vocabulary, messages: list[Message], **options: Any) -> list[int]:
+    # A template writes BOS itself if the model wants one.
+    return vocabulary.encode(render_chat(vocabulary, messages, **options), add_special=False)

@@ -1,0 +1,45 @@
+"""Reading small text and JSON files as people save them: with a BOM, CRLF or UTF-16."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.common.sizes import format_size
+
+MAX_DOCUMENT_BYTES = 16 * 2**20
+
+
+def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > limit:
+        raise InputError(f"{path} is over the limit of {format_size(limit)}")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_value(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> Any:
+    try:
+        return json.loads(read_text(path, limit))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_json(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
+    if not isinstance(document := read_json_value(path, limit), dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return document
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}

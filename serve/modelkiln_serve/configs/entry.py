@@ -1,0 +1,27 @@
+"""What every serving config says about a model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import get_args
+
+from modelkiln_serve.model.settings import Format, Pooling
+
+
+@dataclass(frozen=True)
+class ConfigEntry:
+    names: list[str]
+    format: Format
+    path: Path
+    """The GGUF file or the IR folder."""
+    device: str | None = None
+    limits: dict[str, int] = field(default_factory=dict)
+    """The `ServeOptions` keys that the config sets; `context` is per request."""
+    fault: str | None = None
+    """Why a server would not answer under these names."""
+    projector: Path | None = None
+    pooling: Pooling | None = None
+
+
+def pooling_named(word: str) -> Pooling | None:
+    known: tuple[Pooling, ...] = get_args(Pooling)
+    return next((pooling for pooling in known if pooling == word.lower()), None)

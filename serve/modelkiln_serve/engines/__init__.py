@@ -1,0 +1,90 @@
+"""The only place that knows which runtime serves which format. Runtimes load on first use."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+
+from modelkiln_serve.common.errors import MachineError
+from modelkiln_serve.engines.base import Engine, Vocabulary
+from modelkiln_serve.model.settings import Format
+from modelkiln_serve.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from modelkiln_serve.engines.encoder import Encoder
+
+
+class Runtime(Protocol):
+    """The functions of each engine's `runtime` module."""
+
+    def list_devices(self) -> dict[str, str]: ...
+    def require_device(self, device: str) -> str: ...
+    def device_memory(self, device: str) -> int | None: ...
+    def load_vocabulary(self, path: Path) -> Vocabulary: ...
+    def load_engine(self, spec: ModelSpec, threads: int | None) -> Engine: ...
+    def load_encoder(self, spec: ModelSpec, threads: int | None) -> "Encoder": ...
+
+
+class _Entry(NamedTuple):
+    module: str
+    library: str
+    install: str
+
+
+_RUNTIMES: dict[Format, _Entry] = {
+    "gguf": _Entry(
+        "modelkiln_serve.engines.llamacpp.runtime", "llama_cpp", 'pip install ".[gguf]"'
+    ),
+    "openvino": _Entry(
+        "modelkiln_serve.engines.openvino.runtime", "openvino_genai", "pip install ."
+    ),
+}
+
+
+def require_library(format: Format) -> None:
+    """Checks that the format's runtime is installed, without loading it."""
+    entry = _RUNTIMES[format]
+    if find_spec(entry.library) is None:
+        raise MachineError(
+            f"{format} models need {entry.library}, which is not installed; "
+            f"run `{entry.install}` in modelkiln's folder"
+        )
+
+
+def _runtime(format: Format) -> Runtime:
+    require_library(format)
+    return cast(Runtime, import_module(_RUNTIMES[format].module))
+
+
+def list_devices(format: Format) -> dict[str, str]:
+    """The description of each device that the format's runtime can use here, by name."""
+    return _runtime(format).list_devices()
+
+
+def require_device(format: Format, device: str) -> str:
+    """The device's description. Raises MachineError if it is absent: nothing falls back."""
+    return _runtime(format).require_device(device)
+
+
+def device_memory(format: Format, device: str) -> int | None:
+    """Bytes of the device's own memory; None if it uses the host's."""
+    # The answer for a CPU is known, and asking would load the runtime into the server's front.
+    return None if device == "CPU" else _runtime(format).device_memory(device)
+
+
+def load_vocabulary(format: Format, path: Path) -> Vocabulary:
+    """The tokenizer that the server uses for this GGUF file or IR folder."""
+    return _runtime(format).load_vocabulary(path)
+
+
+def load_engine(spec: ModelSpec, threads: int | None = None) -> Engine:
+    runtime = _runtime(spec.format)
+    runtime.require_device(spec.device)
+    return runtime.load_engine(spec, threads)
+
+
+def load_encoder(spec: ModelSpec, threads: int | None = None) -> "Encoder":
+    """For the tasks `embeddings` and `rerank`."""
+    runtime = _runtime(spec.format)
+    runtime.require_device(spec.device)
+    return runtime.load_encoder(spec, threads)

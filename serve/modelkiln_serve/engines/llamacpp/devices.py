@@ -1,0 +1,73 @@
+"""The devices that this build of llama.cpp can use, read from ggml's registry."""
+
+import ctypes
+from functools import cache
+from typing import Any, NamedTuple
+
+import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
+from llama_cpp._ggml import libggml, libggml_base_path
+
+from modelkiln_serve.common.errors import MachineError
+
+_CPU, _DISCRETE_GPU, _INTEGRATED_GPU = 0, 1, 2  # enum ggml_backend_dev_type
+
+
+class Device(NamedTuple):
+    handle: int
+    kind: int
+    description: str
+
+
+def _bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+
+
+# llama-cpp-python has no bindings for these.
+_base = load_shared_library("ggml-base", libggml_base_path)
+_handle, _size_pointer = ctypes.c_void_p, ctypes.POINTER(ctypes.c_size_t)
+_count = _bind(libggml, "ggml_backend_dev_count", ctypes.c_size_t)
+_get = _bind(libggml, "ggml_backend_dev_get", _handle, ctypes.c_size_t)
+_kind = _bind(_base, "ggml_backend_dev_type", ctypes.c_int, _handle)
+_description = _bind(_base, "ggml_backend_dev_description", ctypes.c_char_p, _handle)
+_memory = _bind(_base, "ggml_backend_dev_memory", None, _handle, _size_pointer, _size_pointer)
+
+
+@cache
+def _devices() -> dict[str, Device]:
+    llama_cpp.llama_backend_init()
+    found = [
+        Device(handle, _kind(handle), _description(handle).decode(errors="replace").strip())
+        for handle in map(_get, range(_count()))
+    ]
+    gpus = [one for kind in (_DISCRETE_GPU, _INTEGRATED_GPU) for one in found if one.kind == kind]
+    cpu = next(device for device in found if device.kind == _CPU)
+    return {"CPU": cpu} | {f"GPU.{index}": gpu for index, gpu in enumerate(gpus)}
+
+
+def list_devices() -> dict[str, str]:
+    return {name: device.description for name, device in _devices().items()}
+
+
+def find_device(name: str) -> Device:
+    device = _devices().get("GPU.0" if name == "GPU" else name)
+    if device is None:
+        raise MachineError(
+            f"llama.cpp has no device {name!r} here; it has {', '.join(_devices())}. Choose one "
+            "of those, or for a GPU reinstall llama-cpp-python with CMAKE_ARGS for its backend "
+            "(such as -DGGML_CUDA=on) and check the driver"
+        )
+    return device
+
+
+def require_device(device: str) -> str:
+    return find_device(device).description
+
+
+def device_memory(device: str) -> int | None:
+    found = find_device(device)
+    if found.kind != _DISCRETE_GPU:
+        return None
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _memory(found.handle, ctypes.byref(free), ctypes.byref(total))
+    return total.value

@@ -1,0 +1,57 @@
+"""Opens a GGUF file with llama.cpp, and turns the library's log into error messages."""
+
+import ctypes
+import logging
+import os
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from modelkiln_serve.common.errors import GateError
+from modelkiln_serve.engines.llamacpp.devices import find_device
+
+log = logging.getLogger("modelkiln.llama")
+
+_WARNING, _ERROR = 3, 4  # enum ggml_log_level
+_errors: deque[str] = deque(maxlen=4)
+
+
+def _on_log(level: int, text: bytes, _: object) -> None:
+    if level in (_WARNING, _ERROR):
+        line = text.decode(errors="replace").strip()
+        log.debug("%s", line)
+        if level == _ERROR:
+            _errors.append(line)
+
+
+log_callback = llama_cpp.llama_log_callback(_on_log)
+
+
+def take_errors() -> str:
+    """What llama.cpp has logged as errors since the last call; its functions return no reason."""
+    text = "; ".join(_errors) or "llama.cpp gave no reason"
+    _errors.clear()
+    return text
+
+
+def load_model(path: Path, device: str, *, vocab_only: bool = False) -> Any:
+    """A `llama_model` pointer, wholly on `device`. Free it with `llama_model_free`."""
+    llama_cpp.llama_log_set(log_callback, None)
+    _errors.clear()
+    handle = find_device(device).handle
+    on_gpu = device != "CPU"
+    # The list ends with a null. An empty one keeps a GPU build off its GPUs.
+    devices = (ctypes.c_void_p * 2)(handle if on_gpu else None, None)
+    params = llama_cpp.llama_model_default_params()
+    params.devices = ctypes.cast(devices, ctypes.c_void_p)
+    params.n_gpu_layers = -1 if on_gpu else 0
+    params.vocab_only = vocab_only
+    if not on_gpu:
+        # Mapped weights that are then repacked for the CPU would be resident twice.
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise GateError(f"llama.cpp cannot load {path}: {take_errors()}")
+    return model

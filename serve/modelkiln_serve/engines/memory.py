@@ -1,0 +1,160 @@
+"""The one calculation that sizes every config: weights, KV cache and working memory."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.common.host_memory import host_memory
+from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.engines import device_memory
+from modelkiln_serve.engines.footprint import FOOTPRINTS
+from modelkiln_serve.model.settings import ENCODER_TASKS, MAX_PARALLEL, Format, ServeOptions
+from modelkiln_serve.model.shape import ModelShape
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_PARALLEL = 8
+# The NPU pipeline is compiled for one request of a fixed length.
+_NPU_CONTEXT = 1024
+_CONTEXT_STEP = 64
+# A flat allowance for decoding an image and running the vision tower on it.
+_IMAGE_WORKING_BYTES = 200 * 10**6
+# Unset settings leave this share of a device's real memory to everything else.
+_HEADROOM = 0.2
+# Unasked, a small model without grouped queries would get a cache of many times its own size.
+_MODEST_CACHE_BYTES, _MODEST_CACHE_SHARE = 10**9, 1.5
+
+
+@dataclass(frozen=True)
+class Load:
+    """A model on a device, against a memory budget."""
+
+    format: Format
+    device: str
+    shape: ModelShape
+    weights: int
+    budget: int
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        if self.shape.task in ENCODER_TASKS:
+            return 0
+        return self.shape.layers * FOOTPRINTS[self.format].token_bytes(self.shape, self.device)
+
+    def kv_cache(self, context: int, parallel: int) -> int:
+        if self.shape.task in ENCODER_TASKS:
+            return 0
+        footprint = FOOTPRINTS[self.format]
+        slots = footprint.cache_slots(self.shape, context) * parallel
+        return slots * footprint.token_bytes(self.shape, self.device)
+
+    def working(self, context: int, parallel: int) -> int:
+        shape = self.shape
+        engine = FOOTPRINTS[self.format].working_bytes(shape, self.weights, context, parallel)
+        if shape.task in ENCODER_TASKS:
+            # An encoder holds a layer's activations for its whole batch at once.
+            return engine + 4 * context * parallel * (shape.feed_forward + 6 * shape.hidden)
+        return engine + (_IMAGE_WORKING_BYTES if shape.task == "vision" else 0)
+
+    def total(self, context: int, parallel: int) -> int:
+        return self.weights + self.kv_cache(context, parallel) + self.working(context, parallel)
+
+    def largest_context(self, parallel: int, share: float = 1) -> int:
+        """0 when not even the smallest fits."""
+        limit = self.shape.max_context
+        steps = range(_CONTEXT_STEP, limit + _CONTEXT_STEP, _CONTEXT_STEP)
+        fitting = bisect_right(steps, self.budget * share, key=lambda n: self.total(n, parallel))
+        return min(limit, fitting * _CONTEXT_STEP)
+
+    def largest_parallel(self, context: int, share: float = 1) -> int:
+        counts = range(1, MAX_PARALLEL + 1)
+        return bisect_right(counts, self.budget * share, key=lambda n: self.total(context, n))
+
+
+@dataclass(frozen=True)
+class Fit:
+    load: Load
+    context: int
+    parallel: int
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        return self.load.kv_cache(self.context, self.parallel)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.load.total(self.context, self.parallel)
+
+    @property
+    def fits(self) -> bool:
+        return self.total_bytes <= self.load.budget
+
+    def figures(self) -> dict[str, int]:
+        return {
+            "context": self.context,
+            "parallel": self.parallel,
+            "weight_bytes": self.load.weights,
+            "kv_bytes_per_token": self.load.kv_bytes_per_token,
+            "kv_cache_bytes": self.kv_cache_bytes,
+            "working_bytes": self.load.working(self.context, self.parallel),
+            "total_bytes": self.total_bytes,
+            "budget_bytes": self.load.budget,
+            "model_context": self.load.shape.max_context,
+            "largest_context": self.load.largest_context(self.parallel),
+            "largest_parallel": self.load.largest_parallel(self.context),
+        }
+
+    def describe(self) -> str:
+        load = self.load
+        needs = (
+            f"context {self.context} x {self.parallel} parallel needs "
+            f"{format_size(self.total_bytes)} (weights {format_size(load.weights)}, KV cache "
+            f"{format_size(self.kv_cache_bytes)}, working memory "
+            f"{format_size(load.working(self.context, self.parallel))})"
+        )
+        budget = f"{format_size(load.budget)} on {load.device}"
+        if self.fits:
+            return f"{needs} of {budget}"
+        return f"{needs}, over the budget of {budget}; {self._remedy()}"
+
+    def _remedy(self) -> str:
+        load, ways = self.load, []
+        if context := load.largest_context(self.parallel):
+            ways.append(f"the largest context that fits is {context} (serve.context)")
+        if parallel := load.largest_parallel(self.context):
+            ways.append(f"this context fits with serve.parallel {parallel}")
+        elif self.parallel > 1 and (alone := load.largest_context(1)):
+            ways.append(f"context {alone} fits with serve.parallel 1")
+        ways = ways or ["no context fits"]
+        return "; ".join([*ways, "a smaller quant or more memory (serve.memory) would also help"])
+
+
+def memory_budget(format: Format, device: str) -> int:
+    # Asking about the CPU would load the runtime into the caller for nothing.
+    return (device != "CPU" and device_memory(format, device)) or host_memory()
+
+
+def fit_model(
+    format: Format,
+    device: str,
+    shape: ModelShape,
+    weights: int,
+    options: ServeOptions,
+    device_bytes: int | None = None,
+) -> Fit:
+    """Keeps what `options` sets, and chooses the rest to fit: concurrency gives way first."""
+    if options.context and options.context > shape.max_context:
+        raise InputError(
+            f"serve.context is {options.context}, and the model was trained for "
+            f"{shape.max_context} tokens; set it to that or less"
+        )
+    budget = options.memory or device_bytes or memory_budget(format, device)
+    load = Load(format, device, shape, weights, budget)
+    share = 1 if options.memory else 1 - _HEADROOM
+    wanted, batch = (_NPU_CONTEXT, 1) if device == "NPU" else (DEFAULT_CONTEXT, DEFAULT_PARALLEL)
+    room = load.largest_context(options.parallel or 1, share) or _CONTEXT_STEP
+    context = options.context or min(wanted, room, shape.max_context)
+    if not options.memory and (one_cache := load.kv_cache(context, 1)):
+        modest = (_MODEST_CACHE_BYTES + _MODEST_CACHE_SHARE * weights) // one_cache
+        batch = min(batch, max(2, int(modest)))
+    parallel = options.parallel or max(1, min(batch, load.largest_parallel(context, share)))
+    return Fit(load, context, parallel)

@@ -1,0 +1,81 @@
+"""Continuous batching through GenAI's ContinuousBatchingPipeline, on a CPU or GPU."""
+
+import math
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai
+from openvino_genai import GenerationStatus
+
+from modelkiln_serve.engines.base import Failure, Sampling, Token
+from modelkiln_serve.engines.openvino.devices import members
+from modelkiln_serve.engines.openvino.generation import GenAiEngine, generation_config
+from modelkiln_serve.model.spec import ModelSpec
+
+# Tokens in one forward pass. It bounds how long a new prompt holds up the running replies.
+STEP_TOKENS = 256
+
+
+def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any:
+    serving = spec.serving
+    on_gpu = all(name.startswith("GPU") for name in members(spec.device))
+    block_tokens = 16 if on_gpu else 32
+    scheduler = openvino_genai.SchedulerConfig()
+    scheduler.num_kv_blocks = serving.parallel * math.ceil(serving.context / block_tokens)
+    scheduler.max_num_seqs = serving.parallel
+    scheduler.max_num_batched_tokens = STEP_TOKENS
+    scheduler.dynamic_split_fuse = True
+    scheduler.enable_prefix_caching = True
+    properties: dict[str, Any] = {}
+    if threads and spec.device == "CPU":
+        properties["INFERENCE_NUM_THREADS"] = threads
+    if spec.device.startswith("HETERO"):
+        properties["MODEL_DISTRIBUTION_POLICY"] = "PIPELINE_PARALLEL"
+    return openvino_genai.ContinuousBatchingPipeline(
+        spec.path, tokenizer, scheduler, spec.device, **properties
+    )
+
+
+class BatchingEngine(GenAiEngine):
+    def __init__(self, spec: ModelSpec, threads: int | None) -> None:
+        super().__init__(spec)
+        self._pipeline = create_pipeline(spec, self.vocabulary.tokenizer, threads)
+        self._parallel = spec.serving.parallel
+        self._handles: dict[int, Any] = {}
+        self._cancelled = 0
+
+    def has_room(self) -> bool:
+        # GenAI drops requests without a word when its pool is full, and a cancelled request
+        # keeps its blocks until the end of the next step.
+        return len(self._handles) + self._cancelled < self._parallel
+
+    def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
+        ids = openvino.Tensor(np.array([prompt], np.int64))
+        config = generation_config(sampling, max_tokens, self.stop_ids)
+        self._handles[sequence] = self._pipeline.add_request(sequence, ids, config)
+
+    def step(self) -> list[Token | Failure]:
+        self._pipeline.step()
+        self._cancelled = 0
+        events: list[Token | Failure] = []
+        for sequence, handle in self._handles.items():
+            while handle.can_read():
+                for output in handle.read().values():
+                    tokens = zip(output.generated_ids, output.generated_log_probs, strict=True)
+                    events += [Token(sequence, token, logprob) for token, logprob in tokens]
+            if (status := handle.get_status()) != GenerationStatus.RUNNING:
+                # After a proper last token the caller has released the sequence, and skips this.
+                events.append(Failure(sequence, f"GenAI ended the reply early ({status.name})"))
+        return events
+
+    def release(self, sequence: int) -> None:
+        handle = self._handles.pop(sequence)
+        if handle.get_status() == GenerationStatus.RUNNING:
+            handle.cancel()
+            self._cancelled += 1
+            if not self._handles:
+                self.step()
+
+    def kv_usage(self) -> float:
+        return float(self._pipeline.get_metrics().cache_usage) / 100 if self._handles else 0.0

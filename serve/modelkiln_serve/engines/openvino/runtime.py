@@ -1,0 +1,40 @@
+"""The `Runtime` of OpenVINO models."""
+
+from pathlib import Path
+
+from modelkiln_serve.engines.base import Engine, Vocabulary
+from modelkiln_serve.engines.encoder import Encoder
+from modelkiln_serve.engines.openvino.batching import BatchingEngine
+from modelkiln_serve.engines.openvino.devices import device_memory, list_devices, require_device
+from modelkiln_serve.engines.openvino.encoder import EncodeOnlyVocabulary, IrEncoder
+from modelkiln_serve.engines.openvino.sequential import SequentialEngine
+from modelkiln_serve.engines.openvino.tokenizer import IrVocabulary
+from modelkiln_serve.model.spec import ModelSpec
+
+__all__ = [
+    "device_memory",
+    "list_devices",
+    "load_encoder",
+    "load_engine",
+    "load_vocabulary",
+    "require_device",
+]
+
+
+def load_vocabulary(path: Path) -> Vocabulary:
+    can_decode = (path / "openvino_detokenizer.xml").is_file()
+    return IrVocabulary(path) if can_decode else EncodeOnlyVocabulary(path)
+
+
+def load_encoder(spec: ModelSpec, threads: int | None) -> Encoder:
+    return IrEncoder(spec, threads)
+
+
+def load_engine(spec: ModelSpec, threads: int | None) -> Engine:
+    if spec.task == "vision":
+        from modelkiln_serve.engines.openvino.vision import VisionEngine
+
+        return VisionEngine(spec, threads)
+    if spec.device.startswith("NPU"):
+        return SequentialEngine(spec)
+    return BatchingEngine(spec, threads)

@@ -1,0 +1,131 @@
+"""Recognises a GGUF file or an IR folder made by any tool, and reads what serving it needs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln_serve.common.documents import read_json, read_optional_json
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.gguf_header import GgufHeader, gguf_parts, read_gguf
+from modelkiln_serve.model.settings import Format, Pooling
+from modelkiln_serve.model.shape import ModelShape, shape_from_config, shape_from_gguf
+from modelkiln_serve.model.task import Purpose, read_purpose
+
+IR_FILE = "openvino_model.xml"
+LANGUAGE_IR_FILE = "openvino_language_model.xml"
+PROJECTOR_PREFIX = "mmproj"
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_GGUF_SAMPLING_KEYS = ("temp", "top_p", "top_k", "min_p", "penalty_repeat")
+_GGUF_POOLINGS: dict[object, Pooling] = {1: "mean", 2: "cls", 3: "last"}
+_GGUF_RANK_POOLING = 4
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    shape: ModelShape
+    weight_bytes: int
+    """The size of the weight files."""
+    stored_bytes: int
+    """The same without a GGUF's header, which holds the vocabulary."""
+    sampling: dict[str, float]
+    purpose: Purpose
+    projector: Path | None = None
+
+
+def _gguf_models(folder: Path) -> list[Path]:
+    files = (file for file in folder.glob("*.gguf") if not file.name.startswith(PROJECTOR_PREFIX))
+    return sorted({gguf_parts(file)[0] for file in files})
+
+
+def recognise(path: Path) -> tuple[Format, Path] | None:
+    """The format of the model at `path`, and the path that its engine opens."""
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        return "gguf", gguf_parts(path)[0]
+    if path.name in (IR_FILE, LANGUAGE_IR_FILE):
+        return "openvino", path.parent
+    if any(path.glob("openvino_*")):
+        return "openvino", path
+    if len(models := _gguf_models(path)) > 1:
+        raise InputError(f"{path} holds {len(models)} GGUF models; name one, such as {models[0]}")
+    return ("gguf", models[0]) if models else None
+
+
+def engine_path(folder: Path, entrypoint: str) -> Path:
+    return folder if entrypoint.endswith(".xml") else folder / entrypoint
+
+
+def main_ir(folder: Path) -> Path:
+    """A vision model is several graphs, of which the language model is the one that decodes."""
+    is_vision = any(folder.glob("openvino_vision_*")) or (folder / LANGUAGE_IR_FILE).exists()
+    return folder / (LANGUAGE_IR_FILE if is_vision else IR_FILE)
+
+
+def model_irs(folder: Path) -> list[Path]:
+    """The main graph first."""
+    main = main_ir(folder)
+    return [main, *sorted(xml for xml in folder.glob("openvino_*_model.xml") if xml != main)]
+
+
+def projector_of(model: Path) -> Path | None:
+    """The projector beside a GGUF, if it is the folder's only model or shares the model's name."""
+    alone, stem = len(_gguf_models(model.parent)) == 1, model.stem.rpartition("-")[0]
+    beside = sorted(model.parent.glob(f"{PROJECTOR_PREFIX}*.gguf"))
+    return next((file for file in beside if alone or (stem and stem in file.name)), None)
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
+    values = {key: generation_config.get(key) for key in _SAMPLING_KEYS}
+    return {key: value for key, value in values.items() if isinstance(value, int | float)}
+
+
+def read_facts(format: Format, path: Path) -> ModelFacts:
+    return _ir_facts(path) if format == "openvino" else _gguf_facts(path)
+
+
+def _asks_for_a_wide_cache(xml: Path) -> bool:
+    """The options that an IR sets for the runtime stand at its end."""
+    if not xml.is_file():
+        return False
+    with xml.open("rb") as file:
+        file.seek(max(0, xml.stat().st_size - 16384))
+        return bool(re.search(rb'KV_CACHE_PRECISION value="b?f16"', file.read()))
+
+
+def _ir_facts(folder: Path) -> ModelFacts:
+    weights = [xml.with_suffix(".bin") for xml in model_irs(folder)]
+    if missing := [file for file in weights if not file.is_file()]:
+        raise InputError(f"{missing[0]} is missing")
+    purpose, size = read_purpose(folder), sum(file.stat().st_size for file in weights)
+    shape = shape_from_config(read_json(folder / "config.json"), purpose.task)
+    shape.narrow_cache = not _asks_for_a_wide_cache(main_ir(folder))
+    sampling = sampling_defaults(read_optional_json(folder / "generation_config.json"))
+    return ModelFacts(shape, size, size, sampling, purpose)
+
+
+def _gguf_purpose(header: GgufHeader, projector: Path | None) -> Purpose:
+    pooling = header.setting("pooling_type")
+    if pooling == _GGUF_RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
+        return Purpose("rerank")
+    known = _GGUF_POOLINGS.get(pooling) if isinstance(pooling, int) else None
+    if known or header.setting("attention.causal") is False:
+        return Purpose("embeddings", known)
+    return Purpose("vision" if projector else "chat")
+
+
+def _gguf_facts(path: Path) -> ModelFacts:
+    header, projector = read_gguf(path), projector_of(path)
+    purpose = _gguf_purpose(header, projector)
+    projector = projector if purpose.task == "vision" else None
+    extra = projector.stat().st_size if projector else 0
+    values = (header.metadata.get(f"general.sampling.{key}") for key in _GGUF_SAMPLING_KEYS)
+    return ModelFacts(
+        shape_from_gguf(header, purpose.task),
+        sum(part.stat().st_size for part in gguf_parts(path)) + extra,
+        sum(tensor.size for tensor in header.tensors) + extra,
+        sampling_defaults(dict(zip(_SAMPLING_KEYS, values, strict=True))),
+        purpose,
+        projector,
+    )

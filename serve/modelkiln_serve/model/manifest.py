@@ -1,0 +1,167 @@
+"""`modelkiln.json`: what an artifact is, how it is served, and what has been proven about it."""
+
+import hashlib
+import json
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+
+from modelkiln_serve.common.errors import GateError
+from modelkiln_serve.model.names import Name, Variant
+from modelkiln_serve.model.settings import Format, Serving, Task
+
+MANIFEST_FILE = "modelkiln.json"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 64 * 2**20
+
+GateStatus = Literal["passed", "failed", "deferred", "skipped"]
+
+
+def _inside_artifact(path: str) -> str:
+    parts = path.split("/")
+    if any(part in ("", ".", "..") for part in parts) or set(path) & set("\\:\0\n\r"):
+        raise ValueError(f"{path!r} is not a path inside the artifact")
+    return str(PurePosixPath(path))
+
+
+RelativePath = Annotated[str, AfterValidator(_inside_artifact)]
+
+
+class Record(BaseModel):
+    # Keys that a later release adds survive a rewrite by this one.
+    model_config = ConfigDict(extra="allow")
+
+
+class FileEntry(Record):
+    path: RelativePath
+    size: int = Field(ge=0)
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+
+
+class TensorEntry(Record):
+    name: str
+    shape: list[int]
+    """Outermost dimension first, as in NumPy."""
+    dtype: str
+
+
+class GateResult(Record):
+    gate: str
+    status: GateStatus
+    message: str
+    warnings: list[str] = []
+    device: str | None = None
+    """The device that the gate ran on; none for a gate that only reads files."""
+    figures: dict[str, Any] = {}
+    """What the gate measured; docs/gates.md lists the keys."""
+
+
+class SourceRecord(Record):
+    model: str | None = None
+    """The Hub id; none for a local folder, whose path is never recorded."""
+    commit: str | None = None
+    adapter: str | None = None
+    """The merged adapter's Hub id, or its folder's name."""
+    architecture: str = ""
+    parameters: int = 0
+    license: str | None = None
+    license_name: str | None = None
+    license_link: str | None = None
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    name: Name
+    variant: Variant
+    default: bool = False
+    format: Format
+    quant: str
+    device: str
+    task: Task
+    entrypoint: RelativePath
+    """The file that a runtime opens: the GGUF, or the IR's XML."""
+    projector: RelativePath | None = None
+    """A vision GGUF's second file."""
+    created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
+    first_created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
+    """Kept when a variant is exported again, so that the plain name does not move."""
+    source: SourceRecord
+    recipe: dict[str, Any]
+    tools: dict[str, str]
+    serving: Serving
+    weight_bytes: int = 0
+    bits_per_weight: float = 0
+    files: list[FileEntry] = []
+    """Every file of the artifact but this manifest and a signature."""
+    gated_digest: str = ""
+    """`files_digest()` at the time of the gates: it binds their results to those bytes."""
+    gates: list[GateResult] = []
+    tensors: list[TensorEntry] = []
+
+    @property
+    def served_name(self) -> str:
+        return f"{self.name}:{self.variant}"
+
+    @property
+    def location(self) -> str:
+        """Its place in a repository."""
+        return f"{self.name}/{self.variant}"
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def verified(self) -> bool:
+        """Whether it answered on its device and no gate is failed or still to run."""
+        smoked = any(gate.gate == "smoke" and gate.status == "passed" for gate in self.gates)
+        return smoked and all(gate.status in ("passed", "skipped") for gate in self.gates)
+
+    def gate(self, name: str) -> GateResult | None:
+        return next((result for result in self.gates if result.gate == name), None)
+
+    def files_digest(self) -> str:
+        lines = sorted(f"{file.sha256} {file.size} {file.path}\n" for file in self.files)
+        return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+    def to_bytes(self) -> bytes:
+        return (self.model_dump_json(indent=1) + "\n").encode()
+
+
+def parse_manifest(data: bytes, origin: str) -> Manifest:
+    """`origin` names the file in errors."""
+    remedy = "export or pull the artifact again"
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise GateError(f"{origin} is over the limit of {MAX_MANIFEST_BYTES} bytes; {remedy}")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise GateError(f"{origin} is not valid JSON ({error}); {remedy}") from error
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise GateError(f"{origin} has no valid format_version; {remedy}")
+    if version > FORMAT_VERSION:
+        raise GateError(
+            f"{origin} has format version {version}, and this modelkiln reads up to "
+            f"{FORMAT_VERSION}; upgrade modelkiln"
+        )
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise GateError(f"{origin} is damaged at {key}: {first['msg']}; {remedy}") from error
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    with path.open("rb") as file:
+        return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(path))
+
+
+def plain_name_rank(manifest: Manifest) -> tuple[bool, float, str]:
+    """The lowest rank answers to the plain name: the newest default, else the first exported."""
+    age = -manifest.created.timestamp() if manifest.default else manifest.first_created.timestamp()
+    return not manifest.default, age, manifest.variant

@@ -1,0 +1,51 @@
+"""Serving settings: what a user may ask for, and what an artifact is served with."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from modelkiln_serve.common.sizes import Size
+
+Format = Literal["openvino", "gguf"]
+Task = Literal["chat", "completion", "vision", "embeddings", "rerank"]
+ENCODER_TASKS = ("embeddings", "rerank")
+Pooling = Literal["mean", "cls", "last"]
+
+# llama.cpp decodes at most this many sequences together.
+MAX_PARALLEL = 256
+
+
+class ServeOptions(BaseModel):
+    """The `serve` keys of a recipe. What is unset is sized to fit the device."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    context: Annotated[int, Field(ge=64, le=2**24)] | None = None
+    """Tokens that one request may hold, prompt and reply together."""
+    parallel: Annotated[int, Field(ge=1, le=MAX_PARALLEL)] | None = None
+    """Requests that are decoded together."""
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    """The reply limit of a request that sets none. Unset: the context that is left."""
+    memory: Size | None = None
+    """The device's memory budget. Unset: what the device really has."""
+
+
+class Serving(BaseModel):
+    """Resolved settings. The KV cache holds `context` tokens for each of `parallel` requests."""
+
+    model_config = ConfigDict(frozen=True)
+
+    context: int = Field(ge=1)
+    parallel: int = Field(ge=1, le=MAX_PARALLEL)
+    max_tokens: int | None = None
+    kv_cache_bytes: int = 0
+    stop_token_ids: list[int] = []
+    """Tokens that end a reply, besides those that the model's own files name."""
+    sampling: dict[str, float] = {}
+    """The source's own defaults: temperature, top_p, top_k, min_p, repetition_penalty."""
+    parsers: dict[str, str] = {}
+    """OpenVINO Model Server's `tool_parser` and `reasoning_parser`, if the template has them."""
+    pooling: Pooling | None = None
+    """How an embedding model makes one vector of its tokens'."""
+    normalize: bool = True
+    """Whether an embedding is scaled to length 1."""

@@ -1,0 +1,23 @@
+"""One model as the server runs it, whatever file it was configured in."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from modelkiln_serve.model.settings import Format, Serving, Task
+
+
+class ModelSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    names: list[str]
+    """Every name that clients may send; the first is the one used in logs and metrics."""
+    format: Format
+    path: Path
+    """The GGUF file (the first part of a split one), or the IR folder."""
+    device: str
+    serving: Serving
+    task: Task = "chat"
+    """`chat` and `completion` are served alike: the template decides whether it can chat."""
+    projector: Path | None = None
+    """A vision GGUF's projector file."""

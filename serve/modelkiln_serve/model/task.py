@@ -1,0 +1,87 @@
+"""What a model is for, read from the files that transformers and sentence-transformers save."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln_serve.common.documents import read_json, read_json_value, read_optional_json
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.settings import ENCODER_TASKS, Pooling, Task
+
+MODULES_FILE = "modules.json"
+LENGTH_FILE = "sentence_bert_config.json"
+
+_POOLINGS: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
+_GENERATES_TEXT = ("ForCausalLM", "LMHeadModel")
+
+
+@dataclass(frozen=True)
+class Purpose:
+    task: Task = "chat"
+    """`chat` for any text decoder; only its template tells it from `completion`."""
+    pooling: Pooling | None = None
+    """None for an embedding model whose files do not say."""
+    normalize: bool = True
+    max_input: int | None = None
+    """The length that an encoder was tuned for, where that is less than it can hold."""
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.task in ENCODER_TASKS
+
+
+def read_purpose(folder: Path) -> Purpose:
+    config = read_json(folder / "config.json")
+    listed = config.get("architectures")
+    architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
+    if architecture.endswith("ForSequenceClassification"):
+        labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
+        if labels != 1:
+            raise InputError(
+                f"{architecture} with {labels} labels is a classifier, not a reranker, so neither "
+                "format can take it"
+            )
+        return Purpose("rerank")
+    if (folder / MODULES_FILE).is_file():
+        return _sentence_embedder(folder)
+    if config.get("vision_config"):
+        return Purpose("vision")
+    if not architecture or architecture.endswith(_GENERATES_TEXT):
+        return Purpose()
+    if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+        return Purpose()
+    if architecture.endswith("Model"):
+        return Purpose("embeddings")
+    raise InputError(
+        f"{architecture} is no text or vision decoder, embedding model or reranker, so neither "
+        "format can take it"
+    )
+
+
+def _sentence_embedder(folder: Path) -> Purpose:
+    try:
+        modules = read_json_value(folder / MODULES_FILE)
+        paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    except (TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{folder / MODULES_FILE} is not a list of modules") from error
+    if others := sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}):
+        raise InputError(
+            f"the embedding model has a {others[0]} module, which neither format's server applies, "
+            "so its vectors would be wrong"
+        )
+    pooling = _pooling(read_json(folder / str(paths.get("Pooling", "1_Pooling")) / "config.json"))
+    length = read_optional_json(folder / LENGTH_FILE).get("max_seq_length")
+    return Purpose(
+        "embeddings", pooling, "Normalize" in paths, length if isinstance(length, int) else None
+    )
+
+
+def _pooling(config: dict[str, Any]) -> Pooling:
+    flags = (key for key, on in config.items() if on is True and key.startswith("pooling_mode_"))
+    modes = [key.split("_", 2)[2].removesuffix("_tokens").removesuffix("_token") for key in flags]
+    modes = modes or [str(config.get("pooling_mode"))]
+    if len(modes) != 1 or modes[0] not in _POOLINGS:
+        raise InputError(
+            f"pooling by {' and '.join(modes)} is not supported; mean, cls and last are"
+        )
+    return _POOLINGS[modes[0]]

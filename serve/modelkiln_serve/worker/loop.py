@@ -1,0 +1,89 @@
+"""An engine process: loads one model, proves that it answers, then steps it for ever."""
+
+import os
+import time
+import traceback
+from dataclasses import replace
+
+from modelkiln_serve.common.errors import GateError, KilnError
+from modelkiln_serve.engines import load_encoder, load_engine
+from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
+from modelkiln_serve.model.settings import ENCODER_TASKS
+from modelkiln_serve.worker.channel import Channel
+from modelkiln_serve.worker.encoder_scheduler import EncoderScheduler
+from modelkiln_serve.worker.messages import Cancel, Crashed, EncoderJob, Job, JobError, Load, Ready
+from modelkiln_serve.worker.scheduler import Scheduler
+
+HEARTBEAT_SECONDS = 0.25
+_WARM_UP = Job(["Hello"], Sampling(temperature=0, ignore_eos=True), max_tokens=2)
+
+
+def serve(channel: Channel, load: Load) -> None:
+    scheduler, chat_format = start(load)
+    warm_up(scheduler)
+    channel.send(Ready(chat_format))
+    reported = time.monotonic()
+    while True:
+        for message in channel.receive(0 if scheduler.busy else HEARTBEAT_SECONDS):
+            if isinstance(message, Cancel):
+                scheduler.cancel(message.job_id)
+            else:
+                scheduler.submit(message.job_id, message.job)
+        if scheduler.busy:
+            scheduler.step()
+        interval = report_interval(scheduler.waiting_streams, load.stream_interval)
+        if scheduler.urgent or time.monotonic() - reported >= interval:
+            channel.send(scheduler.take_report())
+            reported = time.monotonic()
+
+
+def report_interval(streams: int, stream_interval: float) -> float:
+    """Each chunk wakes the front, which takes a core from the engine and stalls all its threads.
+
+    So the more streams there are, the longer their tokens are gathered.
+    """
+    if streams == 0:
+        return HEARTBEAT_SECONDS
+    return min(HEARTBEAT_SECONDS, stream_interval * max(1, streams / 4))
+
+
+def start(load: Load) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
+    """Loads the model, and queues the job that proves it."""
+    spec = load.spec
+    if spec.task in ENCODER_TASKS:
+        encoding = EncoderScheduler(load_encoder(spec, load.threads))
+        encoding.submit(-1, EncoderJob(["Hello"], "Hello" if spec.task == "rerank" else None))
+        return encoding, ChatFormat(None)
+    engine = load_engine(spec, load.threads)
+    scheduler = Scheduler(engine, spec.serving)
+    job = _WARM_UP
+    if spec.task == "vision":
+        from modelkiln_serve.engines.pixels import blank_image
+
+        # A model that cuts images into tiles makes few of a wide one.
+        job = replace(job, prompts=[ImagePrompt(["Hello", "Hello"], [blank_image(224, 56)])])
+    scheduler.submit(-1, job)
+    return scheduler, engine.vocabulary.chat_format
+
+
+def warm_up(scheduler: Scheduler | EncoderScheduler) -> None:
+    while scheduler.busy:
+        scheduler.step()
+    for event in scheduler.take_report().events:
+        if isinstance(event, JobError):
+            raise GateError(f"the model loaded, but produced no token or vector. {event.message}")
+
+
+def main() -> None:
+    channel = Channel()
+    try:
+        while not (messages := channel.receive(HEARTBEAT_SECONDS)):
+            pass
+        serve(channel, messages[0])
+    except KilnError as error:
+        channel.send(Crashed(str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        channel.send(Crashed(f"{type(error).__name__}: {' '.join(str(error).split())[-1000:]}"))
+    # A broken runtime can hang in its destructors.
+    os._exit(1)

@@ -1,0 +1,162 @@
+"""What the front and an engine process say to each other, over the child's standard streams.
+
+Messages are pickled: both ends are this package, and no client's bytes are ever unpickled.
+"""
+
+import pickle
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
+from modelkiln_serve.model.spec import ModelSpec
+
+_HEADER_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Load:
+    """The first message to an engine process."""
+
+    spec: ModelSpec
+    threads: int | None
+    stream_interval: float
+
+
+@dataclass(frozen=True)
+class Job:
+    """One HTTP request. Its choices are numbered prompt by prompt, `n` for each."""
+
+    prompts: list[str] | list[list[int]] | list[ImagePrompt]
+    sampling: Sampling
+    chat: bool = False
+    n: int = 1
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    markers: tuple[str, ...] = ()
+    """Special tokens that stay in the text, for the front to parse."""
+    stream: bool = False
+    echo: bool = False
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+
+@dataclass(frozen=True)
+class EncoderJob:
+    """One request for embeddings; with a query, one to score `inputs` against it."""
+
+    inputs: list[str] | list[list[int]]
+    query: str | None = None
+    dimensions: int | None = None
+
+    @property
+    def choices(self) -> int:
+        """It takes one place in the queue, whatever its size."""
+        return 1
+
+
+class Submit(NamedTuple):
+    job_id: int
+    job: Job | EncoderJob
+
+
+class Cancel(NamedTuple):
+    job_id: int
+
+
+class Ready(NamedTuple):
+    """The model has produced a token, or an encoder its first output."""
+
+    chat_format: ChatFormat
+
+
+class Crashed(NamedTuple):
+    reason: str
+
+
+class Logprob(NamedTuple):
+    piece: bytes
+    logprob: float
+    alternatives: list[tuple[bytes, float]]
+    offset: int
+    """Where the token starts in the reply's text."""
+
+
+@dataclass
+class Delta:
+    """What one choice gained. The token counts are totals so far."""
+
+    job_id: int
+    choice: int
+    text: str
+    logprobs: list[Logprob]
+    prompt_tokens: int
+    cached_tokens: int | None
+    completion_tokens: int
+    finish_reason: Literal["stop", "length"] | None
+
+
+class Encoded(NamedTuple):
+    """The whole answer to an EncoderJob."""
+
+    job_id: int
+    rows: list[bytes]
+    """For each input its vector or its logit, as little-endian float32."""
+    tokens: int
+
+
+class JobError(NamedTuple):
+    """Ends the whole job."""
+
+    job_id: int
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    @classmethod
+    def unreadable(cls, job_id: int, error: Exception) -> "JobError":
+        """For an unexpected error before the job reached a batch: other jobs are unharmed."""
+        traceback.print_exception(error)
+        message = f"The engine could not read the request ({type(error).__name__})."
+        return cls(job_id, 500, message, code="generation_failed")
+
+
+@dataclass
+class Report:
+    """All that happened since the last report. An idle engine sends them too, as a heartbeat."""
+
+    events: list[Delta | Encoded | JobError] = field(default_factory=list)
+    batch_sizes: list[int] = field(default_factory=list)
+    """For each step that produced tokens, how many."""
+    running: int = 0
+    queued: int = 0
+    kv_usage: float = 0.0
+    generates: bool = True
+    """False for an encoder, whose batch sizes count inputs."""
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(_HEADER_BYTES, "little") + data
+
+
+class Unframer:
+    """Turns the chunks of a byte stream back into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, chunk: bytes) -> list[Any]:
+        buffer, messages = self._buffer, []
+        buffer += chunk
+        while len(buffer) >= (end := _HEADER_BYTES + _length(buffer)):
+            messages.append(pickle.loads(buffer[_HEADER_BYTES:end]))
+            del buffer[:end]
+        return messages
+
+
+def _length(buffer: bytearray) -> int:
+    return int.from_bytes(buffer[:_HEADER_BYTES], "little")

@@ -1,0 +1,97 @@
+"""The composite action and the example pipelines. No runner is here, so its script runs in bash."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from modelkiln.cli.main import main
+from modelkiln.commands.pull import pull
+from modelkiln.destinations.signing import Verifier
+from tests.support.artifacts import add_artifact
+from tests.support.programs import program
+
+ROOT = Path(__file__).parents[2]
+ACTION = YAML(typ="safe").load(ROOT / "action.yml")
+SCRIPTS = [step for step in ACTION["runs"]["steps"] if "run" in step]
+
+
+def test_actionlint_accepts_the_workflow_and_its_use_of_the_action(tmp_path):
+    for folder in (".git", ".github/workflows", "tools/modelkiln"):
+        (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(ROOT / "action.yml", tmp_path / "tools/modelkiln")
+    workflow, example = tmp_path / ".github/workflows/models.yml", ROOT / "examples/ci/github.yml"
+
+    def lint(text):
+        workflow.write_text(text)
+        return subprocess.run([program("actionlint")], cwd=tmp_path, capture_output=True, text=True)
+
+    assert (done := lint(example.read_text())).returncode == 0, done.stdout + done.stderr
+    assert (
+        'input "target" is not defined'
+        in lint(example.read_text().replace("destination:", "target:")).stdout
+    )
+
+
+@pytest.mark.parametrize("step", SCRIPTS, ids=lambda step: step["name"])
+def test_scripts_pass_shellcheck_and_hold_no_expression(step):
+    assert "${{" not in step["run"]
+    subprocess.run(
+        [program("shellcheck"), "--shell=bash", "-"], input=step["run"].encode(), check=True
+    )
+
+
+def test_the_gitlab_example_uses_real_options():
+    jobs = YAML(typ="safe").load(ROOT / "examples/ci/gitlab.yml")
+    for stage in jobs["stages"]:
+        _, name, *arguments = shlex.split(jobs[stage]["script"][-1])
+        assert main.commands[name].make_context(name, arguments).params["junit"]
+
+
+@pytest.fixture
+def action(tmp_path):
+    """Runs the action's last step as a runner would, with this environment as the installed one."""
+    temp = tmp_path / "runner"
+    (temp / "modelkiln/bin").mkdir(parents=True)
+    (temp / "modelkiln/bin/modelkiln").symlink_to(Path(sys.executable).with_name("modelkiln"))
+
+    def run(exits=0, **inputs):
+        given = {name: spec.get("default", "") for name, spec in ACTION["inputs"].items()}
+        given |= {name.replace("_", "-"): str(value) for name, value in inputs.items()}
+        step = SCRIPTS[-1]
+        env = {k: given[re.search(r"inputs\.(\S+)", v)[1]] for k, v in step["env"].items()}
+        env |= {"RUNNER_TEMP": str(temp), "GITHUB_OUTPUT": str(temp / "output")}
+        command = ["bash", "-eo", "pipefail", "-c", step["run"]]
+        assert subprocess.run(command, env=os.environ | env, cwd=tmp_path).returncode == exits
+        reports = Path((temp / "output").read_text().splitlines()[-1].removeprefix("reports="))
+        assert (reports / "junit.xml").stat().st_size and (reports / "report.html").stat().st_size
+        assert not list(temp.glob("modelkiln-key*"))
+        return json.loads((reports / "report.json").read_text())
+
+    return run
+
+
+def test_the_action_publishes_and_signs_and_inputs_stay_text(action, models, pulled, make_keys):
+    add_artifact(models)
+    add_artifact(models, "int4")
+    keys, place = make_keys(), "-out $(touch ran) `touch ran`; 'a' \"b\" *"
+    arguments = "--variant\r\n  int4\n\n"
+    key = keys.private.read_text()
+    action(command="publish", destination=place, sign_key=key, arguments=arguments)
+    report = pull(models.parent / place, pulled, verifier=Verifier(keys.public))
+    assert [entry.variant for entry in report.artifacts] == ["int4"]
+    assert not (models.parent / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "inputs", [{"source": "./absent.yaml"}, {"command": "smoke", "path": "absent"}]
+)
+def test_the_action_fails_with_the_command_and_keeps_its_reports(action, inputs):
+    assert "absent" in action(exits=2, **inputs)["error"]

@@ -1,0 +1,109 @@
+"""boto3 against moto's S3 server."""
+
+import json
+
+import pytest
+
+from modelkiln.commands.publish import publish
+from modelkiln.commands.pull import pull
+from modelkiln.destinations import bucket
+from modelkiln.destinations.sending import check_destination
+from modelkiln_serve.common.errors import GateError, InputError, MachineError
+from tests.support.artifacts import GGUF, add_artifact, contents, flipped
+
+PREFIX = "team/models/"
+FOLDER = f"{PREFIX}acme/bot/Q4_K_M/"
+
+
+def objects(s3):
+    return {o.key.removeprefix(PREFIX): o.get()["Body"].read() for o in s3.backend.objects.all()}
+
+
+def downloads_weights(request):
+    return request.method == "GET" and request.path.endswith(GGUF)
+
+
+@pytest.mark.parametrize("versions", [1, 2])
+def test_the_prefix_is_a_repository_and_the_manifest_arrives_last(s3, models, versions):
+    for seed in range(versions):
+        add_artifact(models, seed=seed)
+        s3.proxy.requests.clear()
+        publish(models, s3.url)
+    assert objects(s3) == contents(models)
+    writes = [r.path for r in s3.proxy.requests if r.method == "PUT" and FOLDER in r.path]
+    assert len(writes) > 2 and writes[-1].endswith("modelkiln.json")
+
+
+def test_a_file_in_pieces_is_read_back_without_a_download(s3, models, pulled, monkeypatch):
+    monkeypatch.setattr(bucket, "_PIECE_BYTES", 5 * 2**20)
+    for seed in range(2):
+        add_artifact(models, seed=seed, files={GGUF: 10 * 2**20 + seed})
+        publish(models, s3.url)
+    assert s3.backend.Object(FOLDER + GGUF).e_tag.endswith('-3"')
+    assert not any(map(downloads_weights, s3.proxy.requests))
+    pull(s3.url, pulled)
+    assert contents(pulled) == contents(models)
+
+
+def test_an_etag_of_another_kind_is_settled_by_the_bytes(s3, models):
+    weights = (add_artifact(models).folder / GGUF).read_bytes()
+    publish(models, s3.url)
+    upload = s3.backend.Object(FOLDER + GGUF).initiate_multipart_upload()
+    piece = {"PartNumber": 1, "ETag": upload.Part(1).upload(Body=weights)["ETag"]}
+    upload.complete(MultipartUpload={"Parts": [piece]})
+    assert publish(models, s3.url).artifacts[0].plan["upload"] == []
+    assert len(list(filter(downloads_weights, s3.proxy.requests))) == 1
+
+
+def test_a_changed_object_is_refused_by_pull_and_mended_by_publish(s3, models, pulled):
+    weights = (add_artifact(models).folder / GGUF).read_bytes()
+    publish(models, s3.url)
+    s3.backend.put_object(Key=FOLDER + GGUF, Body=flipped(weights))
+    s3.backend.put_object(Key=FOLDER + "bot-Q4_K_M-00002-of-00002.gguf", Body=b"old")
+    with pytest.raises(GateError, match="SHA-256 differs"):
+        pull(s3.url, pulled)
+    assert publish(models, s3.url).artifacts[0].plan["upload"] == [GGUF]
+    assert objects(s3) == contents(models)
+
+
+def test_hand_written_entries_and_other_objects_survive(s3, models):
+    theirs = {"name": "old/llm", "base_path": "old/llm"}
+    config = {"model_config_list": [], "mediapipe_config_list": [theirs]}
+    s3.backend.put_object(Key=f"{PREFIX}config.json", Body=json.dumps(config))
+    s3.backend.put_object(Key=f"{PREFIX}old/llm/graph.pbtxt", Body=b"theirs")
+    add_artifact(models, "int4")
+    publish(models, s3.url)
+    held = objects(s3)
+    names = [entry["name"] for entry in json.loads(held["config.json"])["mediapipe_config_list"]]
+    assert names == ["old/llm", "acme/bot"] and held["old/llm/graph.pbtxt"] == b"theirs"
+
+
+def test_a_place_that_holds_something_else_is_refused(s3, models, tmp_path):
+    publish(add_artifact(models, "int4").folder, s3.url)
+    s3.backend.put_object(Key=FOLDER + "thesis.pdf", Body=b"only copy")
+    before = objects(s3)
+    with pytest.raises(InputError, match=r"holds thesis\.pdf and is not an artifact"):
+        publish(add_artifact(models).folder, s3.url)
+    with pytest.raises(InputError, match="inside one another"):
+        publish(add_artifact(tmp_path / "other", "bot", name="acme").folder, s3.url)
+    assert objects(s3) == before
+
+
+def test_one_artifact_is_pulled_by_its_own_prefix(s3, models, pulled):
+    add_artifact(models)
+    publish(models, s3.url)
+    pull(f"{s3.url}/acme/bot/Q4_K_M/", pulled)
+    assert contents(pulled) == contents(models)
+
+
+def test_bucket_credentials_and_write_access_are_checked(s3, monkeypatch):
+    check_destination(s3.url)
+    assert objects(s3) == {} and not list(s3.backend.multipart_uploads.all())
+    with pytest.raises(InputError, match="bucket absent does not exist"):
+        check_destination("s3://absent/models")
+    s3.proxy.fail(403, lambda request: request.writes)
+    with pytest.raises(MachineError, match=r"403.*AWS_ACCESS_KEY_ID"):
+        check_destination(s3.url)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(MachineError, match=r"Unable to locate credentials.*AWS_PROFILE"):
+        check_destination(s3.url)

@@ -1,0 +1,74 @@
+"""The card, read by the Hub's own parser and by a Markdown renderer."""
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from modelkiln.repository.card import render_card
+from modelkiln_serve.model.manifest import GateResult, SourceRecord
+from tests.support.artifacts import AWKWARD_TEXT, MEASURED_GATES, manifest_for
+
+
+def test_it_says_what_was_measured_and_how_to_run_it():
+    manifest = manifest_for(gates=MEASURED_GATES, weight_bytes=105_500_000, bits_per_weight=6.171)
+    card = ModelCard(render_card(manifest))
+    expected = {"license": "apache-2.0", "base_model": "acme/base", "library_name": "gguf"}
+    assert expected.items() <= card.data.to_dict().items()
+    assert card.data.base_model_relation == "quantized"
+    assert "| Q4_K_M | GGUF Q4_K_M | 105.5 MB | 6.17 | 0.049 | GPU.1 |" in card.text
+    for fact in ("91.0%", "Q5_0 60.0%", "| warning |", "| tokenizer | skipped |", "ollama create"):
+        assert fact in card.text
+    assert f"llama-server --model {manifest.entrypoint} --alias acme/bot:Q4_K_M" in card.text
+    assert "--ctx-size 1024 --parallel 2" in card.text
+
+
+def test_an_encoder_is_not_called_a_text_generator():
+    gates = [GateResult(gate="quality", status="passed", message="cosine 0.99")]
+    card = ModelCard(render_card(manifest_for("int8", task="embeddings", gates=gates)))
+    assert card.data.pipeline_tag == "feature-extraction" and "| see the gates |" in card.text
+
+
+def test_a_deferred_artifact_claims_nothing():
+    gates = [GateResult(gate=name, status="deferred", message="") for name in ("quality", "smoke")]
+    card = render_card(manifest_for("int4", device="NPU", gates=gates))
+    assert "Not proven yet" in card and "| not measured | not yet |" in card
+    assert "has answered" not in card and "Model Server 2025.1" in card
+
+
+@pytest.mark.parametrize("model", [None, "/home/me/bot", "./bot", "C:\\bot", "~/bot", "a/b/c"])
+def test_a_local_path_is_no_base_model(model):
+    card = render_card(manifest_for(source=SourceRecord(model=model)))
+    assert "base_model" not in card and (model is None or model not in card)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"license": "unknown"}),
+        ({"license": "MIT"}, {"license": "mit"}),
+        ({"license": "Our Terms: v2"}, {"license": "other", "license_name": "our-terms-v2"}),
+        (
+            {"license": "other", "license_name": "qwen", "license_link": "LICENSE"},
+            {"license": "other", "license_name": "qwen", "license_link": "LICENSE"},
+        ),
+        ({"license": "other", "license_link": "/home/me/terms"}, {"license": "other"}),
+    ],
+)
+def test_the_licence_is_in_the_form_that_the_hub_takes(given, expected):
+    keys = ModelCard(render_card(manifest_for(source=SourceRecord(**given)))).data.to_dict()
+    assert {key: keys[key] for key in keys if key.startswith("license")} == expected
+
+
+def test_users_text_stays_text():
+    def tokens(words):
+        gates = [GateResult(gate="smoke", status="passed", message=words, warnings=[words])]
+        source = SourceRecord(license=words, license_name=words)
+        manifest = manifest_for(gates=gates, source=source, quant=words, tools={words: words})
+        blocks = MarkdownIt("js-default", {"html": True}).parse(
+            ModelCard(render_card(manifest)).text
+        )
+        return [token for block in blocks for token in block.children or [block]]
+
+    awkward = tokens(AWKWARD_TEXT)
+    assert [token.type for token in awkward] == [token.type for token in tokens("plain")]
+    assert " ".join(AWKWARD_TEXT.split()) in [token.content for token in awkward]
