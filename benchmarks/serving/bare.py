@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.serving.load import REPLY_TOKENS, Chat, Result
 from modelkiln_serve.chat.template import chat_ids
-from modelkiln_serve.engines import load_vocabulary
+from modelkiln_serve.engines import load_tokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
 Generate = Callable[[list[list[int]]], None]
@@ -16,10 +16,10 @@ Generate = Callable[[list[list[int]]], None]
 
 @contextmanager
 def bare_engine(spec: ModelSpec) -> Iterator[Callable[[list[list[Chat]]], Result]]:
-    vocabulary = load_vocabulary(spec.format, spec.path)
+    tokenizer = load_tokenizer(spec.format, spec.path)
 
     def measure(chats: list[list[Chat]]) -> Result:
-        waves = [[chat_ids(vocabulary, chat) for chat in wave] for wave in zip(*chats, strict=True)]
+        waves = [[chat_ids(tokenizer, chat) for chat in wave] for wave in zip(*chats, strict=True)]
         started = time.perf_counter()
         for wave in waves:
             generate(wave)

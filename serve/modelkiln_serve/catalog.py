@@ -124,13 +124,13 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         settings["context"] = min(context, facts.shape.max_context)
     if parallel := settings.get("parallel"):
         settings["parallel"] = min(parallel, MAX_PARALLEL)
-    settings["context"] = settings.get("context") or facts.purpose.max_input
+    settings["context"] = settings.get("context") or facts.task_config.max_input
     options = options.model_copy(update=settings | chosen)
     fit = fit_model(entry.format, device, facts.shape, facts.weight_bytes, options)
     if not fit.fits:
         raise MachineError(f"{entry.names[0]} does not fit: {fit.describe()}")
-    task = manifest.task if manifest else "vision" if entry.projector else facts.purpose.task
-    embedding = manifest.serving if manifest else facts.purpose
+    task = manifest.task if manifest else "vision" if entry.projector else facts.task_config.task
+    embedding = manifest.serving if manifest else facts.task_config
     serving = Serving(
         pooling=(entry.pooling or embedding.pooling or "mean") if task == "embeddings" else None,
         normalize=embedding.normalize,

@@ -66,13 +66,13 @@ class _DrainingServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Stopping; open requests have %g s to finish", self._drain_timeout)
-        asyncio.get_running_loop().call_later(self._drain_timeout, self._fail_jobs)
+        asyncio.get_running_loop().call_later(self._drain_timeout, self._fail_requests)
         await super().shutdown(sockets)
-        self._fail_jobs()
+        self._fail_requests()
 
-    def _fail_jobs(self) -> None:
+    def _fail_requests(self) -> None:
         for supervisor in self._supervisors:
-            supervisor.fail_jobs("The server is shutting down.", "shutting_down")
+            supervisor.fail_requests("The server is shutting down.", "shutting_down")
 
 
 async def _serve(specs: list[ModelSpec], options: ServerOptions, listener: socket.socket) -> None:

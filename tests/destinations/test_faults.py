@@ -8,7 +8,7 @@ from modelkiln.commands.publish import publish
 from modelkiln.commands.pull import pull
 from modelkiln.common.progress import Progress
 from modelkiln.destinations import retry
-from modelkiln.destinations.address import open_store
+from modelkiln.destinations.address import open_destination
 from modelkiln_serve.common.errors import GateError, MachineError
 from tests.support.artifacts import GGUF, add_artifact, contents, flipped
 
@@ -85,7 +85,7 @@ def test_a_server_that_asks_for_a_pause_gets_it(monkeypatch, folder):
         if errors:
             raise errors.pop()
 
-    retry.retrying(open_store(folder.url), call, Progress())
+    retry.retrying(open_destination(folder.url), call, Progress())
     assert pauses == [7, 120]
 
 

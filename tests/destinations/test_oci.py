@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from modelkiln.commands.publish import publish
 from modelkiln.commands.pull import pull
-from modelkiln.destinations.address import open_store
+from modelkiln.destinations.address import open_destination
 from modelkiln.destinations.sending import check_destination
 from modelkiln_serve.common.errors import GateError, InputError, MachineError
 from tests.destinations import servers
@@ -202,7 +202,7 @@ def test_a_token_service_is_used(token_registry, models, pulled, tmp_path, login
     ],
 )
 def test_plain_http_is_for_loopback_or_on_request(host, plain_http, tls):
-    assert open_store(f"oci://{host}/bot", plain_http=plain_http).uses_tls == tls
+    assert open_destination(f"oci://{host}/bot", plain_http=plain_http).uses_tls == tls
 
 
 def test_tls_certificates_are_checked(models, pulled, tmp_path, certificate, monkeypatch):

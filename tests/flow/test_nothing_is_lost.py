@@ -16,11 +16,11 @@ import pytest
 import modelkiln
 from modelkiln.stages.cache import cache_dir
 from modelkiln.stages.cache.pruning import TOOLCHAINS
-from modelkiln.stages.children import JobError, Workers
+from modelkiln.stages.children import JobError, JobRunner
 from tests.support.tiny import edit_weights
 from tests.support.verdicts import COMMAND, snapshot
 
-STAGES = ["Studying", "Converting", "Quantizing", "Gate tensors", "Gate quality", "Gate smoke"]
+STAGES = ["Describing", "Converting", "Quantizing", "Gate tensors", "Gate quality", "Gate smoke"]
 
 
 def survivors(mark):
@@ -171,7 +171,7 @@ def test_a_disk_that_fills(tiny_source, small_disk, monkeypatch):
     ],
 )
 def test_whatever_ends_a_job_becomes_a_message(job, error, phrase, tmp_path):
-    workers = Workers(tmp_path / "log")
+    workers = JobRunner(tmp_path / "log")
     with pytest.raises(error, match=phrase):
         workers.run(job, "the job", fresh=True, timeout=5 if job.func is time.sleep else 600)
     assert workers.run(partial(math.sqrt, 4), "the next job", fresh=True) == 2

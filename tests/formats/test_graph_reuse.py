@@ -9,8 +9,8 @@ import pytest
 import modelkiln
 from modelkiln.formats.openvino import graph_template, jobs
 from modelkiln.formats.openvino.ir import read_graph
-from modelkiln.source.describe_model import study
-from modelkiln.stages.children import Workers
+from modelkiln.source.describe_model import describe_model
+from modelkiln.stages.children import JobRunner
 from tests.support.tiny import edit_json, edit_weights, make_tiny_model
 from tests.support.verdicts import Recorder, snapshot
 
@@ -57,21 +57,23 @@ def test_another_config_is_traced(tiny_repository, source_copy, tmp_path):
 
 @pytest.fixture(scope="module")
 def traced(tiny_source, tmp_path_factory):
-    folder, blueprint = tmp_path_factory.mktemp("traced"), study(tiny_source, False)
-    job = partial(jobs.exporter.trace, tiny_source, folder, blueprint, False, False)
-    Workers(folder / "log").run(job, "tracing")
-    return folder, blueprint
+    folder, info = tmp_path_factory.mktemp("traced"), describe_model(tiny_source, False)
+    job = partial(jobs.exporter.trace, tiny_source, folder, info, False, False)
+    JobRunner(folder / "log").run(job, "tracing")
+    return folder, info
 
 
-def test_a_constant_that_no_tensor_accounts_for_gives_no_mould(traced, tiny_source, tmp_path):
-    folder, blueprint = shutil.copytree(traced[0], tmp_path / "ir"), traced[1]
-    assert graph_template.make(tmp_path / "good", tiny_source, blueprint, folder) is None
+def test_a_constant_that_no_tensor_accounts_for_gives_no_template(traced, tiny_source, tmp_path):
+    folder, info = shutil.copytree(traced[0], tmp_path / "ir"), traced[1]
+    assert graph_template.extract_template(tmp_path / "good", tiny_source, info, folder) is None
     graph = read_graph(folder / "openvino_model.xml")
     matrix = next(constant for constant in graph.constants if "down_proj" in constant.name)
     data = np.memmap(graph.weights, np.uint8)
     data[matrix.offset + matrix.size - 2] ^= 1
     data.flush()
-    assert matrix.name in graph_template.make(tmp_path / "bad", tiny_source, blueprint, folder)
+    assert matrix.name in graph_template.extract_template(
+        tmp_path / "bad", tiny_source, info, folder
+    )
     assert not (tmp_path / "bad").exists()
 
 
@@ -81,9 +83,9 @@ def test_twin_tensors_are_not_cast(traced, tiny_source, source_copy, tmp_path):
         tensors[name.format(1)] = tensors[name.format(0)].clone()
 
     edit_weights(source_copy, copy_a_layer)
-    graph_template.make(tmp_path / "mould", tiny_source, traced[1], traced[0])
-    assert "stores such a pair once" in graph_template.cast(
-        tmp_path / "mould", source_copy, traced[1], tmp_path
+    graph_template.extract_template(tmp_path / "template", tiny_source, traced[1], traced[0])
+    assert "stores such a pair once" in graph_template.fill_template(
+        tmp_path / "template", source_copy, traced[1], tmp_path
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from modelkiln.common.gguf_types import block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
 from modelkiln.formats.openvino.rewriter import Layout, decompression
-from modelkiln.quantize.gptq import Rounder, damped
+from modelkiln.quantize.gptq import GptqQuantizer, damped
 from modelkiln_serve.model.gguf_header import tensor_types
 
 ROWS, COLUMNS = 24, 512
@@ -20,7 +20,7 @@ GGML = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/*ggml-base
 
 
 @pytest.fixture(scope="module")
-def moment():
+def hessian():
     """Correlated inputs, with a few channels far larger than the rest, as in a real model."""
     chance = torch.Generator().manual_seed(0)
     inputs = torch.randn(4096, 64, generator=chance) @ torch.randn(64, COLUMNS, generator=chance)
@@ -64,42 +64,42 @@ def ggml_quantized(weights, kind, importance):
     return blocks
 
 
-def loss(errors, moment):
-    return ((errors @ moment) * errors).sum()
+def loss(errors, hessian):
+    return ((errors @ hessian) * errors).sum()
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
-def test_ggml_reads_back_exactly_what_was_solved(kind, moment):
-    rounded = Rounder(moment).round(awkward_weights(), LAYOUTS[kind][0])
-    blocks, (block, size) = pack(rounded, kind), block_of(kind)
+def test_ggml_reads_back_exactly_what_was_solved(kind, hessian):
+    quantized = GptqQuantizer(hessian).quantize(awkward_weights(), LAYOUTS[kind][0])
+    blocks, (block, size) = pack(quantized, kind), block_of(kind)
     assert len(blocks) == ROWS * COLUMNS // block * size
-    assert torch.equal(ggml_dequantized(blocks, kind), rounded.dequantized())
-    assert not rounded.dequantized()[0].any()
-    assert rounded.levels.min() > -128
+    assert torch.equal(ggml_dequantized(blocks, kind), quantized.dequantized())
+    assert not quantized.dequantized()[0].any()
+    assert quantized.levels.min() > -128
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
-def test_every_codec_beats_ggml_with_an_importance_matrix(kind, moment):
-    weights, importance = usual_weights(), moment.diagonal().clone()
+def test_every_codec_beats_ggml_with_an_importance_matrix(kind, hessian):
+    weights, importance = usual_weights(), hessian.diagonal().clone()
     stock = ggml_dequantized(ggml_quantized(weights, kind, importance), kind)
-    solved = Rounder(moment).round(weights, LAYOUTS[kind][0]).dequantized()
-    assert loss(solved - weights, moment) < 0.6 * loss(stock - weights, moment)
+    solved = GptqQuantizer(hessian).quantize(weights, LAYOUTS[kind][0]).dequantized()
+    assert loss(solved - weights, hessian) < 0.6 * loss(stock - weights, hessian)
 
 
 @pytest.mark.parametrize(
     "name", ["u4/32", "u4/64", "i4/64", "i4/128", "u4/512", "i4/512", "u8/512", "i8/512"]
 )
-def test_openvino_reads_back_exactly_what_was_solved(name, moment):
+def test_openvino_reads_back_exactly_what_was_solved(name, hessian):
     layout, weights = Layout.named(name), awkward_weights()
-    rounded = Rounder(moment).round(weights, layout.codec(COLUMNS))
-    node = decompression(rounded, layout, "weight", [ROWS, COLUMNS])
+    quantized = GptqQuantizer(hessian).quantize(weights, layout.codec(COLUMNS))
+    node = decompression(quantized, layout, "weight", [ROWS, COLUMNS])
     model = openvino.Model([node], [])
     constants = [op for op in model.get_ops() if op.friendly_name.startswith("weight")]
     assert sum(constant.get_byte_size() for constant in constants) == layout.size(ROWS * COLUMNS)
     values = openvino.Core().compile_model(model, "CPU")({})[0]
     # The subgraph's own result is in half precision.
-    assert torch.equal(torch.from_numpy(values), rounded.dequantized().half())
-    assert (rounded.dequantized() - weights)[8:].norm() < 0.25 * weights[8:].norm()
+    assert torch.equal(torch.from_numpy(values), quantized.dequantized().half())
+    assert (quantized.dequantized() - weights)[8:].norm() < 0.25 * weights[8:].norm()
 
 
 @pytest.mark.parametrize("inputs", ["none", "one token", "dead channels"])
@@ -108,5 +108,5 @@ def test_a_degenerate_calibration_still_gives_a_sound_matrix(inputs):
     tokens[:, ::2] = 0
     tokens = {"none": tokens[:0], "one token": tokens[:1] + 1, "dead channels": tokens}[inputs]
     weights = usual_weights()
-    rounded = Rounder(damped(tokens.T @ tokens, 0.01)).round(weights, LAYOUTS["Q4_0"][0])
-    assert (rounded.dequantized() - weights).norm() < 0.25 * weights.norm()
+    quantized = GptqQuantizer(damped(tokens.T @ tokens, 0.01)).quantize(weights, LAYOUTS["Q4_0"][0])
+    assert (quantized.dequantized() - weights).norm() < 0.25 * weights.norm()

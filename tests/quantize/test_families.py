@@ -15,11 +15,11 @@ from modelkiln.formats.openvino import jobs as openvino_jobs
 from modelkiln.formats.openvino.rewriter import OpenVinoRewriter
 from modelkiln.quantize.decoder import Decoder
 from modelkiln.quantize.inputs import Rewrite
-from modelkiln.quantize.sensitivity import measure_sensitivity
+from modelkiln.quantize.sensitivity import collect_hessians
 from modelkiln.quantize.solver import Solver
 from modelkiln.recipe.model import Target
-from modelkiln.source.describe_model import study
-from modelkiln.stages.children import Workers
+from modelkiln.source.describe_model import describe_model
+from modelkiln.stages.children import JobRunner
 from tests.support.tiny import make_tiny_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -38,13 +38,17 @@ CALIBRATION, SCORED = WINDOWS[:32], WINDOWS[32:]
 
 
 def rewriter_for(quant, source, folder):
-    workers, target, blueprint = Workers(folder / "log"), Target(quant=quant), study(source, False)
+    workers, target, info = (
+        JobRunner(folder / "log"),
+        Target(quant=quant),
+        describe_model(source, False),
+    )
     if target.format == "gguf":
         floats = folder / "floats.gguf"
-        arguments = toolchain.converter_folder(), source, floats, blueprint
+        arguments = toolchain.converter_folder(), source, floats, info
         workers.run(partial(gguf_jobs.converter.convert, *arguments), "converting")
         return GgufRewriter(Rewrite(floats, folder / "solved.gguf", target))
-    arguments = source, folder / "floats", blueprint, False, False
+    arguments = source, folder / "floats", info, False, False
     workers.run(partial(openvino_jobs.exporter.trace, *arguments), "converting")
     paths = (folder / part / "openvino_model.xml" for part in ("floats", "solved"))
     return OpenVinoRewriter(
@@ -67,7 +71,7 @@ def divergence(decoder, rewriter):
 def test_every_matrix_is_found_and_the_model_gets_closer_to_its_source(family, quant, tmp_path):
     decoder = Decoder(source := make_tiny_model(tmp_path / "tiny", family, **FAMILIES[family]))
     rewriter = rewriter_for(quant, source, tmp_path)
-    measure_sensitivity(decoder, CALIBRATION, tmp_path, seed=0)
+    collect_hessians(decoder, CALIBRATION, tmp_path, seed=0)
     solver = Solver(decoder, rewriter, tmp_path)
     size, stock = rewriter.finish(), divergence(decoder, rewriter)
     assert solver.left_to_stock() == {}

@@ -46,5 +46,5 @@ def test_the_reference_opens_and_is_written_under_the_same_keys():
     file = STORED / "tiny" / "Q8_0" / REFERENCE_FILE
     reference = Reference.read(file)
     assert holds(json.loads(reference.model_dump_json()), json.loads(file.read_bytes()))
-    assert reference.blueprint.tokenizer.stop_ids == [2]
+    assert reference.info.tokenizer.stop_ids == [2]
     assert reference.turn.reply

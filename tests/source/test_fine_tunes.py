@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import modelkiln
 from modelkiln.formats.gguf.logits import window_logits
 from modelkiln_serve.chat.template import render_chat
-from modelkiln_serve.engines import load_vocabulary
+from modelkiln_serve.engines import load_tokenizer
 from tests.support.tiny import edit_json
 
 WINDOW = [1, 504, 2000, 49151, 17, 300]
@@ -52,7 +52,7 @@ def test_an_adapter_is_merged_into_its_base(options, tiny_source, tmp_path):
     assert json.loads((made.path / "modelkiln.json").read_text())["source"]["adapter"] == "tuned"
     (given,) = window_logits(made.path / "tuned-F16.gguf", "CPU", [WINDOW])
     assert np.linalg.norm(given - expected) < 0.02 * np.linalg.norm(expected)
-    ids = load_vocabulary("gguf", made.path / "tuned-F16.gguf").encode("<tool>", add_special=False)
+    ids = load_tokenizer("gguf", made.path / "tuned-F16.gguf").encode("<tool>", add_special=False)
     assert (ids == [49152]) == ("added" in options)
 
 
@@ -102,7 +102,7 @@ def test_the_recipe_overrides_the_template_and_the_stop_tokens(tiny_source, tmp_
     file.write_text(json.dumps(recipe | {"targets": [{"quant": "Q8_0"}, {"quant": "int8"}]}))
     gguf, ir = modelkiln.export(file, out=tmp_path / "models").artifacts
     for format, path in (("gguf", gguf.path / "tiny-Q8_0.gguf"), ("openvino", ir.path)):
-        vocabulary = load_vocabulary(format, path)
+        vocabulary = load_tokenizer(format, path)
         assert render_chat(vocabulary, [{"role": "user", "content": "a"}]) == "[a]"
         assert 3 in vocabulary.stop_ids
     with pytest.raises(modelkiln.InputError, match="'two words' is not one token"):

@@ -10,7 +10,7 @@ from modelkiln.stages.run import Run
 from modelkiln.source import jobs
 
 def call(run: Run) -> None:
-    run.job(jobs.describe_model.study, "describing")("not a path")
+    run.job(jobs.describe_model.describe_model, "describing")("not a path")
 """
 
 

@@ -1,6 +1,6 @@
 """`validate` and `smoke`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -8,9 +8,6 @@ import modelkiln
 from modelkiln.cli.options import PATH, settings_option
 from modelkiln.cli.publish import verifier_options
 from modelkiln.cli.verb import verb
-
-if TYPE_CHECKING:
-    from modelkiln.reports.report import Report
 
 _SETTINGS = "A gates or serve key of a recipe, such as gates.max_kl=0.3."
 
@@ -22,7 +19,7 @@ _SETTINGS = "A gates or serve key of a recipe, such as gates.max_kl=0.3."
 @click.option("--device", help="For another tool's model. [default: its config's, or CPU]")
 @settings_option(_SETTINGS)
 @verifier_options
-def validate(**options: Any) -> "Report":
+def validate(**options: Any) -> "modelkiln.Report":
     """Run the static gates on a repository, an artifact, or any tool's GGUF or IR."""
     return modelkiln.validate(**options)
 
@@ -33,6 +30,6 @@ def validate(**options: Any) -> "Report":
 @click.option("--name", help="The name that clients will ask for.")
 @click.option("--device", help="For another tool's model. [default: its config's, or CPU]")
 @settings_option(_SETTINGS)
-def smoke(**options: Any) -> "Report":
+def smoke(**options: Any) -> "modelkiln.Report":
     """Serve a model on its device, run the deferred gates too, and record the results."""
     return modelkiln.smoke(**options)

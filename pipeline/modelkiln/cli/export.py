@@ -1,6 +1,6 @@
 """`export` and `plan`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -8,9 +8,6 @@ import modelkiln
 from modelkiln.cli.options import recipe_options
 from modelkiln.cli.publish import plain_http_option, signer_options
 from modelkiln.cli.verb import verb
-
-if TYPE_CHECKING:
-    from modelkiln.reports.report import Report
 
 
 @verb("export")
@@ -27,7 +24,7 @@ if TYPE_CHECKING:
 )
 @plain_http_option
 @signer_options
-def export(**options: Any) -> "Report":
+def export(**options: Any) -> "modelkiln.Report":
     """Convert a model, prove that it serves, and add it to a repository.
 
     SOURCE is a recipe file, a folder of recipes, a Hub id or URL, or a model folder. With several,
@@ -39,6 +36,6 @@ def export(**options: Any) -> "Report":
 @verb("plan")
 @click.argument("source")
 @recipe_options
-def plan(**options: Any) -> "Report":
+def plan(**options: Any) -> "modelkiln.Report":
     """Show the size, disk and memory that an export needs. Downloads no weights."""
     return modelkiln.plan(**options)

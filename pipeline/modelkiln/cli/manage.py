@@ -1,7 +1,7 @@
 """`list`, `remove`, `cache`, `doctor` and `prefetch`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -10,13 +10,10 @@ from modelkiln.cli.options import PATH
 from modelkiln.cli.verb import verb
 from modelkiln.common.progress import Progress
 
-if TYPE_CHECKING:
-    from modelkiln.reports.report import Report
-
 
 @verb("list")
 @click.argument("path", type=PATH, default="models")
-def list_artifacts(path: Path, progress: Progress) -> "Report":
+def list_artifacts(path: Path, progress: Progress) -> "modelkiln.Report":
     """Show the artifacts of a repository, with their recorded gate results."""
     return modelkiln.list_artifacts(path)
 
@@ -24,7 +21,7 @@ def list_artifacts(path: Path, progress: Progress) -> "Report":
 @verb("remove")
 @click.argument("path", type=PATH)
 @click.argument("name")
-def remove(path: Path, name: str, progress: Progress) -> "Report":
+def remove(path: Path, name: str, progress: Progress) -> "modelkiln.Report":
     """Take the artifact NAME (name:variant) out of a repository and its configs."""
     return modelkiln.remove(path, name)
 
@@ -34,18 +31,18 @@ def remove(path: Path, name: str, progress: Progress) -> "Report":
 @click.option("--max-size", metavar="SIZE", help="With --prune: keep the newest that fit in this.")
 @click.option("--older-than", type=float, metavar="DAYS", help="With --prune: unused for so long.")
 @click.option("--toolchains", is_flag=True, help="With --prune: the downloaded converters too.")
-def cache(progress: Progress, **options: Any) -> "Report":
+def cache(progress: Progress, **options: Any) -> "modelkiln.Report":
     """Show what the cache holds, or prune it."""
     return modelkiln.cache(**options)
 
 
 @verb("doctor")
-def doctor(progress: Progress) -> "Report":
+def doctor(progress: Progress) -> "modelkiln.Report":
     """Show versions, devices, CPU features, and free disk and memory."""
     return modelkiln.doctor(progress=progress)
 
 
 @verb("prefetch")
-def prefetch(progress: Progress) -> "Report":
+def prefetch(progress: Progress) -> "modelkiln.Report":
     """Get the converters into the cache now, for a machine that will be offline."""
     return modelkiln.prefetch(progress=progress)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -11,10 +11,7 @@ import modelkiln
 from modelkiln.cli.verb import verb
 from modelkiln_serve.common.errors import InputError
 
-if TYPE_CHECKING:
-    from modelkiln.reports.report import Report
-
-Body = Callable[..., "Report"]
+Body = Callable[..., "modelkiln.Report"]
 
 plain_http_option = click.option(
     "--plain-http", is_flag=True, help="Reach an OCI registry on another machine without TLS."
@@ -27,7 +24,7 @@ def signer_options(function: Body) -> Body:
     @click.option("--sign-key", metavar="FILE", help="Sign with this EC private key (PEM).")
     @click.option("--sign-keyless", is_flag=True, help="Sign through Sigstore, as this CI job.")
     @functools.wraps(function)
-    def with_signer(sign_key: str | None, sign_keyless: bool, **options: Any) -> "Report":
+    def with_signer(sign_key: str | None, sign_keyless: bool, **options: Any) -> "modelkiln.Report":
         if sign_key is not None and sign_keyless:
             raise InputError("give either --sign-key or --sign-keyless")
         wanted = sign_key is not None or sign_keyless
@@ -45,7 +42,7 @@ def verifier_options(function: Body) -> Body:
     @functools.wraps(function)
     def with_verifier(
         public_key: str | None, identity: str | None, issuer: str | None, **options: Any
-    ) -> "Report":
+    ) -> "modelkiln.Report":
         # An empty value, as from an unset CI variable, must not switch the check off.
         wanted = any(value is not None for value in (public_key, identity, issuer))
         verifier = (
@@ -64,7 +61,7 @@ def verifier_options(function: Body) -> Body:
 @click.option("--public", is_flag=True, help="Make a new Hub repo public; else it is private.")
 @plain_http_option
 @signer_options
-def publish(**options: Any) -> "Report":
+def publish(**options: Any) -> "modelkiln.Report":
     """Publish a proven artifact or repository, and read it back.
 
     DEST is a folder, hf://org/repo, oci://host/repo:tag or s3://bucket/prefix.
@@ -78,7 +75,7 @@ def publish(**options: Any) -> "Report":
 @click.option("--variant", help="Pull only this variant.")
 @plain_http_option
 @verifier_options
-def pull(**options: Any) -> "Report":
+def pull(**options: Any) -> "modelkiln.Report":
     """Fetch published artifacts into a repository, checking every byte.
 
     SRC is a folder, hf://org/repo, oci://host/repo:tag or s3://bucket/prefix.

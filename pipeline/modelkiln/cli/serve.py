@@ -1,15 +1,12 @@
 """`serve`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import modelkiln
 from modelkiln.cli.options import PATH, settings_option
 from modelkiln.cli.verb import verb
-
-if TYPE_CHECKING:
-    from modelkiln.reports.report import Report
 
 
 @verb("serve")
@@ -19,7 +16,7 @@ if TYPE_CHECKING:
 @click.option("--name", help="Serve a single model under this name, or pick one of several.")
 @click.option("--device", help="[default: the one it was proven on, or CPU]")
 @settings_option("A serve key, such as serve.context=2048 or serve.max_queue=32.")
-def serve(progress: object, **options: Any) -> "Report":
+def serve(progress: object, **options: Any) -> "modelkiln.Report":
     """Serve a repository, an artifact, or any tool's GGUF or IR, with the OpenAI API."""
     modelkiln.serve(**options)
     return modelkiln.Report()

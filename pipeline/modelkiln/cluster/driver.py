@@ -14,7 +14,7 @@ from typing import Any
 from modelkiln.cluster import ray_tasks
 from modelkiln.cluster.exchange import Exchange, exchange_at
 from modelkiln.cluster.portable import portable_recipe
-from modelkiln.flow.export import Export, check_places, conclude
+from modelkiln.flow.export import ExportOptions, check_destinations, sign_and_publish
 from modelkiln.flow.plan import Plan, artifact_stub, planned
 from modelkiln.flow.resources import disk_shortages
 from modelkiln.recipe.model import Recipe, Target
@@ -29,7 +29,7 @@ from modelkiln_serve.common.errors import KilnError, MachineError
 try:
     import ray
 
-    from modelkiln.cluster.placement import Demand
+    from modelkiln.cluster.placement import ResourceRequest
 except ImportError as missing:
     raise MachineError(
         '--ray needs Ray, which is not installed; run `pip install ".[ray]"` in modelkiln\'s folder'
@@ -43,44 +43,44 @@ _NODE_PATIENCE_SECONDS = 120
 @dataclass(frozen=True)
 class _Pending:
     stub: ArtifactReport
-    steps: list[tuple[Demand, Any]]
-    """Each task's demand and future, in their order."""
+    steps: list[tuple[ResourceRequest, Any]]
+    """Each task's resource request and future, in their order."""
 
 
 @dataclass(frozen=True)
 class Cluster:
     exchange: Exchange
-    export: Export
+    export: ExportOptions
 
     def start(self, recipe: Recipe) -> Callable[[], Report]:
         """Submits the recipe's targets, and gives what waits for them."""
         with start_run(self.export.progress) as run, planned(recipe, run) as plan:
-            check_places(recipe, plan, self.export)
-            demands = [self._demands(plan, target) for target in plan.targets]
+            check_destinations(recipe, plan, self.export)
+            requests = [self._requests(plan, target) for target in plan.targets]
             if lacking := disk_shortages((self.export.out, plan.output_bytes)):
                 raise MachineError("\n".join(lacking))
             submit = partial(self._submit, recipe, plan)
-            return partial(self._collect, recipe, list(map(submit, plan.targets, demands)))
+            return partial(self._collect, recipe, list(map(submit, plan.targets, requests)))
 
-    def _demands(self, plan: Plan, target: Target) -> list[Demand]:
-        demands = [Demand(plan.export_memory(target))]
+    def _requests(self, plan: Plan, target: Target) -> list[ResourceRequest]:
+        requests = [ResourceRequest(plan.export_memory(target))]
         if not self.export.defer_smoke:
-            demands.append(Demand.on_device(target.device, *plan.proving_memory(target)))
-        for obstacle in filter(None, map(Demand.obstacle, demands)):
-            raise MachineError(f"cannot place {plan.name}:{target.variant_name}: {obstacle}")
-        return demands
+            requests.append(ResourceRequest.on_device(target.device, *plan.proving_memory(target)))
+        for reason in filter(None, map(ResourceRequest.unschedulable_reason, requests)):
+            raise MachineError(f"cannot place {plan.name}:{target.variant_name}: {reason}")
+        return requests
 
     def _submit(
-        self, recipe: Recipe, plan: Plan, target: Target, demands: list[Demand]
+        self, recipe: Recipe, plan: Plan, target: Target, requests: list[ResourceRequest]
     ) -> _Pending:
         own = portable_recipe(recipe, plan, target)
-        order = ray_tasks.Order(own, self.exchange, self.export.reuse, version("modelkiln"))
+        args = ray_tasks.TaskArgs(own, self.exchange, self.export.reuse, version("modelkiln"))
         pending = _Pending(artifact_stub(plan.name, target), [])
-        for task, demand in zip((ray_tasks.build, ray_tasks.prove), demands, strict=False):
+        for task, request in zip((ray_tasks.build, ray_tasks.prove), requests, strict=False):
             name = f"{task.__name__} {pending.stub.served_name}"
-            remote = ray.remote(task).options(name=name, max_retries=_RETRIES, **demand.options())
+            remote = ray.remote(task).options(name=name, max_retries=_RETRIES, **request.options())
             earlier = (future for _, future in pending.steps)
-            pending.steps.append((demand, remote.remote(order, *earlier)))
+            pending.steps.append((request, remote.remote(args, *earlier)))
         return pending
 
     def _collect(self, recipe: Recipe, targets: list[_Pending]) -> Report:
@@ -88,51 +88,51 @@ class Cluster:
         errors: list[KilnError] = []
         for pending in targets:
             with self.export.progress.stage(f"Waiting for {pending.stub.served_name}"):
-                parcel = _wait(pending)
+                result = _wait(pending)
             try:
-                if parcel.error:
-                    raise parcel.error
-                report.artifacts.append(self._receive(parcel, pending.stub))
+                if result.error:
+                    raise result.error
+                report.artifacts.append(self._receive(result, pending.stub))
             except KilnError as error:
                 errors.append(error)
-                gates = parcel.report.gates if parcel.error and parcel.report else []
+                gates = result.report.gates if result.error and result.report else []
                 failed = {"gates": gates, "error": str(error)}
                 report.artifacts.append(pending.stub.model_copy(update=failed))
         with report.kept_on_failure():
-            conclude(recipe, report, errors, self.export)
+            sign_and_publish(recipe, report, errors, self.export)
         return report
 
-    def _receive(self, parcel: ray_tasks.Parcel, stub: ArtifactReport) -> ArtifactReport:
-        assert parcel.listing and parcel.report
+    def _receive(self, result: ray_tasks.TaskResult, stub: ArtifactReport) -> ArtifactReport:
+        assert result.listing and result.report
         repository = Repository(self.export.out)
         with repository.staging() as root:
-            self.exchange.get(parcel.listing, folder := root / stub.name / stub.variant)
+            self.exchange.get(result.listing, folder := root / stub.name / stub.variant)
             report = describe(admit(Artifact.open(folder), repository))
-        return report.model_copy(update={"reused": parcel.report.reused})
+        return report.model_copy(update={"reused": result.report.reused})
 
 
-def _wait(pending: _Pending) -> ray_tasks.Parcel:
-    def failure(reason: object) -> ray_tasks.Parcel:
+def _wait(pending: _Pending) -> ray_tasks.TaskResult:
+    def failure(reason: object) -> ray_tasks.TaskResult:
         for _, future in pending.steps:
             ray.cancel(future, force=True)
-        return ray_tasks.Parcel(error=MachineError(f"{pending.stub.served_name}: {reason}"))
+        return ray_tasks.TaskResult(error=MachineError(f"{pending.stub.served_name}: {reason}"))
 
-    for demand, future in pending.steps:
+    for request, future in pending.steps:
         placeable = time.monotonic()
         while not ray.wait([future], timeout=_POLL_SECONDS)[0]:
-            if not (obstacle := demand.obstacle()):
+            if not (reason := request.unschedulable_reason()):
                 placeable = time.monotonic()
             elif time.monotonic() - placeable > _NODE_PATIENCE_SECONDS:
-                return failure(f"its node was lost, and {obstacle}")
+                return failure(f"its node was lost, and {reason}")
     try:
-        parcel: ray_tasks.Parcel = ray.get(future)
+        result: ray_tasks.TaskResult = ray.get(future)
     except ray.exceptions.RayError as error:
         return failure(f"Ray gave its task up: {str(error).strip().splitlines()[-1]}")
-    return parcel
+    return result
 
 
 @contextmanager
-def connect(address: str, place: str | None, export: Export) -> Iterator[Cluster]:
+def connect(address: str, place: str | None, export: ExportOptions) -> Iterator[Cluster]:
     """A program that has connected to Ray by itself keeps that connection."""
     exchange = exchange_at(place or str(Path(export.out, WORK_FOLDER, "exchange")))
     connects = not ray.is_initialized()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln.common.digests import file_digests
-from modelkiln.destinations.base import Part
+from modelkiln.destinations.base import LocalFile
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _MARK = "driver"
 
 
 class Exchange(ABC):
-    """One command's own corner of the place. It is pickled for the tasks."""
+    """A folder or prefix that belongs to one command. It is pickled for the tasks."""
 
     address: str
 
@@ -101,7 +101,7 @@ class S3Exchange(Exchange):
         from modelkiln.destinations.s3 import bucket_at
 
         bucket = bucket_at(self.address.removeprefix("s3://"))
-        with bucket.explaining():
+        with bucket.translate_errors():
             yield bucket
 
     def open(self) -> None:
@@ -119,7 +119,9 @@ class S3Exchange(Exchange):
 
     def _upload(self, file: Path, digest: str) -> None:
         with self._bucket() as bucket:
-            bucket.upload(Part(digest, file, file.stat().st_size, digest), digest, lambda _: None)
+            bucket.upload(
+                LocalFile(digest, file, file.stat().st_size, digest), digest, lambda _: None
+            )
 
     def _download(self, digest: str, file: Path) -> None:
         with self._bucket() as bucket, file.open("wb") as output:

@@ -16,18 +16,18 @@ def _nodes() -> list[dict[str, float]]:
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     memory: int
-    welcome_memory: int = 0
+    preferred_memory: int = 0
     """What it takes where there is room."""
     resource: str | None = None
 
     @classmethod
-    def on_device(cls, device: str, memory: int, welcome_memory: int) -> "Demand":
+    def on_device(cls, device: str, memory: int, preferred_memory: int) -> "ResourceRequest":
         """Every node has a CPU, so it counts only once some node advertises it."""
         resource = f"device:{device}"
         is_anywhere = device == "CPU" and not any(resource in node for node in _nodes())
-        return cls(memory, welcome_memory, None if is_anywhere else resource)
+        return cls(memory, preferred_memory, None if is_anywhere else resource)
 
     def _candidates(self) -> list[dict[str, float]]:
         working = (node for node in _nodes() if node.get("CPU", 0) >= 1)
@@ -36,7 +36,7 @@ class Demand:
     def _fitting(self) -> list[dict[str, float]]:
         return [node for node in self._candidates() if node.get("memory", 0) >= self.memory]
 
-    def obstacle(self) -> str | None:
+    def unschedulable_reason(self) -> str | None:
         """Ray would wait for ever for a node that does not exist."""
         if self._fitting():
             return None
@@ -55,5 +55,5 @@ class Demand:
         cores = min([_CORES, *(int(node["CPU"]) for node in self._fitting())])
         resources = {self.resource: 1} if self.resource else {}
         room = max((int(node["memory"]) for node in self._fitting()), default=0)
-        memory = max(self.memory, min(self.welcome_memory, room))
+        memory = max(self.memory, min(self.preferred_memory, room))
         return {"memory": memory, "num_cpus": cores, "resources": resources}

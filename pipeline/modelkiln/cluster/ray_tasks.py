@@ -9,9 +9,9 @@ from platform import node
 
 from modelkiln.cluster.exchange import Exchange, Listing
 from modelkiln.common.progress import SILENT
-from modelkiln.flow.export import Export, export_recipe
+from modelkiln.flow.export import ExportOptions, export_recipe
 from modelkiln.flow.prove import smoke_path
-from modelkiln.gates.find_models import Choices
+from modelkiln.gates.find_models import CheckOptions
 from modelkiln.recipe.model import Recipe
 from modelkiln.reports.report import ArtifactReport
 from modelkiln.stages.children.client import stop_idle_hosts
@@ -20,7 +20,7 @@ from modelkiln_serve.common.errors import KilnError, MachineError
 
 
 @dataclass(frozen=True)
-class Order:
+class TaskArgs:
     recipe: Recipe
     """With one target, and no relative path."""
     exchange: Exchange
@@ -29,7 +29,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TaskResult:
     """Errors are values, so that Ray retries only a task whose worker was lost."""
 
     listing: Listing | None = None
@@ -37,40 +37,42 @@ class Parcel:
     error: KilnError | None = None
 
 
-def build(order: Order) -> Parcel:
+def build(args: TaskArgs) -> TaskResult:
     def work(folder: Path) -> ArtifactReport:
-        export = Export(folder, defer_smoke=True, reuse=order.reuse)
-        return export_recipe(order.recipe, export).artifacts[0]
+        export = ExportOptions(folder, defer_smoke=True, reuse=args.reuse)
+        return export_recipe(args.recipe, export).artifacts[0]
 
-    return _carry_out(order, work)
+    return _carry_out(args, work)
 
 
-def prove(order: Order, built: Parcel) -> Parcel:
+def prove(args: TaskArgs, built: TaskResult) -> TaskResult:
     def work(folder: Path) -> ArtifactReport:
         assert built.listing and built.report
-        order.exchange.get(built.listing, folder)
+        args.exchange.get(built.listing, folder)
         # A manifest never names a command, so the recipe's has to be given again.
-        own_server = {"gates.server_command": order.recipe.targets[0].gates.server_command}
-        report = smoke_path(folder, Choices(settings=own_server), reuse=order.reuse).artifacts[0]
+        own_server = {"gates.server_command": args.recipe.targets[0].gates.server_command}
+        report = smoke_path(folder, CheckOptions(settings=own_server), reuse=args.reuse).artifacts[
+            0
+        ]
         report.reused = sorted({*built.report.reused, *report.reused})
         return report
 
-    return built if built.error else _carry_out(order, work)
+    return built if built.error else _carry_out(args, work)
 
 
-def _carry_out(order: Order, work: Callable[[Path], ArtifactReport]) -> Parcel:
+def _carry_out(args: TaskArgs, work: Callable[[Path], ArtifactReport]) -> TaskResult:
     try:
-        if (own := version("modelkiln")) != order.version:
-            raise MachineError(f"it has modelkiln {own}, and the driver {order.version}")
-        order.exchange.check_shared()
+        if (own := version("modelkiln")) != args.version:
+            raise MachineError(f"it has modelkiln {own}, and the driver {args.version}")
+        args.exchange.check_shared()
         with start_run(SILENT) as run, tempfile.TemporaryDirectory(dir=run.folder) as folder:
             report = work(Path(folder))
             assert report.path
-            return Parcel(order.exchange.put(report.path), report)
+            return TaskResult(args.exchange.put(report.path), report)
     except KilnError as error:
         reports = error.report.artifacts if error.report else []
         placed = type(error)(f"on the node {node()}: {error}")
-        return Parcel(report=next(iter(reports), None), error=placed)
+        return TaskResult(report=next(iter(reports), None), error=placed)
     finally:
         # Ray counts the task's memory as free once it returns.
         stop_idle_hosts()

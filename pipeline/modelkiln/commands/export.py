@@ -9,7 +9,7 @@ from modelkiln.commands.arguments import Place, Settings
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.signing import Signer
 from modelkiln.flow.batch import Start, expand, export_each
-from modelkiln.flow.export import Export, export_recipe
+from modelkiln.flow.export import ExportOptions, export_recipe
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Recipe
 from modelkiln.reports.report import Report
@@ -51,7 +51,7 @@ def export(
     if exchange and not ray:
         raise InputError("--exchange is for a cluster; give --ray too")
     sources = expand(given)
-    options = Export(Path(out), defer_smoke, reuse, plain_http, signer, progress)
+    options = ExportOptions(Path(out), defer_smoke, reuse, plain_http, signer, progress)
 
     def recipe_of(text: str) -> Recipe:
         recipe = load_recipe(text, overrides)

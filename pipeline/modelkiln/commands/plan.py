@@ -40,21 +40,21 @@ def plan(
 
 
 def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
-    fit, blueprint = plan.fit(target), plan.blueprint
+    fit, info = plan.fit(target), plan.info
     figures, present = fit.figures(), has_device(target.format, target.device)
     free, cached = free_bytes(out), plan.cache_bytes(plan.targets)
     memory, least = plan.export_memory(target), plan.least_memory(target)
     basis = "headers" if plan.source.tensors else "config"
     settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
     lines = [
-        f"{blueprint.architecture} for {blueprint.task}, "
+        f"{info.architecture} for {info.task}, "
         f"{plan.parameters / 1e6:,.1f}M parameters (from its {basis})",
         f"Disk: {format_size(plan.download_bytes)} to download, {format_size(plan.output_bytes)} "
         f"to write, {format_size(cached)} in the cache, {format_size(free)} free",
         f"Memory to export: {format_size(memory)}, and at least {format_size(least)}",
         f"Memory to serve: {fit.describe()}",
-        f"KV cache: {format_size(fit.load.kv_bytes_per_token)} a token; the largest context that "
-        f"fits is {figures['largest_context']}, or {figures['largest_parallel']} parallel at "
+        f"KV cache: {format_size(fit.estimate.kv_bytes_per_token)} a token; the largest context "
+        f"that fits is {figures['largest_context']}, or {figures['largest_parallel']} parallel at "
         f"{fit.context}",
     ]
     if not present:
@@ -62,14 +62,14 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
     return artifact_stub(
         plan.name,
         target,
-        bytes=fit.load.weights,
-        tensors=len(blueprint.untied(blueprint.saved_tensors)),
+        bytes=fit.estimate.weights,
+        tensors=len(info.untied(info.saved_tensors)),
         lines=lines,
         plan=figures
         | {
             "parameters": plan.parameters,
             "basis": basis,
-            "task": blueprint.task,
+            "task": info.task,
             "target": settings,
             "fits": fit.fits,
         }

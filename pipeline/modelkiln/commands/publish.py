@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.destinations.base import Delivery, is_variant
+from modelkiln.destinations.base import SyncPlan, is_variant
 from modelkiln.destinations.sending import publish_artifacts
 from modelkiln.destinations.signing import Signer
 from modelkiln.reports.report import ArtifactReport, Report
@@ -28,7 +28,7 @@ def publish(
     artifacts = _chosen(Path(path), variant)
     report = Report(artifacts=[ArtifactReport.of(a.manifest, a.folder) for a in artifacts])
     try:
-        deliveries = publish_artifacts(
+        syncs = publish_artifacts(
             artifacts,
             destination,
             dry_run=dry_run,
@@ -39,16 +39,16 @@ def publish(
         )
     except KilnError as error:
         raise report.failed_with(error) from error.__cause__
-    for entry, delivery in zip(report.artifacts, deliveries, strict=True):
-        entry.published = [] if dry_run else [delivery.address]
+    for entry, sync in zip(report.artifacts, syncs, strict=True):
+        entry.published = [] if dry_run else [sync.address]
         entry.plan = {
-            "destination": delivery.address,
-            "upload": [part.path for part in delivery.upload],
-            "upload_bytes": sum(part.size for part in delivery.upload),
-            "keep": [part.path for part in delivery.parts if part not in delivery.upload],
-            "delete": delivery.delete,
+            "destination": sync.address,
+            "upload": [part.path for part in sync.upload],
+            "upload_bytes": sum(part.size for part in sync.upload),
+            "keep": [part.path for part in sync.parts if part not in sync.upload],
+            "delete": sync.delete,
         }
-        entry.lines = _in_words(delivery, dry_run)
+        entry.lines = _in_words(sync, dry_run)
     return report
 
 
@@ -63,16 +63,16 @@ def _chosen(path: Path, variant: str | None) -> list[Artifact]:
     return chosen
 
 
-def _in_words(delivery: Delivery, dry_run: bool) -> list[str]:
-    if not delivery.changes_anything:
-        return [f"{delivery.address} is up to date"]
-    kept = len(delivery.parts) - len(delivery.upload)
+def _in_words(sync: SyncPlan, dry_run: bool) -> list[str]:
+    if not sync.changes_anything:
+        return [f"{sync.address} is up to date"]
+    kept = len(sync.parts) - len(sync.upload)
     if dry_run:
         return [
-            f"Would change {delivery.address}, and keep {kept} files there:",
-            *(f"  upload {part.path} ({format_size(part.size)})" for part in delivery.upload),
-            *(f"  delete {path}" for path in delivery.delete),
+            f"Would change {sync.address}, and keep {kept} files there:",
+            *(f"  upload {part.path} ({format_size(part.size)})" for part in sync.upload),
+            *(f"  delete {path}" for path in sync.delete),
         ]
-    size = format_size(sum(part.size for part in delivery.upload))
-    counts = f"{len(delivery.upload)} written ({size}), {kept} kept, {len(delivery.delete)} deleted"
+    size = format_size(sum(part.size for part in sync.upload))
+    counts = f"{len(sync.upload)} written ({size}), {kept} kept, {len(sync.delete)} deleted"
     return [f"Files: {counts}; names and digests were read back"]

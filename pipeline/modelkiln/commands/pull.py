@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.destinations.address import open_store
-from modelkiln.destinations.base import Slot, Store, is_variant
+from modelkiln.destinations.address import open_destination
+from modelkiln.destinations.base import Destination, RemoteArtifact, is_variant
 from modelkiln.destinations.folder import open_repository
 from modelkiln.destinations.meter import metered
 from modelkiln.destinations.receiving import receive
@@ -27,37 +27,39 @@ def pull(
     progress: Progress = SILENT,
 ) -> Report:
     """Adds every artifact at `source`, or one variant, to the repository at `folder`."""
-    store = open_store(source, plain_http=plain_http)
+    destination = open_destination(source, plain_http=plain_http)
     repository = open_repository(Path(folder))
-    with progress.stage(f"Reading {store.url}"):
-        chosen = retrying(store, lambda: _chosen(store, variant), progress)
+    with progress.stage(f"Reading {destination.url}"):
+        chosen = retrying(destination, lambda: _chosen(destination, variant), progress)
     report = Report()
-    for slot, manifest, data in chosen:
+    for remote, manifest, data in chosen:
         try:
             with metered(progress, f"Pulling {manifest.served_name}", manifest.total_bytes) as sent:
-                artifact = receive(store, slot, data, repository, sent, verifier, progress)
+                artifact = receive(destination, remote, data, repository, sent, verifier, progress)
         except KilnError as error:
             raise report.failed_with(error) from error.__cause__
         entry = describe(artifact)
-        entry.lines = [f"Pulled from {slot.address}; every digest matches"]
+        entry.lines = [f"Pulled from {remote.address}; every digest matches"]
         if verifier:
             entry.gates = [*entry.gates, verifier.passed()]
-        elif SIGNATURE_FILE in slot.files:
+        elif SIGNATURE_FILE in remote.files:
             entry.lines.append("Its signature was not checked; give --public-key or --identity")
         report.artifacts.append(entry)
     return report
 
 
-def _chosen(store: Store, variant: str | None) -> list[tuple[Slot, Manifest, bytes]]:
-    slots = store.find(variant and variant.rpartition(":")[2])
-    found = [(slot, *slot.manifest()) for slot in slots]
+def _chosen(
+    destination: Destination, variant: str | None
+) -> list[tuple[RemoteArtifact, Manifest, bytes]]:
+    remotes = destination.find(variant and variant.rpartition(":")[2])
+    found = [(remote, *remote.manifest()) for remote in remotes]
     if chosen := [item for item in found if is_variant(item[1], variant)]:
         return chosen
-    if names := [slot.manifest()[0].served_name for slot in store.find(None)]:
+    if names := [remote.manifest()[0].served_name for remote in destination.find(None)]:
         raise InputError(
-            f"{store.url} has no variant {variant!r}; it holds {', '.join(sorted(names))}"
+            f"{destination.url} has no variant {variant!r}; it holds {', '.join(sorted(names))}"
         )
     raise InputError(
-        f"{store.url} holds no artifact that modelkiln published; check the address, or make one "
-        "with `modelkiln export`"
+        f"{destination.url} holds no artifact that modelkiln published; check the address, or "
+        "make one with `modelkiln export`"
     )

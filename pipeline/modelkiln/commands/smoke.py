@@ -6,7 +6,7 @@ from modelkiln.commands.arguments import Place, Settings
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.probe_url import smoke_url
 from modelkiln.flow.prove import smoke_path
-from modelkiln.gates.find_models import Choices
+from modelkiln.gates.find_models import CheckOptions
 from modelkiln.reports.report import Report
 from modelkiln_serve.common.errors import InputError
 
@@ -21,9 +21,9 @@ def smoke(
     progress: Progress = SILENT,
 ) -> Report:
     """Proves the models at `path` on their devices; with `url`, probes that server instead."""
-    choices = Choices(name, device, settings or {})
+    asked = CheckOptions(name, device, settings or {})
     if url:
-        return smoke_url(url, Path(path) if path else None, choices, progress)
+        return smoke_url(url, Path(path) if path else None, asked, progress)
     if not path:
         raise InputError("give the PATH of a model or repository, or the --url of a server")
-    return smoke_path(Path(path), choices, progress)
+    return smoke_path(Path(path), asked, progress)

@@ -20,9 +20,9 @@ def grouped(names: Iterable[str], most: int = 6) -> str:
         ", ".join(members) if len(members) < 3 else f"{pattern} (x{len(members)})"
         for pattern, members in groups.items()
     ]
-    return some(parts, most)
+    return truncated_list(parts, most)
 
 
-def some(items: Sequence[str], most: int = 4, separator: str = ", ") -> str:
+def truncated_list(items: Sequence[str], most: int = 4, separator: str = ", ") -> str:
     more = [f"and {len(items) - most} more"] if len(items) > most else []
     return separator.join([*items[:most], *more])

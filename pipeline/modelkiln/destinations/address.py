@@ -1,9 +1,9 @@
-"""From what a user typed to the store that it names. Each client library loads only if needed."""
+"""From an address to its destination. Each client library loads only if it is needed."""
 
 import re
 from pathlib import Path
 
-from modelkiln.destinations.base import Store
+from modelkiln.destinations.base import Destination
 from modelkiln.destinations.retry import scrubbed
 from modelkiln_serve.common.errors import InputError
 
@@ -14,16 +14,18 @@ _CREDENTIALS = re.compile(r"[^/]*@|[^/]*:.*@(?!sha256:)")
 _MAX_LENGTH = 1024
 
 
-def open_store(address: str | Path, *, plain_http: bool = False, public: bool = False) -> Store:
+def open_destination(
+    address: str | Path, *, plain_http: bool = False, public: bool = False
+) -> Destination:
     """Only parses: nothing is read or contacted."""
     text = str(address)
     if not text.strip() or len(text) > _MAX_LENGTH or not text.isprintable():
         raise InputError(f"an address is {FORMS}, on one line of up to {_MAX_LENGTH} characters")
     url = _URL.fullmatch(text)
     if not url:
-        from modelkiln.destinations.folder import FolderStore
+        from modelkiln.destinations.folder import FolderDestination
 
-        return FolderStore(Path(text).expanduser())
+        return FolderDestination(Path(text).expanduser())
     scheme, rest = url[1].lower(), url[2].rstrip("/")
     if _CREDENTIALS.match(rest):
         raise InputError(
@@ -31,15 +33,15 @@ def open_store(address: str | Path, *, plain_http: bool = False, public: bool = 
             "and log in with `hf auth login`, `docker login` or the AWS variables"
         )
     if scheme == "hf":
-        from modelkiln.destinations.hub import HubStore
+        from modelkiln.destinations.hub import HubDestination
 
-        return HubStore(rest, public=public)
+        return HubDestination(rest, public=public)
     if scheme == "oci":
-        from modelkiln.destinations.oci import OciStore
+        from modelkiln.destinations.oci import OciDestination
 
-        return OciStore(rest, plain_http=plain_http)
+        return OciDestination(rest, plain_http=plain_http)
     if scheme == "s3":
-        from modelkiln.destinations.s3 import S3Store
+        from modelkiln.destinations.s3 import S3Destination
 
-        return S3Store(rest)
+        return S3Destination(rest)
     raise InputError(f"{scrubbed(text)} is not an address that modelkiln knows; give {FORMS}")

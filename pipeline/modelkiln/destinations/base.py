@@ -36,7 +36,7 @@ def file_chunks(file: Path, start: int = 0) -> Iterator[bytes]:
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalFile:
     """A local file, with the digest that it must have."""
 
     path: str
@@ -60,13 +60,13 @@ class Part:
         return GateError(f"{self.file} changed while it was being published; publish again")
 
 
-def parts_of(artifact: Artifact) -> list[Part]:
+def local_files(artifact: Artifact) -> list[LocalFile]:
     """The manifest comes last, because it makes the others an artifact."""
     folder = artifact.folder
-    parts = [Part(e.path, folder / e.path, e.size, e.sha256) for e in artifact.manifest.files]
+    parts = [LocalFile(e.path, folder / e.path, e.size, e.sha256) for e in artifact.manifest.files]
     for name in (SIGNATURE_FILE, MANIFEST_FILE):
         if (file := folder / name).is_file():
-            parts.append(Part(name, file, file.stat().st_size, file_sha256(file)))
+            parts.append(LocalFile(name, file, file.stat().st_size, file_sha256(file)))
     return parts
 
 
@@ -75,7 +75,7 @@ class StoredFile:
     size: int
     read: Callable[[int], Iterator[bytes]]
     """Streams from an offset."""
-    matches: Callable[[Part], bool]
+    matches: Callable[[LocalFile], bool]
     """Goes by a digest that the destination computed, or by the bytes themselves."""
 
     def content(self, origin: str) -> bytes:
@@ -89,13 +89,13 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
-class Slot:
+class RemoteArtifact:
     """The place of one artifact at a destination, and what lies there now."""
 
     address: str
     files: dict[str, StoredFile]
 
-    def holds(self, part: Part) -> bool:
+    def holds(self, part: LocalFile) -> bool:
         stored = self.files.get(part.path)
         return stored is not None and stored.size == part.size and stored.matches(part)
 
@@ -108,37 +108,39 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """What it takes to make a slot hold exactly one artifact."""
+class SyncPlan:
+    """What it takes to make a place at a destination hold exactly one artifact."""
 
     artifact: Artifact
-    slot: Slot
-    parts: list[Part]
-    upload: list[Part]
+    remote: RemoteArtifact
+    parts: list[LocalFile]
+    upload: list[LocalFile]
     delete: list[str]
 
     @classmethod
-    def plan(cls, artifact: Artifact, parts: list[Part], slot: Slot) -> "Delivery":
-        upload = [part for part in parts if not slot.holds(part)]
-        delete = sorted(slot.files.keys() - {part.path for part in parts})
-        return cls(artifact, slot, parts, upload, delete)
+    def between(
+        cls, artifact: Artifact, parts: list[LocalFile], remote: RemoteArtifact
+    ) -> "SyncPlan":
+        upload = [part for part in parts if not remote.holds(part)]
+        delete = sorted(remote.files.keys() - {part.path for part in parts})
+        return cls(artifact, remote, parts, upload, delete)
 
     @property
     def address(self) -> str:
-        return self.slot.address
+        return self.remote.address
 
     @property
     def changes_anything(self) -> bool:
         return bool(self.upload or self.delete)
 
 
-class Store(ABC):
-    """A destination. Its methods run inside `explaining()`, and any of them may be repeated."""
+class Destination(ABC):
+    """Its methods run inside `translate_errors()`, and any of them may be repeated."""
 
     url: str
     """For messages and reports: it holds no secret."""
 
-    def explaining(self) -> AbstractContextManager[None]:
+    def translate_errors(self) -> AbstractContextManager[None]:
         """Turns the client library's errors into ours: `Transient` where a retry may help."""
         return nullcontext()
 
@@ -147,13 +149,13 @@ class Store(ABC):
         """Raises unless this process may publish here. Leaves nothing behind."""
 
     @abstractmethod
-    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         """Where each would go, read afresh. Raises if they cannot go here together."""
 
     @abstractmethod
-    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
+    def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
         """Carries them out. Wherever it is cut short, `find` still gives a whole version."""
 
     @abstractmethod
-    def find(self, variant: str | None) -> list[Slot]:
+    def find(self, variant: str | None) -> list[RemoteArtifact]:
         """The artifacts that are here. `variant` only saves work: others may be among them."""

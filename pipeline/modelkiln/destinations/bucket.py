@@ -12,7 +12,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions as aws
 from botocore.config import Config
 
-from modelkiln.destinations.base import CHUNK_BYTES, Part, Sent, StoredFile
+from modelkiln.destinations.base import CHUNK_BYTES, LocalFile, Sent, StoredFile
 from modelkiln.destinations.retry import Transient, scrubbed, status_error
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
@@ -48,7 +48,7 @@ def _transfer(size: int) -> TransferConfig:
     )
 
 
-def expected_etag(part: Part) -> str:
+def expected_etag(part: LocalFile) -> str:
     """The MD5 of a file sent in one piece; else the MD5 of its pieces' MD5s, and their count."""
     new_digest = partial(hashlib.md5, usedforsecurity=False)
     pieces, chunks_a_piece = [new_digest()], _piece_bytes(part.size) // CHUNK_BYTES
@@ -76,7 +76,7 @@ class Bucket:
             raise MachineError(f"the AWS settings are wrong: {scrubbed(error)}") from None
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (aws.BotoCoreError, aws.ClientError, S3UploadFailedError) as error:
@@ -121,7 +121,7 @@ class Bucket:
                 files[path.removeprefix(start)] = stored
         return files
 
-    def upload(self, part: Part, path: str, sent: Sent) -> None:
+    def upload(self, part: LocalFile, path: str, sent: Sent) -> None:
         key, config = self._prefix + path, _transfer(part.size)
         self._client.upload_file(str(part.file), self._name, key, Callback=sent, Config=config)
 
@@ -142,7 +142,7 @@ class Bucket:
         with closing(self._client.get_object(**self._at(path), **offset)["Body"]) as body:
             yield from body.iter_chunks(CHUNK_BYTES)
 
-    def _matches(self, path: str, etag: str, part: Part) -> bool:
+    def _matches(self, path: str, etag: str, part: LocalFile) -> bool:
         """With KMS encryption, or another uploader's pieces, only the bytes themselves can tell."""
         known = (etag, part.sha256)
         if known not in self._verdicts:

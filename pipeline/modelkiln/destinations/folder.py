@@ -6,7 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from modelkiln.common.digests import file_sha256
-from modelkiln.destinations.base import Delivery, Sent, Slot, Store, StoredFile, file_chunks
+from modelkiln.destinations.base import (
+    Destination,
+    RemoteArtifact,
+    Sent,
+    StoredFile,
+    SyncPlan,
+    file_chunks,
+)
 from modelkiln.destinations.receiving import receive
 from modelkiln.repository.artifact import SIGNATURE_FILE, content_files
 from modelkiln.repository.store import Repository, find_artifacts
@@ -27,7 +34,7 @@ def open_repository(root: Path) -> Repository:
     return Repository(root)
 
 
-class FolderStore(Store):
+class FolderDestination(Destination):
     def __init__(self, root: Path) -> None:
         self._root = root.absolute()
         self.url = str(self._root)
@@ -42,30 +49,32 @@ class FolderStore(Store):
                 f"cannot write to {nearest}: {error.strerror}; choose another folder"
             ) from error
 
-    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         repository = open_repository(self._root)
         for manifest in manifests:
-            repository.check_room_for(manifest)
-        return [_slot(self._root / m.name / m.variant, self.url) for m in manifests]
+            repository.check_name_is_free(manifest)
+        return [_remote(self._root / m.name / m.variant, self.url) for m in manifests]
 
-    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
+    def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
         repository = Repository(self._root)
-        for delivery in deliveries:
-            if delivery.changes_anything:
-                folder = delivery.artifact.folder
-                manifest_bytes = b"".join(delivery.parts[-1].chunks())
-                receive(self, _slot(folder, str(folder)), manifest_bytes, repository, sent)
+        for sync in syncs:
+            if sync.changes_anything:
+                folder = sync.artifact.folder
+                manifest_bytes = b"".join(sync.parts[-1].chunks())
+                receive(self, _remote(folder, str(folder)), manifest_bytes, repository, sent)
             else:
                 # Only the configs, in case someone deleted them.
-                repository.rewrite(delivery.artifact, {})
+                repository.rewrite(sync.artifact, {})
 
-    def find(self, variant: str | None) -> list[Slot]:
-        return [_slot(found.folder, str(found.folder)) for found in find_artifacts(self._root)]
+    def find(self, variant: str | None) -> list[RemoteArtifact]:
+        return [_remote(found.folder, str(found.folder)) for found in find_artifacts(self._root)]
 
 
-def _slot(folder: Path, address: str) -> Slot:
+def _remote(folder: Path, address: str) -> RemoteArtifact:
     paths = [*content_files(folder), SIGNATURE_FILE, MANIFEST_FILE]
-    return Slot(address, {p: _stored(folder / p) for p in paths if (folder / p).is_file()})
+    return RemoteArtifact(
+        address, {p: _stored(folder / p) for p in paths if (folder / p).is_file()}
+    )
 
 
 def _stored(file: Path) -> StoredFile:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
 from modelkiln.destinations import hub_layout as layout
-from modelkiln.destinations.base import Delivery, Part, Sent, Slot, Store
+from modelkiln.destinations.base import Destination, LocalFile, RemoteArtifact, Sent, SyncPlan
 from modelkiln.destinations.hub_card import merged_card
 from modelkiln.destinations.hub_repo import HubRepo, Snapshot
 from modelkiln.destinations.retry import Transient, scrubbed
@@ -19,7 +19,7 @@ _ADDRESS = re.compile(
 )
 
 
-class HubStore(Store):
+class HubDestination(Destination):
     def __init__(self, address: str, *, public: bool = False) -> None:
         parsed = _ADDRESS.fullmatch(address)
         if not parsed or re.search(r"--|\.\.|\.git$", parsed["id"]):
@@ -30,43 +30,43 @@ class HubStore(Store):
         self._repo = HubRepo(parsed["id"], parsed["revision"])
         self._public = public or parsed["public"] == "true"
         self.url = self._repo.url
-        # What `slots` last saw: `push` commits on top of exactly that.
+        # What `remotes` last saw: `push` commits on top of exactly that.
         self._seen = Snapshot()
         self._staying: list[Manifest] = []
 
-    def explaining(self) -> AbstractContextManager[None]:
-        return self._repo.explaining()
+    def translate_errors(self) -> AbstractContextManager[None]:
+        return self._repo.translate_errors()
 
     def check_access(self) -> None:
         self._repo.check_write()
 
-    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         self._seen = self._repo.snapshot()
         others = set(layout.variants_in(self._seen.files)) - {m.variant for m in manifests}
         self._staying = [self._manifest(variant) for variant in sorted(others)]
         layout.check_shared(self.url, manifests, self._staying, self._seen.files)
-        return [self._slot(self._claims(manifest)) for manifest in manifests]
+        return [self._remote(self._claims(manifest)) for manifest in manifests]
 
-    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
-        manifests = [delivery.artifact.manifest for delivery in deliveries]
+    def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
+        manifests = [sync.artifact.manifest for sync in syncs]
         if self._seen.commit is None:
             self._repo.create(public=self._public)
-            self.slots(manifests)
-        changes: dict[str, Part | bytes | None] = {}
-        for delivery, manifest in zip(deliveries, manifests, strict=True):
+            self.remotes(manifests)
+        changes: dict[str, LocalFile | bytes | None] = {}
+        for sync, manifest in zip(syncs, manifests, strict=True):
             claims = self._claims(manifest)
-            changes |= {claims[path]: None for path in delivery.delete if path in claims}
-        for delivery, manifest in zip(deliveries, manifests, strict=True):
-            changes |= {layout.place(manifest, part.path): part for part in delivery.upload}
-        changes = self._root_files(deliveries) | changes
+            changes |= {claims[path]: None for path in sync.delete if path in claims}
+        for sync, manifest in zip(syncs, manifests, strict=True):
+            changes |= {layout.place(manifest, part.path): part for part in sync.upload}
+        changes = self._root_files(syncs) | changes
         if changes:
             title = f"Publish {', '.join(manifest.served_name for manifest in manifests)}"
             self._repo.commit(changes, self._seen.commit, title, sent)
-            self.slots(manifests)
-            if lost := self._root_files(deliveries):
+            self.remotes(manifests)
+            if lost := self._root_files(syncs):
                 raise Transient(f"reading {self.url} back shows that {min(lost)} is missing or old")
 
-    def find(self, variant: str | None) -> list[Slot]:
+    def find(self, variant: str | None) -> list[RemoteArtifact]:
         self._seen = self._repo.snapshot()
         if self._seen.commit is None:
             raise InputError(
@@ -75,15 +75,17 @@ class HubStore(Store):
         variants = (
             name for name in layout.variants_in(self._seen.files) if variant in (None, name)
         )
-        return [self._slot(layout.places(self._manifest(name))) for name in variants]
+        return [self._remote(layout.places(self._manifest(name))) for name in variants]
 
-    def _slot(self, places: dict[str, str]) -> Slot:
+    def _remote(self, places: dict[str, str]) -> RemoteArtifact:
         files = self._seen.files
-        return Slot(self.url, {path: files[at] for path, at in places.items() if at in files})
+        return RemoteArtifact(
+            self.url, {path: files[at] for path, at in places.items() if at in files}
+        )
 
     def _manifest(self, variant: str) -> Manifest:
         path = f"{layout.records_folder(variant)}/{MANIFEST_FILE}"
-        return self._slot({MANIFEST_FILE: path}).manifest()[0]
+        return self._remote({MANIFEST_FILE: path}).manifest()[0]
 
     def _claims(self, manifest: Manifest) -> dict[str, str]:
         """The variant's places, and its stale files under their repo paths, led by a slash."""
@@ -96,17 +98,17 @@ class HubStore(Store):
         }
         return places | {f"/{at}": at for at in stale}
 
-    def _root_files(self, deliveries: Sequence[Delivery]) -> dict[str, Part | bytes | None]:
+    def _root_files(self, syncs: Sequence[SyncPlan]) -> dict[str, LocalFile | bytes | None]:
         """What the repo as a whole still lacks: the one card, and the licence beside it."""
         files = self._seen.files
-        lacking: dict[str, Part | bytes | None] = {
+        lacking: dict[str, LocalFile | bytes | None] = {
             part.path: part
-            for delivery in deliveries
-            for part in delivery.parts
+            for sync in syncs
+            for part in sync.parts
             if LICENCE_FILE.fullmatch(part.path) and part.path not in files
         }
         old = files[CARD_FILE].content(f"{CARD_FILE} of {self.url}") if CARD_FILE in files else b""
-        manifests = [*self._staying, *(delivery.artifact.manifest for delivery in deliveries)]
+        manifests = [*self._staying, *(sync.artifact.manifest for sync in syncs)]
         if (card := merged_card(old, self._repo.id, manifests)) != old:
             lacking[CARD_FILE] = card
         return lacking

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors, utils
 from huggingface_hub.hf_api import RepoFile
 
-from modelkiln.destinations.base import Part, Sent, StoredFile
+from modelkiln.destinations.base import LocalFile, Sent, StoredFile
 from modelkiln.destinations.retry import Transient, scrubbed, status_error
 from modelkiln.destinations.streaming import TIMEOUT, body_from, range_headers
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
@@ -48,7 +48,7 @@ class HubRepo:
         self._api = hub.HfApi(library_name="modelkiln")
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         """Also sets a timeout, as the client would wait for ever, and hides its own bars."""
         session, bars_were_off = hub.get_session(), utils.are_progress_bars_disabled()
         timeout, session.timeout = session.timeout, TIMEOUT
@@ -116,7 +116,11 @@ class HubRepo:
         self._api.create_repo(self.id, private=not public, exist_ok=True)
 
     def commit(
-        self, changes: Mapping[str, Part | bytes | None], parent: str | None, title: str, sent: Sent
+        self,
+        changes: Mapping[str, LocalFile | bytes | None],
+        parent: str | None,
+        title: str,
+        sent: Sent,
     ) -> None:
         """One commit, which the Hub refuses if the branch has left `parent`. None deletes."""
         operations: list[hub.CommitOperation] = []
@@ -132,7 +136,7 @@ class HubRepo:
             self.id, operations, commit_message=title, revision=self._revision, parent_commit=parent
         )
 
-    def _addition(self, path: str, part: Part) -> hub.CommitOperationAdd:
+    def _addition(self, path: str, part: LocalFile) -> hub.CommitOperationAdd:
         if part.size < _LARGE_BYTES:
             return hub.CommitOperationAdd(path, b"".join(part.chunks()))
         addition = hub.CommitOperationAdd(path, part.file)
@@ -144,7 +148,7 @@ class HubRepo:
         return addition
 
     def _stored(self, file: RepoFile, commit: str | None) -> StoredFile:
-        def matches(part: Part) -> bool:
+        def matches(part: LocalFile) -> bool:
             return file.lfs.sha256 == part.sha256 if file.lfs else file.blob_id == _blob_id(part)
 
         return StoredFile(file.size, partial(self._read, file.path, commit), matches)
@@ -157,7 +161,7 @@ class HubRepo:
             yield from body_from(reply, start)
 
 
-def _blob_id(part: Part) -> str:
+def _blob_id(part: LocalFile) -> str:
     """Git's name for a file, which is the digest that the Hub gives for a small one."""
     digest = hashlib.sha1(b"blob %d\0" % part.size, usedforsecurity=False)
     for chunk in part.chunks():

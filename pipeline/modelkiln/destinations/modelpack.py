@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from modelkiln.destinations.base import Part
+from modelkiln.destinations.base import LocalFile
 from modelkiln.destinations.registry import MANIFEST_TYPE, digest_of
 from modelkiln.repository.artifact import CARD_FILE, LICENCE_FILE
 from modelkiln_serve.model.manifest import Manifest
@@ -39,7 +39,7 @@ def read_layers(data: bytes) -> dict[str, Layer]:
     return {path: layer for layer in layers if (path := layer.annotations.get(PATH_ANNOTATION))}
 
 
-def render(manifest: Manifest, parts: Sequence[Part]) -> tuple[bytes, bytes]:
+def render(manifest: Manifest, parts: Sequence[LocalFile]) -> tuple[bytes, bytes]:
     """The config and the image manifest. The same artifact always gives the same bytes."""
     # Docker Model Runner takes the first weight layer for the model.
     ordered = sorted(parts, key=lambda part: (part.path != manifest.entrypoint, part.path))
@@ -67,7 +67,7 @@ def _encoded(document: dict[str, Any]) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
 
 
-def _layer(part: Part) -> dict[str, Any]:
+def _layer(part: LocalFile) -> dict[str, Any]:
     if part.path.endswith((".gguf", ".bin")):
         kind = "weight"
     elif part.path == CARD_FILE or LICENCE_FILE.fullmatch(part.path):

@@ -10,7 +10,14 @@ from functools import partial
 import httpx
 
 from modelkiln.destinations import modelpack
-from modelkiln.destinations.base import Delivery, Part, Sent, Slot, Store, StoredFile
+from modelkiln.destinations.base import (
+    Destination,
+    LocalFile,
+    RemoteArtifact,
+    Sent,
+    StoredFile,
+    SyncPlan,
+)
 from modelkiln.destinations.registry import Registry, digest_of
 from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln_serve.common.errors import InputError, MachineError
@@ -40,7 +47,7 @@ def _is_loopback(machine: str) -> bool:
         return machine.lower() == "localhost"
 
 
-class OciStore(Store):
+class OciDestination(Destination):
     def __init__(self, reference: str, *, plain_http: bool = False) -> None:
         parsed = _REFERENCE.fullmatch(reference)
         if not parsed or int(parsed["port"] or 0) > 65535:
@@ -56,7 +63,7 @@ class OciStore(Store):
         self._registry = Registry(parsed["host"], parsed["name"], tls=self.uses_tls)
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -72,7 +79,7 @@ class OciStore(Store):
         self._refuse_digest()
         self._registry.check_push()
 
-    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         self._refuse_digest()
         alone = self._tag if len(manifests) == 1 else None
         tags = [alone or self._own_tag(manifest.variant) for manifest in manifests]
@@ -84,20 +91,20 @@ class OciStore(Store):
                     f"{manifest.served_name} and another model would share the tag {tag}; give "
                     "each model its own repo, and pick it with --variant NAME:VARIANT"
                 )
-        return [self._slot(tag) for tag in tags]
+        return [self._remote(tag) for tag in tags]
 
-    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
-        changed = [delivery for delivery in deliveries if delivery.changes_anything]
+    def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
+        changed = [sync for sync in syncs if sync.changes_anything]
         packs = [modelpack.render(d.artifact.manifest, d.parts) for d in changed]
-        for delivery, (config, _) in zip(changed, packs, strict=True):
-            for part in delivery.upload:
+        for sync, (config, _) in zip(changed, packs, strict=True):
+            for part in sync.upload:
                 self._put_part(part, sent)
             if self._registry.blob_size(digest_of(config)) is None:
                 self._registry.put_blob(digest_of(config), len(config), partial(list, [config]))
-        for delivery, (_, image) in zip(changed, packs, strict=True):
-            self._registry.put_manifest(delivery.address.rpartition(":")[2], image)
+        for sync, (_, image) in zip(changed, packs, strict=True):
+            self._registry.put_manifest(sync.address.rpartition(":")[2], image)
 
-    def find(self, variant: str | None) -> list[Slot]:
+    def find(self, variant: str | None) -> list[RemoteArtifact]:
         if self._digest:
             return self._artifacts([self._digest])
         if variant and (own := self._artifacts([self._own_tag(variant)])):
@@ -122,27 +129,29 @@ class OciStore(Store):
     def _own_tag(self, variant: str) -> str:
         return f"{self._tag}-{variant_tag(variant)}" if self._tag else variant_tag(variant)
 
-    def _own_tag_of(self, slot: Slot) -> str:
-        return self._own_tag(slot.manifest()[0].variant)
+    def _own_tag_of(self, remote: RemoteArtifact) -> str:
+        return self._own_tag(remote.manifest()[0].variant)
 
     def _address(self, reference: str) -> str:
         return f"{self._repository}{'@' if ':' in reference else ':'}{reference}"
 
-    def _artifacts(self, references: list[str]) -> list[Slot]:
-        return [slot for slot in map(self._slot, references) if MANIFEST_FILE in slot.files]
+    def _artifacts(self, references: list[str]) -> list[RemoteArtifact]:
+        return [remote for remote in map(self._remote, references) if MANIFEST_FILE in remote.files]
 
-    def _slot(self, reference: str) -> Slot:
+    def _remote(self, reference: str) -> RemoteArtifact:
         layers = modelpack.read_layers(self._registry.manifest(reference) or b"")
-        return Slot(self._address(reference), {p: self._stored(la) for p, la in layers.items()})
+        return RemoteArtifact(
+            self._address(reference), {p: self._stored(la) for p, la in layers.items()}
+        )
 
     def _stored(self, layer: modelpack.Layer) -> StoredFile:
-        def matches(part: Part) -> bool:
+        def matches(part: LocalFile) -> bool:
             same = layer.digest == f"sha256:{part.sha256}"
             return same and self._registry.blob_size(layer.digest) == part.size
 
         return StoredFile(layer.size, partial(self._registry.read_blob, layer.digest), matches)
 
-    def _put_part(self, part: Part, sent: Sent) -> None:
+    def _put_part(self, part: LocalFile, sent: Sent) -> None:
         def body() -> Iterator[bytes]:
             for chunk in part.chunks():
                 yield chunk

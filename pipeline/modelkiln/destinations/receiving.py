@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelkiln.common.digests import file_sha256
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.destinations.base import Sent, Slot, Store, StoredFile
+from modelkiln.destinations.base import Destination, RemoteArtifact, Sent, StoredFile
 from modelkiln.destinations.retry import Transient, retrying
 from modelkiln.destinations.signing import Verifier
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
@@ -25,8 +25,8 @@ _ENTRYPOINT = re.compile(r"[^;#\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 
 
 def receive(
-    store: Store,
-    slot: Slot,
+    destination: Destination,
+    remote: RemoteArtifact,
     manifest_bytes: bytes,
     repository: Repository,
     sent: Sent,
@@ -34,38 +34,38 @@ def receive(
     progress: Progress = SILENT,
 ) -> Artifact:
     """The repository changes by one rename, after every byte was checked, or not at all."""
-    manifest = parse_manifest(manifest_bytes, slot.address)
-    _require_sound(manifest, slot)
-    if verifier and SIGNATURE_FILE not in slot.files:
-        raise GateError(f"{manifest.served_name} at {slot.address} is not signed")
-    repository.check_room_for(manifest)
+    manifest = parse_manifest(manifest_bytes, remote.address)
+    _require_sound(manifest, remote)
+    if verifier and SIGNATURE_FILE not in remote.files:
+        raise GateError(f"{manifest.served_name} at {remote.address} is not signed")
+    repository.check_name_is_free(manifest)
     previous = repository.root / manifest.name / manifest.variant
     with repository.staging() as folder:
         wanted = [e for e in manifest.files if not _reuse(previous / e.path, folder / e.path, e)]
         sent(manifest.total_bytes - sum(entry.size for entry in wanted))
         _require_space(folder, sum(entry.size for entry in wanted))
         for entry in wanted:
-            download = _Download(slot.files[entry.path], entry, folder / entry.path, sent)
-            retrying(store, download.resume, progress)
+            download = _Download(remote.files[entry.path], entry, folder / entry.path, sent)
+            retrying(destination, download.resume, progress)
             if not download.is_intact:
                 raise GateError(
-                    f"{entry.path} at {slot.address} is not the file that the gates ran on "
+                    f"{entry.path} at {remote.address} is not the file that the gates ran on "
                     "(SHA-256 differs); publish it again"
                 )
-        if signature := slot.files.get(SIGNATURE_FILE):
-            data = retrying(store, lambda: signature.content(SIGNATURE_FILE), progress)
+        if signature := remote.files.get(SIGNATURE_FILE):
+            data = retrying(destination, lambda: signature.content(SIGNATURE_FILE), progress)
             write_durably(folder / SIGNATURE_FILE, data)
         write_durably(folder / MANIFEST_FILE, manifest_bytes)
         if verifier:
-            verifier.verify(folder, f"{manifest.served_name} at {slot.address}")
+            verifier.verify(folder, f"{manifest.served_name} at {remote.address}")
         return repository.add(Artifact(folder, manifest))
 
 
-def _require_sound(manifest: Manifest, slot: Slot) -> None:
+def _require_sound(manifest: Manifest, remote: RemoteArtifact) -> None:
     """Paths that leave the folder were refused when the manifest was parsed."""
 
     def refuse(fault: str) -> GateError:
-        return GateError(f"{manifest.served_name} at {slot.address}: {fault}; publish it again")
+        return GateError(f"{manifest.served_name} at {remote.address}: {fault}; publish it again")
 
     if not manifest.verified or manifest.gated_digest != manifest.files_digest():
         raise refuse("its manifest does not show passed gates for the files that it lists")
@@ -82,9 +82,9 @@ def _require_sound(manifest: Manifest, slot: Slot) -> None:
         if hidden or entry.path.casefold() in taken or names[-1].casefold() == MANIFEST_FILE:
             raise refuse(f"the path {entry.path!r} is hidden, reserved or listed twice")
         taken.add(entry.path.casefold())
-        if entry.path not in slot.files:
+        if entry.path not in remote.files:
             raise refuse(f"{entry.path} is missing")
-        if (size := slot.files[entry.path].size) != entry.size:
+        if (size := remote.files[entry.path].size) != entry.size:
             raise refuse(f"{entry.path} has {size} bytes, and the manifest says {entry.size}")
 
 

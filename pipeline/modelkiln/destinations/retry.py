@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from modelkiln.common.progress import Progress
-from modelkiln.destinations.base import Store
+from modelkiln.destinations.base import Destination
 from modelkiln_serve.common.errors import KilnError, MachineError
 
 PAUSES = (0.5, 1, 2, 4, 8)
@@ -44,11 +44,11 @@ def status_error(
     return MachineError(message)
 
 
-def retrying(store: Store, call: Callable[[], Result], progress: Progress) -> Result:
+def retrying(destination: Destination, call: Callable[[], Result], progress: Progress) -> Result:
     pauses = iter(PAUSES)
     while True:
         try:
-            with store.explaining():
+            with destination.translate_errors():
                 return call()
         except Transient as error:
             pause = next(pauses, None)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePosixPath
 
-from modelkiln.destinations.base import Delivery, Sent, Slot, Store, StoredFile
+from modelkiln.destinations.base import Destination, RemoteArtifact, Sent, StoredFile, SyncPlan
 from modelkiln.destinations.bucket import Bucket
 from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln.repository.artifact import SIGNATURE_FILE
@@ -56,70 +56,72 @@ def bucket_at(address: str) -> Bucket:
     return Bucket(bucket, prefix)
 
 
-class S3Store(Store):
+class S3Destination(Destination):
     def __init__(self, address: str) -> None:
         self._bucket = bucket_at(address)
         self.url = self._bucket.url
 
-    def explaining(self) -> AbstractContextManager[None]:
-        return self._bucket.explaining()
+    def translate_errors(self) -> AbstractContextManager[None]:
+        return self._bucket.translate_errors()
 
     def check_access(self) -> None:
         self._bucket.check_write(f"{WORK_FOLDER}/write-check")
 
-    def slots(self, manifests: Sequence[Manifest]) -> list[Slot]:
+    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         files = self._bucket.files()
-        slots = [self._slot(files, _location(manifest)) for manifest in manifests]
-        for manifest, slot in zip(manifests, slots, strict=True):
-            self._check_place(files, manifest, slot)
+        remotes = [self._remote(files, _location(manifest)) for manifest in manifests]
+        for manifest, remote in zip(manifests, remotes, strict=True):
+            self._check_place(files, manifest, remote)
         self._outdated_configs(files, manifests)
-        return slots
+        return remotes
 
-    def push(self, deliveries: Sequence[Delivery], sent: Sent) -> None:
-        for delivery in deliveries:
-            location = delivery.artifact.location
+    def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
+        for sync in syncs:
+            location = sync.artifact.location
             self._finish(location)
-            if delivery.changes_anything:
-                self._upload(delivery, sent)
+            if sync.changes_anything:
+                self._upload(sync, sent)
                 self._finish(location)
             for path in self._bucket.files(f"{PENDING}/{location}"):
                 self._bucket.delete(f"{PENDING}/{location}/{path}")
         self._settle_configs()
 
-    def find(self, variant: str | None) -> list[Slot]:
+    def find(self, variant: str | None) -> list[RemoteArtifact]:
         files = self._bucket.files()
         # The empty location and those of one name: the address is an artifact's, or a model's.
-        return [self._slot(files, location) for location in _locations(files)]
+        return [self._remote(files, location) for location in _locations(files)]
 
-    def _slot(self, files: dict[str, StoredFile], location: str) -> Slot:
+    def _remote(self, files: dict[str, StoredFile], location: str) -> RemoteArtifact:
         held, pending = _below(files, location), _below(files, f"{PENDING}/{location}")
         if MANIFEST_FILE in pending:
             held.pop(SIGNATURE_FILE, None)
             held |= pending
-        return Slot(f"{self.url}/{location}".rstrip("/"), held)
+        return RemoteArtifact(f"{self.url}/{location}".rstrip("/"), held)
 
-    def _check_place(self, files: dict[str, StoredFile], manifest: Manifest, slot: Slot) -> None:
+    def _check_place(
+        self, files: dict[str, StoredFile], manifest: Manifest, remote: RemoteArtifact
+    ) -> None:
         """What lies in an artifact's folder and is not its own gets deleted, so be sure of it."""
         location = PurePosixPath(_location(manifest))
         for other in map(PurePosixPath, _locations(files)):
             if other in location.parents or location in other.parents:
                 raise InputError(
-                    f"{slot.address} and the artifact {self.url}/{other} would lie inside one "
+                    f"{remote.address} and the artifact {self.url}/{other} would lie inside one "
                     "another; choose another name or prefix"
                 )
         own = {entry.path for entry in manifest.files} | {SIGNATURE_FILE}
-        foreign = sorted(slot.files.keys() - own)
-        if manifest.files and foreign and MANIFEST_FILE not in slot.files:
+        foreign = sorted(remote.files.keys() - own)
+        if manifest.files and foreign and MANIFEST_FILE not in remote.files:
             raise InputError(
-                f"{slot.address} holds {foreign[0]} and is not an artifact; move it away, or "
+                f"{remote.address} holds {foreign[0]} and is not an artifact; move it away, or "
                 "choose another prefix"
             )
 
-    def _upload(self, delivery: Delivery, sent: Sent) -> None:
-        location, (*files, manifest) = delivery.artifact.location, delivery.parts
-        folder = f"{PENDING}/{location}" if MANIFEST_FILE in delivery.slot.files else location
-        parts = [part for part in files if part in delivery.upload or part.path == SIGNATURE_FILE]
-        arrived = Slot(folder, self._bucket.files(folder))
+    def _upload(self, sync: SyncPlan, sent: Sent) -> None:
+        location, (*files, manifest) = sync.artifact.location, sync.parts
+        folder = f"{PENDING}/{location}" if MANIFEST_FILE in sync.remote.files else location
+        parts = [part for part in files if part in sync.upload or part.path == SIGNATURE_FILE]
+        arrived = RemoteArtifact(folder, self._bucket.files(folder))
         for path in sorted(arrived.files.keys() - {part.path for part in files}):
             self._bucket.delete(f"{folder}/{path}")
         for part in files:
@@ -130,7 +132,7 @@ class S3Store(Store):
             elif part.path in arrived.files:
                 # Left by an unfinished upload of some other version.
                 self._bucket.delete(f"{folder}/{part.path}")
-        arrived = Slot(folder, self._bucket.files(folder))
+        arrived = RemoteArtifact(folder, self._bucket.files(folder))
         if lost := [part.path for part in parts if not arrived.holds(part)]:
             raise Transient(f"reading {self.url} back shows that {lost[0]} is missing or differs")
         self._bucket.write(f"{folder}/{MANIFEST_FILE}", b"".join(manifest.chunks()))
@@ -138,7 +140,7 @@ class S3Store(Store):
     def _finish(self, location: str) -> None:
         """Copies a committed version into place, manifest last."""
         folder = f"{PENDING}/{location}"
-        pending = Slot(f"{self.url}/{folder}", self._bucket.files(folder))
+        pending = RemoteArtifact(f"{self.url}/{folder}", self._bucket.files(folder))
         if MANIFEST_FILE not in pending.files:
             return
         own = {entry.path for entry in pending.manifest()[0].files} | pending.files.keys()
@@ -163,7 +165,7 @@ class S3Store(Store):
     ) -> dict[str, bytes]:
         manifests = {_location(manifest): manifest for manifest in coming}
         for location in set(_locations(files)) - manifests.keys():
-            manifest = self._slot(files, location).manifest()[0]
+            manifest = self._remote(files, location).manifest()[0]
             if manifest.verified and _location(manifest) == location:
                 manifests[location] = manifest
         names = [name for name in (CONFIG_FILE, PRESETS_FILE) if name in files]

@@ -22,7 +22,7 @@ _FILES, _RECORD = "files", "record.json"
 _LATER_KEYS = {"serve", "gates", "variant", "default", "save_imatrix"}
 
 
-class Record(BaseModel):
+class BuildRecord(BaseModel):
     entrypoint: str
     tools: dict[str, str]
     notices: list[str]
@@ -31,7 +31,7 @@ class Record(BaseModel):
 @dataclass(frozen=True)
 class Built:
     entry: Path
-    record: Record
+    record: BuildRecord
     reused: list[str]
 
     def copy_to(self, folder: Path) -> dict[str, str]:
@@ -53,12 +53,14 @@ def build_target(plan: Plan, target: Target, run: Run) -> Built:
         (folder := entry / _FILES).mkdir()
         with tempfile.TemporaryDirectory(dir=run.folder) as scratch:
             places = folder, Path(scratch), entry
-            build = Build(plan.source, plan.blueprint, target, plan.name, *places, run, reused)
+            build = Build(plan.source, plan.info, target, plan.name, *places, run, reused)
             try:
                 entrypoint = backend.build(build)
             except JobError as error:
                 raise InputError(f"cannot convert {plan.source.origin.label}: {error}") from error
-        record = Record(entrypoint=entrypoint, tools=backend.tools(build), notices=build.notices)
+        record = BuildRecord(
+            entrypoint=entrypoint, tools=backend.tools(build), notices=build.notices
+        )
         (entry / _RECORD).write_bytes(record.model_dump_json().encode())
 
     settings = target.model_dump(exclude=_LATER_KEYS), bool(target.save_imatrix)
@@ -66,4 +68,4 @@ def build_target(plan: Plan, target: Target, run: Run) -> Built:
     entry = run.stage("weights", inputs, fill)
     if target.save_imatrix:
         shutil.copyfile(entry / IMATRIX_FILE, target.save_imatrix)
-    return Built(entry, Record.model_validate_json((entry / _RECORD).read_bytes()), reused)
+    return Built(entry, BuildRecord.model_validate_json((entry / _RECORD).read_bytes()), reused)

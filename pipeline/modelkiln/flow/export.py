@@ -12,7 +12,7 @@ from modelkiln.flow.build import Built, build_target
 from modelkiln.flow.package import draft_manifest, package, write_trial_configs
 from modelkiln.flow.plan import Plan, artifact_stub, planned
 from modelkiln.flow.resources import shortages
-from modelkiln.gates.context import Subject
+from modelkiln.gates.context import GateContext
 from modelkiln.gates.runner import DEVICE_GATES, GATES, run_gates
 from modelkiln.recipe.model import Recipe, Target
 from modelkiln.reports.describe import describe
@@ -21,7 +21,7 @@ from modelkiln.repository.admission import admit
 from modelkiln.repository.artifact import Artifact, describe_files
 from modelkiln.repository.store import Repository
 from modelkiln.source.reference import SCORES_FILE, Reference
-from modelkiln.source.stages import fetch_source, learn_reference, learn_scores
+from modelkiln.source.stages import compute_reference, compute_source_outputs, fetch_source
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.cache.pruning import trimmed_afterwards
 from modelkiln.stages.run import Run, start_run
@@ -30,7 +30,7 @@ from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportOptions:
     """What one command asks of all its recipes."""
 
     out: Path
@@ -43,7 +43,7 @@ class Export:
     """The artifacts of its earlier recipes."""
 
 
-def export_recipe(recipe: Recipe, export: Export) -> Report:
+def export_recipe(recipe: Recipe, export: ExportOptions) -> Report:
     report = Report()
     errors: list[KilnError] = []
     _check_machine(recipe, export.defer_smoke)
@@ -53,10 +53,10 @@ def export_recipe(recipe: Recipe, export: Export) -> Report:
         report.kept_on_failure(),
         planned(recipe, run) as plan,
     ):
-        check_places(recipe, plan, export)
+        check_destinations(recipe, plan, export)
         if lacking := shortages(plan, export.out, deferred=export.defer_smoke):
             raise MachineError("\n".join(lacking))
-        plan = replace(plan, blueprint=fetch_source(plan.source, run))
+        plan = replace(plan, info=fetch_source(plan.source, run))
         for target in plan.targets:
             try:
                 report.artifacts.append(_export_target(plan, target, run, export))
@@ -65,35 +65,35 @@ def export_recipe(recipe: Recipe, export: Export) -> Report:
             except KilnError as error:
                 errors.append(error)
                 report.artifacts.append(artifact_stub(plan.name, target, error=str(error)))
-        conclude(recipe, report, errors, export)
+        sign_and_publish(recipe, report, errors, export)
     return report
 
 
-def _learn_and_build(plan: Plan, target: Target, run: Run) -> tuple[Reference, Path | None, Built]:
+def _build(plan: Plan, target: Target, run: Run) -> tuple[Reference, Path | None, Built]:
     # A broken source must not wait for minutes of calibration to end.
     at_once = plan.overlaps_stages and target.effort == "fast"
     # Threads that share a core spend their time waiting for one another.
     threads = max(1, usable_cores() // 2) if at_once else None
-    source, blueprint, gates = plan.source, plan.blueprint, target.gates
+    source, info, gates = plan.source, plan.info, target.gates
 
     def score() -> Path | None:
         if "quality" in gates.skip:
             return None
-        return learn_scores(source, blueprint, gates.text, run, threads=threads)
+        return compute_source_outputs(source, info, gates.text, run, threads=threads)
 
     def score_and_build() -> tuple[Path | None, Built]:
-        return run.both(score, lambda: build_target(plan, target, run), at_once)
+        return run.run_in_parallel(score, lambda: build_target(plan, target, run), at_once)
 
-    reference, made = run.both(
-        lambda: learn_reference(source, blueprint, run, threads), score_and_build, at_once
+    reference, made = run.run_in_parallel(
+        lambda: compute_reference(source, info, run, threads), score_and_build, at_once
     )
     return reference, *made
 
 
-def _export_target(plan: Plan, target: Target, run: Run, export: Export) -> ArtifactReport:
+def _export_target(plan: Plan, target: Target, run: Run, export: ExportOptions) -> ArtifactReport:
     manifest, repository = draft_manifest(plan, target), Repository(export.out)
     run.progress.note(f"Exporting {manifest.served_name}")
-    reference, scores, built = _learn_and_build(plan, target, run)
+    reference, scores, built = _build(plan, target, run)
     manifest.entrypoint = built.record.entrypoint
     manifest.tools |= built.record.tools
     with repository.staging() as root:
@@ -104,7 +104,7 @@ def _export_target(plan: Plan, target: Target, run: Run, export: Export) -> Arti
             shutil.copyfile(scores, artifact.folder / SCORES_FILE)
         manifest.files = describe_files(artifact.folder, digests)
         write_trial_configs(root, artifact)
-        subject = Subject(
+        ctx = GateContext(
             run=run,
             format=target.format,
             path=artifact.model_path,
@@ -121,7 +121,7 @@ def _export_target(plan: Plan, target: Target, run: Run, export: Export) -> Arti
             reused=built.reused,
             overlap=plan.overlaps_stages,
         )
-        manifest.gates = run_gates(subject, GATES, DEVICE_GATES if export.defer_smoke else ())
+        manifest.gates = run_gates(ctx, GATES, DEVICE_GATES if export.defer_smoke else ())
         if any(gate.status == "failed" for gate in manifest.gates):
             return artifact_stub(plan.name, target, gates=manifest.gates, kept=run.folder)
         reused = sorted(built.reused)
@@ -138,7 +138,7 @@ def _check_machine(recipe: Recipe, defer_smoke: bool) -> None:
             raise MachineError(f"{error}; {remedy}") from error
 
 
-def check_places(recipe: Recipe, plan: Plan, export: Export) -> None:
+def check_destinations(recipe: Recipe, plan: Plan, export: ExportOptions) -> None:
     """Raises if the repository or a destination would refuse the artifacts."""
     if export.out.is_file():
         raise InputError(f"--out {export.out.absolute()} is a file, not a folder")
@@ -148,13 +148,15 @@ def check_places(recipe: Recipe, plan: Plan, export: Export) -> None:
             raise InputError(
                 f"an earlier recipe also makes {draft.served_name}; set `name` or `variant`"
             )
-        Repository(export.out).check_room_for(draft)
+        Repository(export.out).check_name_is_free(draft)
     export.claimed.update(draft.served_name.lower() for draft in drafts)
     for destination in [] if export.defer_smoke else recipe.publish:
         check_destination(destination, plain_http=export.plain_http, manifests=drafts)
 
 
-def conclude(recipe: Recipe, report: Report, errors: list[KilnError], export: Export) -> None:
+def sign_and_publish(
+    recipe: Recipe, report: Report, errors: list[KilnError], export: ExportOptions
+) -> None:
     """Raises unless every target came through; then signs and publishes them."""
     if failures := errors + report.gate_failures():
         raise report.failed_with(combined(failures))
@@ -167,8 +169,8 @@ def conclude(recipe: Recipe, report: Report, errors: list[KilnError], export: Ex
         for artifact in artifacts:
             export.signer.sign(artifact.folder)
     for place in recipe.publish:
-        deliveries = publish_artifacts(
+        syncs = publish_artifacts(
             artifacts, place, plain_http=export.plain_http, progress=export.progress
         )
-        for made, delivery in zip(report.artifacts, deliveries, strict=True):
-            made.published.append(delivery.address)
+        for made, sync in zip(report.artifacts, syncs, strict=True):
+            made.published.append(sync.address)

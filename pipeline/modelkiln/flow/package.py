@@ -46,7 +46,7 @@ def _without_paths(value: Any) -> Any:
 
 def draft_manifest(plan: Plan, target: Target) -> Manifest:
     """What is known before converting; `package` fills in the rest."""
-    source, tokenizer, purpose = plan.source, plan.blueprint.tokenizer, plan.blueprint.purpose
+    source, tokenizer, task_config = plan.source, plan.info.tokenizer, plan.info.task_config
     return Manifest(
         name=plan.name,
         variant=target.variant_name,
@@ -54,13 +54,13 @@ def draft_manifest(plan: Plan, target: Target) -> Manifest:
         format=target.format,
         quant=target.quant,
         device=target.device,
-        task=plan.blueprint.task,
+        task=plan.info.task,
         entrypoint="unbuilt",
         source=SourceRecord(
             model=source.origin.model_id,
             commit=source.origin.commit,
             adapter=source.adapter.origin.default_name if source.adapter else None,
-            architecture=plan.blueprint.architecture,
+            architecture=plan.info.architecture,
             parameters=plan.parameters,
             **read_licence(source.folder),
         ),
@@ -72,8 +72,8 @@ def draft_manifest(plan: Plan, target: Target) -> Manifest:
             max_tokens=target.serve.max_tokens,
             stop_token_ids=tokenizer.stop_ids,
             sampling=sampling_defaults(source.generation_config),
-            pooling=(purpose.pooling or "mean") if purpose.task == "embeddings" else None,
-            normalize=purpose.normalize,
+            pooling=(task_config.pooling or "mean") if task_config.task == "embeddings" else None,
+            normalize=task_config.normalize,
             parsers=ovms_parsers(tokenizer.template),
         ),
     )

@@ -12,9 +12,9 @@ from modelkiln.quantize.overlap import check_calibration_text
 from modelkiln.recipe.model import Recipe, Target
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.source.headers import check_headers
-from modelkiln.source.reference import Blueprint
+from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source, open_source
-from modelkiln.source.stages import learn_blueprint, quality_texts
+from modelkiln.source.stages import get_model_info, quality_texts
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.errors import InputError, MachineError
@@ -37,17 +37,17 @@ _WORKING_BYTES_A_WEIGHT = 8
 class Plan:
     name: str
     source: Source
-    blueprint: Blueprint
+    info: ModelInfo
     targets: list[Target]
     """With every unset key chosen."""
 
     def fit(self, target: Target) -> Fit:
-        weights = BACKENDS[target.format].estimate_bytes(target, self.blueprint)
-        return fit_here(target.format, target.device, self.blueprint.shape, weights, target.serve)
+        weights = BACKENDS[target.format].estimate_bytes(target, self.info)
+        return fit_here(target.format, target.device, self.info.shape, weights, target.serve)
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.blueprint.untied(self.blueprint.loaded_tensors).values()))
+        return sum(map(math.prod, self.info.untied(self.info.loaded_tensors).values()))
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -64,7 +64,7 @@ class Plan:
         return self.checkpoint_bytes * absent // len(files)
 
     def artifact_bytes(self, target: Target) -> int:
-        return BACKENDS[target.format].estimate_bytes(target, self.blueprint) + _SMALL_FILES_BYTES
+        return BACKENDS[target.format].estimate_bytes(target, self.info) + _SMALL_FILES_BYTES
 
     @property
     def output_bytes(self) -> int:
@@ -73,12 +73,12 @@ class Plan:
     def cache_bytes(self, targets: list[Target]) -> int:
         """Floats for each format, a merged or unpickled source, the artifacts, and calibration."""
         copies = len({target.format for target in targets}) + self.source.is_rewritten
-        shape = self.blueprint.shape
-        moments = 3 * (3 * shape.hidden**2 + shape.feed_forward**2)
+        shape = self.info.shape
+        hessians = 3 * (3 * shape.hidden**2 + shape.feed_forward**2)
         calibration = (
-            shape.layers * (moments + 2 * shape.hidden * target.calibration.tokens)
+            shape.layers * (hessians + 2 * shape.hidden * target.calibration.tokens)
             for target in targets
-            if target.effort == "best" and self.blueprint.is_text_decoder
+            if target.effort == "best" and self.info.is_text_decoder
         )
         artifacts = sum(map(self.artifact_bytes, targets))
         return copies * self.checkpoint_bytes + artifacts + max(calibration, default=0)
@@ -91,13 +91,13 @@ class Plan:
     def least_memory(self, target: Target) -> int:
         """The peak without a mapped checkpoint, which the system can drop and read again."""
         # transformers stacks a mixture's experts as it loads them.
-        has_experts = any(".experts." in name for name in self.blueprint.saved_tensors)
+        has_experts = any(".experts." in name for name in self.info.saved_tensors)
         mapped = 0 if self.source.is_rewritten or has_experts else self.checkpoint_bytes
         return self.export_memory(target) - mapped
 
     def export_memory(self, target: Target) -> int:
         """The peak of all processes, mapped files included, up to the device's gates."""
-        largest = max(map(math.prod, self.blueprint.loaded_tensors.values()))
+        largest = max(map(math.prod, self.info.loaded_tensors.values()))
         output = self.artifact_bytes(target) if BACKENDS[target.format].holds_its_output else 0
         libraries = _LIBRARIES_BYTES * (2 if self.overlaps_stages else 1)
         return libraries + self.checkpoint_bytes + output + _WORKING_BYTES_A_WEIGHT * largest
@@ -105,8 +105,8 @@ class Plan:
     def proving_memory(self, target: Target) -> tuple[int, int]:
         """The least host memory for the device's gates, and what unset `serve` keys grow to."""
         fit, serve = self.fit(target), target.serve
-        sizes = fit.load.total(serve.context or 1, serve.parallel or 1), fit.total_bytes
-        least, full = sizes if target.device == "CPU" else (fit.load.weights,) * 2
+        sizes = fit.estimate.total(serve.context or 1, serve.parallel or 1), fit.total_bytes
+        least, full = sizes if target.device == "CPU" else (fit.estimate.weights,) * 2
         return _LIBRARIES_BYTES + least, _LIBRARIES_BYTES + full
 
 
@@ -130,11 +130,11 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
     try:
         with open_source(recipe, run) as source:
             name = recipe.name or (source.adapter or source).origin.default_name
-            blueprint = learn_blueprint(source, run)
-            check_headers(source.tensors, blueprint)
-            _refuse_unsupported(targets, source, blueprint, run)
-            fitted = [_fitted(target, blueprint) for target in targets]
-            yield Plan(name, source, blueprint, fitted)
+            info = get_model_info(source, run)
+            check_headers(source.tensors, info)
+            _refuse_unsupported(targets, source, info, run)
+            fitted = [_fitted(target, info) for target in targets]
+            yield Plan(name, source, info, fitted)
     except SourceError as error:
         gates = [GateResult(gate="source", status="failed", message=str(error))]
         stubs = [artifact_stub(name, target, gates=gates, kept=run.folder) for target in targets]
@@ -142,26 +142,24 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
         raise Report(artifacts=stubs).failed_with(failure) from error
 
 
-def _fitted(target: Target, blueprint: Blueprint) -> Target:
-    if (tuned_for := blueprint.purpose.max_input) and not target.serve.context:
-        context = min(tuned_for, blueprint.shape.max_context)
+def _fitted(target: Target, info: ModelInfo) -> Target:
+    if (tuned_for := info.task_config.max_input) and not target.serve.context:
+        context = min(tuned_for, info.shape.max_context)
         target = target.model_copy(
             update={"serve": target.serve.model_copy(update={"context": context})}
         )
-    return BACKENDS[target.format].fit_to_model(target, blueprint)
+    return BACKENDS[target.format].resolve_defaults(target, info)
 
 
-def _refuse_unsupported(
-    targets: list[Target], source: Source, blueprint: Blueprint, run: Run
-) -> None:
+def _refuse_unsupported(targets: list[Target], source: Source, info: ModelInfo, run: Run) -> None:
     for format in dict.fromkeys(target.format for target in targets):
         require_library(format)
-        if not (reason := BACKENDS[format].refusal(source, blueprint, run)):
+        if not (reason := BACKENDS[format].unsupported_reason(source, info, run)):
             continue
         for other in (name for name in BACKENDS if name != format):
             try:
                 require_library(other)
-                refused = BACKENDS[other].refusal(source, blueprint, run)
+                refused = BACKENDS[other].unsupported_reason(source, info, run)
             except MachineError:
                 reason += f"; whether --format {other} can take it could not be checked here"
             else:

@@ -9,8 +9,8 @@ import httpx
 
 from modelkiln.common.findings import Findings
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.gates.context import Subject
-from modelkiln.gates.find_models import Choices, find_subjects, report_on
+from modelkiln.gates.context import GateContext
+from modelkiln.gates.find_models import CheckOptions, find_models, report_on
 from modelkiln.gates.probes.by_task import probe_server
 from modelkiln.gates.probes.client import Server
 from modelkiln.gates.probes.expectations import Expectations
@@ -23,8 +23,10 @@ from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.manifest import GateResult
 
 
-def smoke_url(url: str, path: Path | None, choices: Choices, progress: Progress = SILENT) -> Report:
-    options = choices.gates({})
+def smoke_url(
+    url: str, path: Path | None, asked: CheckOptions, progress: Progress = SILENT
+) -> Report:
+    options = asked.gates({})
     server = _connect(url, options.timeout)
     with start_run(progress) as run, closing(server.http):
         listed, report = server.listed_names(), Report()
@@ -36,30 +38,30 @@ def smoke_url(url: str, path: Path | None, choices: Choices, progress: Progress 
             return [as_result("smoke", findings, options.strict)]
 
         if not path:
-            names = [choices.name] if choices.name else listed
+            names = [asked.name] if asked.name else listed
             if not names:
                 raise InputError("the server lists no model; say which to ask for with --name")
             for name in names:
                 gates = probe(
                     Expectations(
-                        [name], choices.serve({}).context, may_lack_template=True, bundled=False
+                        [name], asked.serve({}).context, may_lack_template=True, bundled=False
                     )
                 )
                 entry = ArtifactReport(name=name, variant="", served_name=name, path=None)
                 report.artifacts.append(entry.model_copy(update={"gates": gates}))
             return report.checked()
-        found = find_subjects(path, choices, run)
-        subjects = [item for item in found if isinstance(item, Subject)]
-        report.artifacts += [item for item in found if not isinstance(item, Subject)]
+        found = find_models(path, asked, run)
+        models = [item for item in found if isinstance(item, GateContext)]
+        report.artifacts += [item for item in found if not isinstance(item, GateContext)]
         # OpenVINO Model Server and llama-server each serve one format of a repository.
-        served = {s.format for s in subjects if set(_configured_names(s)) <= set(listed)}
-        for subject in subjects:
-            if served and subject.format not in served:
-                message = f"this server has no {subject.format} model of the repository"
+        served = {s.format for s in models if set(_configured_names(s)) <= set(listed)}
+        for ctx in models:
+            if served and ctx.format not in served:
+                message = f"this server has no {ctx.format} model of the repository"
                 gates = [GateResult(gate="smoke", status="skipped", message=message)]
             else:
-                gates = probe(_expectations(subject, choices.name, listed))
-            report.artifacts.append(report_on(subject, gates))
+                gates = probe(_expectations(ctx, asked.name, listed))
+            report.artifacts.append(report_on(ctx, gates))
         return report.checked()
 
 
@@ -81,23 +83,23 @@ def _connect(url: str, timeout: float) -> Server:
     return server
 
 
-def _configured_names(subject: Subject) -> list[str]:
+def _configured_names(ctx: GateContext) -> list[str]:
     """What the repository's config calls it; else what it calls itself."""
-    if subject.artifact and subject.root:
-        for entry in configured_entries(subject.root):
-            ours = [name for name in subject.names if name in entry.names]
-            if ours and entry.path.resolve() == subject.path.resolve():
+    if ctx.artifact and ctx.root:
+        for entry in configured_entries(ctx.root):
+            ours = [name for name in ctx.names if name in entry.names]
+            if ours and entry.path.resolve() == ctx.path.resolve():
                 return ours
-    return subject.names
+    return ctx.names
 
 
-def _expectations(subject: Subject, name: str | None, listed: list[str]) -> Expectations:
-    names, manifest = [name] if name else _configured_names(subject), subject.manifest
-    if not name and not subject.root:
+def _expectations(ctx: GateContext, name: str | None, listed: list[str]) -> Expectations:
+    names, manifest = [name] if name else _configured_names(ctx), ctx.manifest
+    if not name and not ctx.root:
         # No config fixes the name, so any of its own will do.
         names = [own for own in names if own in listed][:1] or names[:1]
     try:
-        shape = read_facts(subject.format, subject.path).shape
+        shape = read_facts(ctx.format, ctx.path).shape
     except KilnError:
         shape = None
     return Expectations(
@@ -105,7 +107,7 @@ def _expectations(subject: Subject, name: str | None, listed: list[str]) -> Expe
         context=shape.max_context if shape else None,
         task=manifest.task if manifest else shape.task if shape else "chat",
         may_lack_template=not manifest,
-        max_tokens=subject.serve.max_tokens,
-        turn=subject.reference.turn if subject.reference else None,
+        max_tokens=ctx.serve.max_tokens,
+        turn=ctx.reference.turn if ctx.reference else None,
         bundled=False,
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 from modelkiln.common.devices import check_device, has_device
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.package import size_serving, write_trial_configs
-from modelkiln.gates.context import Subject
-from modelkiln.gates.find_models import Choices, find_subjects, report_on
+from modelkiln.gates.context import GateContext
+from modelkiln.gates.find_models import CheckOptions, find_models, report_on
 from modelkiln.gates.runner import GATES, NOT_RUN, run_gates
 from modelkiln.reports.describe import describe
 from modelkiln.reports.report import ArtifactReport, Report
@@ -25,61 +25,61 @@ from modelkiln_serve.model.settings import ServeOptions
 
 
 def smoke_path(
-    path: Path, choices: Choices, progress: Progress = SILENT, reuse: bool = False
+    path: Path, asked: CheckOptions, progress: Progress = SILENT, reuse: bool = False
 ) -> Report:
     """With `reuse`, a gate's earlier pass on the same bytes, runtime and device stands."""
     with start_run(progress) as run:
-        found, report = find_subjects(path, choices, run), Report()
-        subjects = [item for item in found if isinstance(item, Subject)]
-        absent = [s for s in subjects if not has_device(s.format, s.device)]
+        found, report = find_models(path, asked, run), Report()
+        models = [item for item in found if isinstance(item, GateContext)]
+        absent = [s for s in models if not has_device(s.format, s.device)]
         with report.kept_on_failure():
             for item in found:
-                if not isinstance(item, Subject):
+                if not isinstance(item, GateContext):
                     report.artifacts.append(item)
                 elif item not in absent:
                     item.reused = [] if reuse else None
-                    report.artifacts.append(_smoke_subject(item))
+                    report.artifacts.append(_smoke_model(item))
             report.checked()
-            for subject in absent:
+            for ctx in absent:
                 try:
-                    check_device(subject.format, subject.device)
+                    check_device(ctx.format, ctx.device)
                 except MachineError as error:
-                    raise MachineError(f"cannot smoke {subject.path}: {error}") from error
+                    raise MachineError(f"cannot smoke {ctx.path}: {error}") from error
         return report
 
 
-def _smoke_subject(subject: Subject) -> ArtifactReport:
-    if not subject.artifact:
-        return report_on(subject, run_gates(subject, ("layout", "tensors", "fit", "smoke")))
-    artifact = subject.artifact
+def _smoke_model(ctx: GateContext) -> ArtifactReport:
+    if not ctx.artifact:
+        return report_on(ctx, run_gates(ctx, ("layout", "tensors", "fit", "smoke")))
+    artifact = ctx.artifact
     before = artifact.manifest.to_bytes()
-    results, rewritten = run_gates(subject, ["layout"]), {}
+    results, rewritten = run_gates(ctx, ["layout"]), {}
     if results[0].status != "failed":
-        rewritten = size_serving(artifact, _sizes(subject, artifact))
-        results += _run_on_trial_copy(subject, artifact, rewritten)
+        rewritten = size_serving(artifact, _sizes(ctx, artifact))
+        results += _run_on_trial_copy(ctx, artifact, rewritten)
     _record(artifact, results, rewritten, before)
     report = describe(artifact)
-    report.reused = subject.reused or []
-    report.kept = None if artifact.manifest.verified else subject.run.folder
+    report.reused = ctx.reused or []
+    report.kept = None if artifact.manifest.verified else ctx.run.folder
     return report
 
 
-def _sizes(subject: Subject, artifact: Artifact) -> ServeOptions:
+def _sizes(ctx: GateContext, artifact: Artifact) -> ServeOptions:
     """What was proven stays; what was deferred is sized now, for the real device."""
     fit = artifact.manifest.gate("fit")
     if fit and fit.status in ("deferred", "failed"):
-        return subject.serve
+        return ctx.serve
     proven = artifact.manifest.serving.model_dump(include={"context", "parallel"})
-    return subject.serve.model_copy(update=proven | subject.serve.model_dump(exclude_none=True))
+    return ctx.serve.model_copy(update=proven | ctx.serve.model_dump(exclude_none=True))
 
 
 def _run_on_trial_copy(
-    subject: Subject, artifact: Artifact, rewritten: dict[str, bytes]
+    ctx: GateContext, artifact: Artifact, rewritten: dict[str, bytes]
 ) -> list[GateResult]:
     """Links the files under new configs, so that nothing real changes before the verdict."""
     settled = {g.gate for g in artifact.manifest.gates if g.status in ("passed", "skipped")}
     names = [name for name in GATES if name not in ("source", "layout", *settled & {"quality"})]
-    with tempfile.TemporaryDirectory(dir=subject.run.folder) as temporary:
+    with tempfile.TemporaryDirectory(dir=ctx.run.folder) as temporary:
         root = Path(temporary)
         trial = Artifact(root / artifact.location, artifact.manifest)
         for file in artifact.manifest.files:
@@ -88,10 +88,10 @@ def _run_on_trial_copy(
         for name, content in rewritten.items():
             (trial.folder / name).write_bytes(content)
         write_trial_configs(root, trial)
-        moved = replace(subject, artifact=trial, path=trial.model_path, root=root, sealed=False)
+        moved = replace(ctx, artifact=trial, path=trial.model_path, root=root, sealed=False)
         moved.scores = artifact.folder / SCORES_FILE
         results = run_gates(moved, names)
-    if artifact.manifest.recipe.get("own_server") and not subject.options.server_command:
+    if artifact.manifest.recipe.get("own_server") and not ctx.options.server_command:
         results[-1].warnings.append(
             "the recipe's own server was not tried; give it with --set gates.server_command=..."
         )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from modelkiln.common.findings import Findings
 from modelkiln.quantize.kl import WindowLogits
 from modelkiln.recipe.model import Target
-from modelkiln.source.reference import Blueprint, Reference
+from modelkiln.source.reference import ModelInfo, Reference
 from modelkiln.source.resolve import Source
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.manifest import TensorEntry
@@ -23,7 +23,7 @@ class Build:
     """One target's conversion."""
 
     source: Source
-    blueprint: Blueprint
+    info: ModelInfo
     target: Target
     name: str
     folder: Path
@@ -87,15 +87,15 @@ class Backend(ABC):
     # Before any weight is downloaded.
 
     @abstractmethod
-    def fit_to_model(self, target: Target, blueprint: Blueprint) -> Target:
+    def resolve_defaults(self, target: Target, info: ModelInfo) -> Target:
         """The target with its unset keys chosen for this model. Raises InputError."""
 
     @abstractmethod
-    def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
+    def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
         """Why the converter cannot take this architecture, with versions."""
 
     @abstractmethod
-    def estimate_bytes(self, target: Target, blueprint: Blueprint) -> int:
+    def estimate_bytes(self, target: Target, info: ModelInfo) -> int:
         """The size of the weight files."""
 
     @abstractmethod
@@ -142,5 +142,5 @@ class Backend(ABC):
         """Tensors by name and shape, and the RoPE settings."""
 
     @abstractmethod
-    def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
+    def samples(self, path: Path, info: ModelInfo) -> dict[str, list[float]]:
         """The first values of each matrix, up to scale and offset, by the source's names."""

@@ -10,8 +10,8 @@ from modelkiln.common.wording import grouped
 from modelkiln.formats.base import Build, RuntimeJobs
 from modelkiln.quantize import jobs
 from modelkiln.quantize.inputs import Calibration, Rewrite, Windows
-from modelkiln.source.reference import Blueprint
-from modelkiln.source.stages import learn_scores
+from modelkiln.source.reference import ModelInfo
+from modelkiln.source.stages import compute_source_outputs
 from modelkiln_serve.common.errors import InputError
 
 SEARCH_TEXTS = Path(__file__).with_name("texts")
@@ -36,26 +36,26 @@ def calibration_windows(build: Build) -> Windows:
     return windows
 
 
-def _moments(build: Build) -> Path:
+def _hessians_folder(build: Build) -> Path:
     """They depend on no format, so targets share them; they go when the source's folder does."""
     calibration = calibration_of(build)
     key = hashlib.sha256(repr(calibration).encode()).hexdigest()[:16]
     return build.source.folder.parent / f"sensitivity-{key}"
 
 
-def _study(build: Build) -> None:
-    windows, folder = calibration_windows(build), _moments(build)
+def _collect_hessians(build: Build) -> None:
+    windows, folder = calibration_windows(build), _hessians_folder(build)
     if folder.is_dir():
         return
     partial = build.scratch / folder.name
     partial.mkdir()
-    study = build.run.job(jobs.steps.study, "calibrating", "Measuring sensitivity")
-    study(calibration_of(build), windows, partial)
+    collect = build.run.job(jobs.steps.collect_hessians, "calibrating", "Collecting Hessians")
+    collect(calibration_of(build), windows, partial)
     shutil.move(partial, folder)
 
 
 def solver_applies(build: Build) -> bool:
-    if build.target.effort == "best" and not build.blueprint.is_text_decoder:
+    if build.target.effort == "best" and not build.info.is_text_decoder:
         build.notices.append(
             "the stock quantizer did every tensor: `best` takes text decoders only"
         )
@@ -68,13 +68,13 @@ def quantize_accurately(
 ) -> None:
     """`effort: best`, from a full-precision file to the finished one."""
     run, target = build.run, build.target
-    arguments = calibration_of(build), rewrite, kind, _moments(build)
+    arguments = calibration_of(build), rewrite, kind, _hessians_folder(build)
     if target.max_size:
         check = run.job(jobs.steps.check_budget, "the solver", "Checking the budget")
         check(*arguments, target.max_size)
-    _study(build)
+    _collect_hessians(build)
     scores = (
-        learn_scores(build.source, build.blueprint, None, run, SEARCH_TEXTS)
+        compute_source_outputs(build.source, build.info, None, run, SEARCH_TEXTS)
         if target.max_kl
         else None
     )
@@ -87,10 +87,10 @@ def quantize_accurately(
         )
 
 
-def check_model_calibrates(blueprint: Blueprint, calibrates: bool) -> None:
+def check_model_calibrates(info: ModelInfo, calibrates: bool) -> None:
     """`effort: best` alone is no such demand: it falls back to the stock quantizer, and says so."""
-    if calibrates and not blueprint.is_text_decoder:
+    if calibrates and not info.is_text_decoder:
         raise InputError(
             f"this target needs calibration, which takes text decoders only, not a model for "
-            f"{blueprint.task}; choose a plain quant"
+            f"{info.task}; choose a plain quant"
         )

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from modelkiln.common.findings import Findings
-from modelkiln.common.wording import grouped, some
-from modelkiln.source.reference import Blueprint, Shapes, sees
+from modelkiln.common.wording import grouped, truncated_list
+from modelkiln.source.reference import ModelInfo, Shapes, is_vision_tensor
 
 _LAYER = re.compile(r"\.(\d+)\.")
 # A graph holds a few tables of its own, and folds a few vectors away.
@@ -67,12 +67,12 @@ def reconcile(
             f"{reshaped[n]} has shape {list(artifact[reshaped[n]])}, not {list(source[n])}"
             for n in sorted(misshapen)
         ]
-        findings.fail(some(shapes, separator="; "))
+        findings.fail(truncated_list(shapes, separator="; "))
 
 
-def check_vision_weights(blueprint: Blueprint, found: int, findings: Findings) -> None:
+def check_vision_weights(info: ModelInfo, found: int, findings: Findings) -> None:
     """By their number: converters rename and regroup a vision tower beyond matching by name."""
-    tower = {name: shape for name, shape in blueprint.loaded_tensors.items() if sees(name)}
+    tower = {name: shape for name, shape in info.loaded_tensors.items() if is_vision_tensor(name)}
     layers = _by_layer(tower)
     # Some models read their features before the tower's last layer, which is then dropped.
     last = layers[max(filter(None, layers), key=int, default=None)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modelkiln.source.outputs import EncoderScores
+from modelkiln.source.outputs import EncoderOutputs
 from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.engines import load_encoder
 from modelkiln_serve.model.spec import ModelSpec
@@ -20,7 +20,7 @@ def _cosines(first: NDArray[Any], second: NDArray[Any]) -> Any:
     return np.nan_to_num((first * second).sum(axis=1) / np.maximum(lengths, 1e-30))
 
 
-def _embedding_figures(encoder: Any, scores: EncoderScores) -> dict[str, float]:
+def _embedding_figures(encoder: Any, scores: EncoderOutputs) -> dict[str, float]:
     passages = scores.passages.tolist()
     together = encoder.embed(passages)
     if together.shape != scores.values.shape:
@@ -36,7 +36,7 @@ def _embedding_figures(encoder: Any, scores: EncoderScores) -> dict[str, float]:
     }
 
 
-def _rank_figures(encoder: Any, scores: EncoderScores) -> dict[str, float]:
+def _rank_figures(encoder: Any, scores: EncoderOutputs) -> dict[str, float]:
     source, passages = scores.values, scores.passages.tolist()
     given = np.stack([encoder.score(query, passages) for query in scores.queries.tolist()])
     if given.shape != source.shape:
@@ -51,6 +51,6 @@ def _rank_figures(encoder: Any, scores: EncoderScores) -> dict[str, float]:
 
 
 def measure(spec: ModelSpec, scores_file: Path) -> dict[str, Any]:
-    scores, encoder = EncoderScores.load(scores_file), load_encoder(spec)
+    scores, encoder = EncoderOutputs.load(scores_file), load_encoder(spec)
     figures = (_rank_figures if spec.task == "rerank" else _embedding_figures)(encoder, scores)
     return {key: round(float(value), 4) for key, value in figures.items()}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from modelkiln.common.findings import Findings, NotApplicableError
-from modelkiln.gates.context import Subject
+from modelkiln.gates.context import GateContext
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.consumers import consumers_of
 from modelkiln_serve.catalog import configured_entries
@@ -12,33 +12,33 @@ from modelkiln_serve.configs.entry import ConfigEntry
 _REWRITE = "`modelkiln smoke` on the repository writes its configs again"
 
 
-def check(subject: Subject, findings: Findings) -> None:
-    if subject.artifact:
-        artifact = subject.artifact
+def check(ctx: GateContext, findings: Findings) -> None:
+    if ctx.artifact:
+        artifact = ctx.artifact
         for consumer in consumers_of(artifact.manifest):
             consumer.check_artifact_files(artifact.folder, artifact.manifest, findings)
         findings.summary = "its own serving config parses and points at its files"
         names = [artifact.manifest.served_name, artifact.manifest.name]
-        if subject.root:
-            names = _check_listing(subject, subject.root, artifact, findings)
-    elif subject.entry:
-        names = _check_foreign(subject.entry, subject.root, findings)
+        if ctx.root:
+            names = _check_listing(ctx, ctx.root, artifact, findings)
+    elif ctx.entry:
+        names = _check_foreign(ctx.entry, ctx.root, findings)
     else:
         raise NotApplicableError("a bare model has no serving config")
-    if subject.client_name and subject.client_name not in names:
+    if ctx.client_name and ctx.client_name not in names:
         findings.fail(
-            f"clients will ask for {subject.client_name!r}, and the config names it "
+            f"clients will ask for {ctx.client_name!r}, and the config names it "
             f"{' and '.join(map(repr, names))}, so they would get 404"
         )
 
 
 def _check_listing(
-    subject: Subject, root: Path, artifact: Artifact, findings: Findings
+    ctx: GateContext, root: Path, artifact: Artifact, findings: Findings
 ) -> list[str]:
     manifest, entries = artifact.manifest, configured_entries(root)
     own = [entry for entry in entries if entry.path.resolve() == artifact.model_path.resolve()]
     names = [name for entry in own for name in entry.names]
-    if subject.sealed and not manifest.verified:
+    if ctx.sealed and not manifest.verified:
         if own:
             findings.fail(f"it is not proven, yet the repository's configs serve it; {_REWRITE}")
         return names

@@ -16,7 +16,7 @@ from modelkiln_serve.model.settings import Format, ServeOptions
 
 
 @dataclass
-class Subject:
+class GateContext:
     run: Run
     format: Format
     path: Path

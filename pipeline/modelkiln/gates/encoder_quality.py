@@ -2,37 +2,35 @@
 
 from modelkiln.common.findings import Findings
 from modelkiln.gates import agreement
-from modelkiln.gates.context import Subject
+from modelkiln.gates.context import GateContext
 from modelkiln_serve.catalog import resolve
 from modelkiln_serve.configs.entry import ConfigEntry
-from modelkiln_serve.model.task import Purpose
+from modelkiln_serve.model.task import TaskConfig
 
 # The least cosine and rank agreement, with 8 bits or more, and with fewer.
 _WIDE_LIMITS, _NARROW_LIMITS = (0.99, 0.98), (0.85, 0.9)
 _LENGTH_TOLERANCE = 0.2
 
 
-def check_encoder(subject: Subject, source: Purpose, bits: float, findings: Findings) -> None:
-    entry = subject.entry or ConfigEntry(subject.names, subject.format, subject.path)
-    spec = resolve(entry, subject.serve, subject.device)
+def check_encoder(ctx: GateContext, source: TaskConfig, bits: float, findings: Findings) -> None:
+    entry = ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path)
+    spec = resolve(entry, ctx.serve, ctx.device)
     if spec.task != source.task:
         findings.fail(f"the source is for {source.task}, and this serves {spec.task}: no head?")
         return
-    longest = (
-        {"context": subject.reference.blueprint.shape.max_context} if subject.reference else {}
-    )
+    longest = {"context": ctx.reference.info.shape.max_context} if ctx.reference else {}
     spec = spec.model_copy(update={"serving": spec.serving.model_copy(update=longest)})
-    findings.device = subject.device
-    what, timeout = "the runtime, encoding the text,", subject.options.timeout
-    assert subject.scores
-    measure = subject.run.job(agreement.measure, what, fresh=True, timeout=timeout)
-    findings.figures = figures = measure(spec, subject.scores)
+    findings.device = ctx.device
+    what, timeout = "the runtime, encoding the text,", ctx.options.timeout
+    assert ctx.scores
+    measure = ctx.run.job(agreement.measure, what, fresh=True, timeout=timeout)
+    findings.figures = figures = measure(spec, ctx.scores)
     cosine, in_order = _WIDE_LIMITS if bits >= 8 else _NARROW_LIMITS
     if source.task == "rerank":
-        key, limit = "min_rank_agreement", subject.options.min_rank_agreement or in_order
+        key, limit = "min_rank_agreement", ctx.options.min_rank_agreement or in_order
         worst, measured = figures["rank_agreement"], f"rank agreement {figures['rank_agreement']}"
     else:
-        key, limit = "min_cosine", subject.options.min_cosine or cosine
+        key, limit = "min_cosine", ctx.options.min_cosine or cosine
         worst = min(figures["cosine"], figures["cosine_in_batch"])
         measured = (
             f"least cosine {figures['cosine']} alone, {figures['cosine_in_batch']} in a batch"
@@ -42,7 +40,7 @@ def check_encoder(subject: Subject, source: Purpose, bits: float, findings: Find
                 f"its vectors are {figures['length_ratio']} times as long as the source's"
             )
     figures[key] = limit
-    findings.summary = f"{measured} (limit {limit:g}), on {subject.device}"
+    findings.summary = f"{measured} (limit {limit:g}), on {ctx.device}"
     if worst < limit:
         differs = source.pooling and spec.serving.pooling != source.pooling
         cause = f"it pools by {spec.serving.pooling}, and the source by {source.pooling}"

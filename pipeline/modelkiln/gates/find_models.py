@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.formats import BACKENDS
-from modelkiln.gates.context import Subject
+from modelkiln.gates.context import GateContext
 from modelkiln.recipe.errors import validated
 from modelkiln.recipe.keys import AUTO, GateOptions
 from modelkiln.reports.report import ArtifactReport
@@ -28,7 +28,7 @@ _RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - {"text", "server_command
 
 
 @dataclass(frozen=True)
-class Choices:
+class CheckOptions:
     """What the user said besides the path."""
 
     name: str | None = None
@@ -63,35 +63,35 @@ def _artifact_folders(path: Path) -> list[Path]:
     return Repository(path).artifact_folders() or of_one_name
 
 
-def find_subjects(path: Path, choices: Choices, run: Run) -> list[Subject | ArtifactReport]:
+def find_models(path: Path, asked: CheckOptions, run: Run) -> list[GateContext | ArtifactReport]:
     """A report stands in for what is too broken to be looked at."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     folders = _artifact_folders(path)
-    found = [_own_subject(folder, choices, run) for folder in folders]
+    found = [_own_model(folder, asked, run) for folder in folders]
     if not folders or has_configs(path):
-        found += _foreign_subjects(path, folders, choices, run)
+        found += _foreign_models(path, folders, asked, run)
     if not found:
         raise InputError(f"{path} holds no model")
-    if choices.name:
+    if asked.name:
         # A name that fits nothing is the fault to report; one that fits picks its model.
-        named = [s for s in found if isinstance(s, Subject) and choices.name in s.names]
+        named = [s for s in found if isinstance(s, GateContext) and asked.name in s.names]
         return list(named) or found
     return found
 
 
-def report_on(subject: Subject, gates: list[GateResult]) -> ArtifactReport:
-    if subject.artifact:
-        report = ArtifactReport.of(subject.artifact.manifest, subject.artifact.folder)
+def report_on(ctx: GateContext, gates: list[GateResult]) -> ArtifactReport:
+    if ctx.artifact:
+        report = ArtifactReport.of(ctx.artifact.manifest, ctx.artifact.folder)
         intact = all(gate.status != "failed" for gate in gates)
         return report.model_copy(update={"gates": gates, "verified": report.verified and intact})
-    name = subject.names[0]
-    report = ArtifactReport(name=name, variant="", served_name=name, path=subject.path.absolute())
-    report.gates, report.format, report.device = gates, subject.format, subject.device
+    name = ctx.names[0]
+    report = ArtifactReport(name=name, variant="", served_name=name, path=ctx.path.absolute())
+    report.gates, report.format, report.device = gates, ctx.format, ctx.device
     try:
-        report.quant = report.variant = next(iter(subject.quants), "")
-        report.tensors = len(subject.backend.inventory(subject.path))
-        files = subject.path.iterdir() if subject.path.is_dir() else [subject.path]
+        report.quant = report.variant = next(iter(ctx.quants), "")
+        report.tensors = len(ctx.backend.inventory(ctx.path))
+        files = ctx.path.iterdir() if ctx.path.is_dir() else [ctx.path]
         report.bytes = sum(file.stat().st_size for file in files if file.is_file())
     except (KilnError, OSError):
         pass  # The gates have named the damage.
@@ -106,7 +106,7 @@ def _broken(path: Path, gate: str, error: KilnError) -> ArtifactReport:
     )
 
 
-def _own_subject(folder: Path, choices: Choices, run: Run) -> Subject | ArtifactReport:
+def _own_model(folder: Path, asked: CheckOptions, run: Run) -> GateContext | ArtifactReport:
     try:
         artifact = Artifact.open(folder)
         manifest = artifact.manifest
@@ -114,23 +114,23 @@ def _own_subject(folder: Path, choices: Choices, run: Run) -> Subject | Artifact
         known = manifest.quant in (AUTO, *BACKENDS[manifest.format].quants)
         if not known or not all(isinstance(section, dict) for section in sections):
             raise GateError(f"{folder / MANIFEST_FILE} is damaged in its quant or recipe")
-        options, serve = choices.gates(sections[0]), choices.serve(sections[1])
+        options, serve = asked.gates(sections[0]), asked.serve(sections[1])
     except (GateError, InputError) as error:
         return _broken(folder, "layout", error)
     repository = Repository.holding(artifact)
     if repository:
         repository.recover()
-    subject = Subject(run, manifest.format, artifact.model_path, manifest.device, options, serve)
-    subject.artifact, subject.client_name = artifact, choices.name
-    subject.root = repository.root if repository else None
+    ctx = GateContext(run, manifest.format, artifact.model_path, manifest.device, options, serve)
+    ctx.artifact, ctx.client_name = artifact, asked.name
+    ctx.root = repository.root if repository else None
     with suppress(GateError):  # The layout gate reports the file.
-        subject.reference = Reference.read(folder / REFERENCE_FILE)
-    return subject
+        ctx.reference = Reference.read(folder / REFERENCE_FILE)
+    return ctx
 
 
-def _foreign_subjects(
-    path: Path, own_folders: list[Path], choices: Choices, run: Run
-) -> Iterator[Subject | ArtifactReport]:
+def _foreign_models(
+    path: Path, own_folders: list[Path], asked: CheckOptions, run: Run
+) -> Iterator[GateContext | ArtifactReport]:
     configured = has_configs(path) or (
         (path / CONFIG_FILE).is_file()
         and any(path.glob(f"**/{GRAPH_FILE}"))
@@ -146,16 +146,16 @@ def _foreign_subjects(
     own = {folder.resolve() for folder in own_folders}
     for entry in entries:
         if own.isdisjoint((entry.path.resolve(), entry.path.resolve().parent)) or entry.fault:
-            yield _foreign_subject(entry, path if configured else None, choices, run)
+            yield _foreign_model(entry, path if configured else None, asked, run)
 
 
-def _foreign_subject(entry: ConfigEntry, root: Path | None, choices: Choices, run: Run) -> Subject:
-    device = (choices.device or entry.device or "CPU").upper()
+def _foreign_model(
+    entry: ConfigEntry, root: Path | None, asked: CheckOptions, run: Run
+) -> GateContext:
+    device = (asked.device or entry.device or "CPU").upper()
     limits = entry.limits if "context" in entry.limits else {}
-    subject = Subject(
-        run, entry.format, entry.path, device, choices.gates({}), choices.serve(limits)
-    )
+    ctx = GateContext(run, entry.format, entry.path, device, asked.gates({}), asked.serve(limits))
     if root or entry.device or entry.fault:
-        subject.entry, subject.root = entry, root
-        subject.client_name = choices.name if root else None
-    return subject
+        ctx.entry, ctx.root = entry, root
+        ctx.client_name = asked.name if root else None
+    return ctx

@@ -1,24 +1,24 @@
 """`fit`: weights, KV cache and working memory fit the device's budget."""
 
 from modelkiln.common.findings import Findings
-from modelkiln.gates.context import Subject
+from modelkiln.gates.context import GateContext
 from modelkiln_serve.engines.memory import fit_model
 from modelkiln_serve.model.files import read_facts
 
 _PLOT_POINTS = 8
 
 
-def check(subject: Subject, findings: Findings) -> None:
-    facts, options = read_facts(subject.format, subject.path), subject.serve
-    if subject.manifest:
-        served = subject.manifest.serving
+def check(ctx: GateContext, findings: Findings) -> None:
+    facts, options = read_facts(ctx.format, ctx.path), ctx.serve
+    if ctx.manifest:
+        served = ctx.manifest.serving
         options = options.model_copy(update=served.model_dump(include={"context", "parallel"}))
-    elif not options.context and (tuned_for := facts.purpose.max_input):
+    elif not options.context and (tuned_for := facts.task_config.max_input):
         options = options.model_copy(update={"context": min(tuned_for, facts.shape.max_context)})
-    fit = fit_model(subject.format, subject.device, facts.shape, facts.weight_bytes, options)
+    fit = fit_model(ctx.format, ctx.device, facts.shape, facts.weight_bytes, options)
     contexts = (facts.shape.max_context * n // _PLOT_POINTS for n in range(1, _PLOT_POINTS + 1))
-    curve = [[context, fit.load.total(context, fit.parallel)] for context in contexts]
-    findings.device = subject.device
+    curve = [[context, fit.estimate.total(context, fit.parallel)] for context in contexts]
+    findings.device = ctx.device
     findings.figures = {**fit.figures(), "memory_by_context": curve}
     findings.summary = fit.describe()
     if not fit.fits:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from modelkiln.common.findings import Findings, NotApplicableError
-from modelkiln.common.wording import some
-from modelkiln.gates.context import Subject
+from modelkiln.common.wording import truncated_list
+from modelkiln.gates.context import GateContext
 from modelkiln.gates.encoder_quality import check_encoder
 from modelkiln.quantize.kl import measure_kl
 from modelkiln.source.reference import SAMPLE_VALUES
@@ -18,29 +18,29 @@ def default_max_kl(bits: float) -> float:
     return next(limit for least, limit in _KL_LIMITS if bits >= least)
 
 
-def check(subject: Subject, findings: Findings) -> None:
-    if not subject.reference or not subject.scores:
+def check(ctx: GateContext, findings: Findings) -> None:
+    if not ctx.reference or not ctx.scores:
         raise NotApplicableError("no source was given")
-    backend, options, blueprint = subject.backend, subject.options, subject.reference.blueprint
-    samples = backend.samples(subject.path, blueprint.language_part())
-    if misplaced := misplaced_tensors(subject.reference.samples, samples):
-        findings.fail(f"weights are in the wrong place: {some(misplaced)}")
+    backend, options, info = ctx.backend, ctx.options, ctx.reference.info
+    samples = backend.samples(ctx.path, info.language_part())
+    if misplaced := misplaced_tensors(ctx.reference.samples, samples):
+        findings.fail(f"weights are in the wrong place: {truncated_list(misplaced)}")
     # A mix is held to the limit of 4 bits, or of fewer if that is all it has.
-    mixed = min(4, subject.manifest.bits_per_weight) if subject.manifest else 4
-    bits = min((backend.quants.get(quant, mixed) for quant in subject.quants), default=4)
-    if blueprint.purpose.is_encoder:
-        check_encoder(subject, blueprint.purpose, bits, findings)
+    mixed = min(4, ctx.manifest.bits_per_weight) if ctx.manifest else 4
+    bits = min((backend.quants.get(quant, mixed) for quant in ctx.quants), default=4)
+    if info.task_config.is_encoder:
+        check_encoder(ctx, info.task_config, bits, findings)
         return
-    findings.device = device = backend.logits_device(subject.device)
+    findings.device = device = backend.logits_device(ctx.device)
     what, logits = "the runtime, scoring the text,", backend.runtime_jobs.window_logits
-    measure = subject.run.job(measure_kl, what, fresh=True, timeout=options.timeout * 4)
-    findings.figures = figures = measure(logits, subject.path, device, subject.scores)
+    measure = ctx.run.job(measure_kl, what, fresh=True, timeout=options.timeout * 4)
+    findings.figures = figures = measure(logits, ctx.path, device, ctx.scores)
     figures["max_kl"] = limit = options.max_kl or default_max_kl(bits)
     kl, top1, ratio = figures["kl"], figures["top1"], figures["perplexity_ratio"]
     measured = f"top-1 agreement {top1:.1%}, perplexity x{ratio:.3f}"
     findings.summary = f"KL {kl:.4f} (limit {limit:g}), {measured}, on {device}"
-    if device != subject.device:
-        findings.summary += f", since {subject.device} pipelines give no logits"
+    if device != ctx.device:
+        findings.summary += f", since {ctx.device} pipelines give no logits"
     if kl > limit:
         findings.fail(
             f"KL from the source is {kl:.4f}, over the limit of {limit:g} ({measured}): the "

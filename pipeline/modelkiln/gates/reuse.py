@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from modelkiln.gates.context import Subject
-from modelkiln.repository.admission import substance
+from modelkiln.gates.context import GateContext
+from modelkiln.repository.admission import comparable_fields
 from modelkiln.stages.cache import installed
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.host_memory import host_memory
@@ -24,36 +24,36 @@ _RUNTIME_SETTINGS = ("GGML_", "LLAMA_", "OV_", "OPENVINO_", "ONEDNN_", "DNNL_", 
 _FILE = "result.json"
 
 
-def earlier_or_new(name: str, subject: Subject, run_gate: Callable[[], GateResult]) -> GateResult:
+def earlier_or_new(name: str, ctx: GateContext, run_gate: Callable[[], GateResult]) -> GateResult:
     # Nothing here can tell whether the user's own server has changed.
-    own_server = name == "smoke" and subject.options.server_command
-    if subject.reused is None or name not in _SLOW_GATES or own_server:
+    own_server = name == "smoke" and ctx.options.server_command
+    if ctx.reused is None or name not in _SLOW_GATES or own_server:
         return run_gate()
-    inputs = _inputs(name, subject)
-    if entry := subject.run.earlier("gates", inputs):
-        subject.reused.append(f"gate {name}")
+    inputs = _inputs(name, ctx)
+    if entry := ctx.run.lookup("gates", inputs):
+        ctx.reused.append(f"gate {name}")
         return GateResult.model_validate_json((entry / _FILE).read_bytes())
     result = run_gate()
     if result.status == "passed":
         saved = result.model_dump_json().encode()
-        subject.run.stage("gates", inputs, lambda folder: (folder / _FILE).write_bytes(saved))
+        ctx.run.stage("gates", inputs, lambda folder: (folder / _FILE).write_bytes(saved))
     return result
 
 
-def _inputs(name: str, subject: Subject) -> object:
-    assert subject.manifest
-    device = subject.device if name in _ON_THE_DEVICE else "CPU"
+def _inputs(name: str, ctx: GateContext) -> object:
+    assert ctx.manifest
+    device = ctx.device if name in _ON_THE_DEVICE else "CPU"
     return (
         name,
-        substance(subject.manifest, "gates"),
-        subject.options.model_dump(exclude={"text"}),
-        subject.scores if name == "quality" else None,
-        subject.build_notices,
-        installed(*subject.backend.runtime_packages, *_SERVER_PACKAGES),
+        comparable_fields(ctx.manifest, "gates"),
+        ctx.options.model_dump(exclude={"text"}),
+        ctx.scores if name == "quality" else None,
+        ctx.build_notices,
+        installed(*ctx.backend.runtime_packages, *_SERVER_PACKAGES),
         {key: value for key, value in os.environ.items() if key.startswith(_RUNTIME_SETTINGS)},
         machine(),
         # The runtimes do not give a driver's version, and a new driver comes with a new boot.
-        device != "CPU" and (require_device(subject.format, device), psutil.boot_time()),
+        device != "CPU" and (require_device(ctx.format, device), psutil.boot_time()),
     )
 
 

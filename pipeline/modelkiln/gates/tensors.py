@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln.common.findings import Findings
 from modelkiln.common.wording import grouped
-from modelkiln.gates.context import Subject
+from modelkiln.gates.context import GateContext
 from modelkiln.recipe.keys import AUTO
 from modelkiln_serve.engines import require_library
 from modelkiln_serve.model.files import read_facts
@@ -24,38 +24,38 @@ def precision_figures(tensors: list[TensorEntry], weight_bytes: int) -> dict[str
     }
 
 
-def check(subject: Subject, findings: Findings) -> None:
-    backend, path = subject.backend, subject.path
+def check(ctx: GateContext, findings: Findings) -> None:
+    backend, path = ctx.backend, ctx.path
     tensors = backend.inventory(path)
     backend.check_structure(path, findings)
-    if subject.reference:
-        backend.check_against_source(path, subject.reference, findings)
-    _check_runtime(subject, findings)
-    findings.figures = precision_figures(tensors, read_facts(subject.format, path).stored_bytes)
-    ratio = subject.manifest.recipe.get("target", {}).get("ratio") if subject.manifest else None
-    for quant in subject.quants:
+    if ctx.reference:
+        backend.check_against_source(path, ctx.reference, findings)
+    _check_runtime(ctx, findings)
+    findings.figures = precision_figures(tensors, read_facts(ctx.format, path).stored_bytes)
+    ratio = ctx.manifest.recipe.get("target", {}).get("ratio") if ctx.manifest else None
+    for quant in ctx.quants:
         if quant == AUTO:
-            _check_budget(subject, findings)
+            _check_budget(ctx, findings)
         else:
             backend.check_precision(quant, ratio, tensors, findings)
-    findings.warnings += subject.build_notices
-    against = "the source and the runtime" if subject.reference else "the runtime (no source given)"
+    findings.warnings += ctx.build_notices
+    against = "the source and the runtime" if ctx.reference else "the runtime (no source given)"
     bits = findings.figures["bits_per_weight"]
     findings.summary = f"{len(tensors)} tensors reconcile with {against}; {bits} bits per weight"
 
 
-def _check_budget(subject: Subject, findings: Findings) -> None:
+def _check_budget(ctx: GateContext, findings: Findings) -> None:
     """`auto` promises no precision, only a size."""
-    budget = subject.manifest and subject.manifest.recipe.get("target", {}).get("max_size")
-    size = read_facts(subject.format, subject.path).weight_bytes
+    budget = ctx.manifest and ctx.manifest.recipe.get("target", {}).get("max_size")
+    size = read_facts(ctx.format, ctx.path).weight_bytes
     if isinstance(budget, int) and size > budget:
         findings.fail(f"its weight files take {size} bytes, over its max_size of {budget}")
 
 
-def _check_runtime(subject: Subject, findings: Findings) -> None:
-    require_library(subject.format)
-    inspect, what = subject.backend.runtime_jobs.inspect, "the runtime, loading the model,"
-    view = subject.run.job(inspect, what, fresh=True, timeout=subject.options.timeout)(subject.path)
+def _check_runtime(ctx: GateContext, findings: Findings) -> None:
+    require_library(ctx.format)
+    inspect, what = ctx.backend.runtime_jobs.inspect, "the runtime, loading the model,"
+    view = ctx.run.job(inspect, what, fresh=True, timeout=ctx.options.timeout)(ctx.path)
     if view.unconsumed:
         count = len(view.unconsumed)
         findings.fail(f"the runtime leaves {count} tensors unconsumed: {grouped(view.unconsumed)}")

@@ -6,12 +6,12 @@ The checks run in a child, on the very vocabulary and template renderer that the
 from pathlib import Path
 
 from modelkiln.common.findings import Findings
-from modelkiln.gates.context import Subject
+from modelkiln.gates.context import GateContext
 from modelkiln.source import prompts
 from modelkiln.source.reference import TokenizerFacts
 from modelkiln_serve.chat.template import render_chat
-from modelkiln_serve.engines import load_vocabulary, require_library
-from modelkiln_serve.engines.base import RefusedError, Vocabulary
+from modelkiln_serve.engines import load_tokenizer, require_library
+from modelkiln_serve.engines.base import RefusedError, Tokenizer
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.settings import Format
 
@@ -19,33 +19,31 @@ _SHOWN_IDS = 16
 _FIXED_DATE = {"strftime_now": prompts.fixed_date}
 
 
-def check(subject: Subject, findings: Findings) -> None:
-    require_library(subject.format)
-    facts = subject.reference.blueprint.tokenizer if subject.reference else None
-    is_encoder = read_facts(subject.format, subject.path).purpose.is_encoder
-    job = subject.run.job(
-        compare, "the runtime's tokenizer", fresh=True, timeout=subject.options.timeout
-    )
-    found = job(subject.format, subject.path, facts, is_encoder)
+def check(ctx: GateContext, findings: Findings) -> None:
+    require_library(ctx.format)
+    facts = ctx.reference.info.tokenizer if ctx.reference else None
+    is_encoder = read_facts(ctx.format, ctx.path).task_config.is_encoder
+    job = ctx.run.job(compare, "the runtime's tokenizer", fresh=True, timeout=ctx.options.timeout)
+    found = job(ctx.format, ctx.path, facts, is_encoder)
     vars(findings).update(vars(found))
 
 
 def compare(format: Format, path: Path, facts: TokenizerFacts | None, is_encoder: bool) -> Findings:
-    vocabulary, findings = load_vocabulary(format, path), Findings()
+    tokenizer, findings = load_tokenizer(format, path), Findings()
     try:
         if is_encoder:
-            _check_encoder(vocabulary, facts, findings)
+            _check_encoder(tokenizer, facts, findings)
         elif facts:
-            _compare_texts(vocabulary, facts, findings)
-            _compare_decoding(vocabulary, facts, findings)
-            _compare_stops(vocabulary, facts, findings)
-            _compare_chats(vocabulary, facts, findings)
+            _compare_texts(tokenizer, facts, findings)
+            _compare_decoding(tokenizer, facts, findings)
+            _compare_stops(tokenizer, facts, findings)
+            _compare_chats(tokenizer, facts, findings)
             findings.summary = (
                 f"ids on {len(facts.texts)} texts, {len(facts.chats)} rendered chats and the stop "
                 "tokens agree with the source"
             )
         else:
-            _check_alone(vocabulary, findings)
+            _check_alone(tokenizer, findings)
             findings.summary = "it decodes what it encodes (no source given to compare with)"
     except RefusedError as error:
         findings.fail(f"the runtime cannot render the chat template: {error}")
@@ -63,11 +61,11 @@ def _difference(text: str, source: list[int], artifact: list[int]) -> str:
     return f"{text[:120]!a} is {shown(source)} in the source and {shown(artifact)} in the artifact"
 
 
-def _compare_texts(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Findings) -> None:
+def _compare_texts(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Findings) -> None:
     differing = [
         (case, ids)
         for case in facts.texts
-        if (ids := vocabulary.encode(case.text, add_special=case.add_special)) not in case.ids
+        if (ids := tokenizer.encode(case.text, add_special=case.add_special)) not in case.ids
     ]
     if common := [(case, ids) for case, ids in differing if not case.rare]:
         case, ids = common[0]
@@ -78,37 +76,33 @@ def _compare_texts(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Find
         findings.warn(f"ids differ on rare text: {_difference(case.text, case.ids[0], ids)}")
 
 
-def _compare_decoding(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Findings) -> None:
+def _compare_decoding(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Findings) -> None:
     # The first text is plain ASCII, which every detokenizer gives back exactly.
     plain = facts.texts[0]
     if findings.problems:
         return
-    if (back := vocabulary.decode(plain.ids[0])).strip().lower() != plain.text.lower():
+    if (back := tokenizer.decode(plain.ids[0])).strip().lower() != plain.text.lower():
         findings.fail(f"the detokenizer turns {plain.text!a} into {back!a}")
 
 
-def _check_encoder(
-    vocabulary: Vocabulary, facts: TokenizerFacts | None, findings: Findings
-) -> None:
+def _check_encoder(tokenizer: Tokenizer, facts: TokenizerFacts | None, findings: Findings) -> None:
     """An encoder never decodes, chats or stops."""
     if facts:
-        _compare_texts(vocabulary, facts, findings)
+        _compare_texts(tokenizer, facts, findings)
         findings.summary = f"ids on {len(facts.texts)} texts agree with the source"
         return
     text = prompts.COMMON_TEXTS[0]
-    if len(set(ids := vocabulary.encode(text, add_special=False))) < len(text.split()) // 2:
+    if len(set(ids := tokenizer.encode(text, add_special=False))) < len(text.split()) // 2:
         findings.fail(f"it does not tell words apart: {text!a} is {ids}")
     findings.summary = "it tells words apart (no source given to compare with)"
 
 
-def _compare_stops(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Findings) -> None:
+def _compare_stops(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Findings) -> None:
     def named(token: int) -> str:
-        return (
-            f"{token} ({vocabulary.decode([token])!a})" if token < vocabulary.size else str(token)
-        )
+        return f"{token} ({tokenizer.decode([token])!a})" if token < tokenizer.size else str(token)
 
     essential = facts.stop_ids[:1] if facts.end_of_turn is None else [facts.end_of_turn]
-    for token in sorted(set(facts.stop_ids) - vocabulary.stop_ids):
+    for token in sorted(set(facts.stop_ids) - tokenizer.stop_ids):
         if token in essential:
             findings.fail(
                 f"the source stops on token {named(token)}, and the artifact would run on"
@@ -116,42 +110,42 @@ def _compare_stops(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Find
         else:
             findings.warn(f"other servers will not stop on the source's stop token {named(token)}")
     ordinary = {token for case in facts.texts if not case.add_special for token in case.ids[0]}
-    for token in sorted(vocabulary.stop_ids & ordinary - set(facts.stop_ids)):
+    for token in sorted(tokenizer.stop_ids & ordinary - set(facts.stop_ids)):
         findings.fail(f"the artifact stops on the ordinary token {named(token)}")
 
 
-def _compare_chats(vocabulary: Vocabulary, facts: TokenizerFacts, findings: Findings) -> None:
-    if facts.template and not vocabulary.chat_template:
+def _compare_chats(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Findings) -> None:
+    if facts.template and not tokenizer.chat_template:
         findings.fail("the source's chat template is lost")
         return
     for case in facts.chats:
-        prompt = render_chat(vocabulary, case.messages, variables=_FIXED_DATE)
+        prompt = render_chat(tokenizer, case.messages, variables=_FIXED_DATE)
         if prompt != case.prompt:
             findings.fail(f"a chat renders as {prompt[:300]!a}, not as {case.prompt[:300]!a}")
             return
-        if (ids := vocabulary.encode(prompt, add_special=False)) not in case.ids:
+        if (ids := tokenizer.encode(prompt, add_special=False)) not in case.ids:
             findings.fail(f"a chat's ids differ: {_difference(prompt, case.ids[0], ids)}")
             return
 
 
-def _check_alone(vocabulary: Vocabulary, findings: Findings) -> None:
+def _check_alone(tokenizer: Tokenizer, findings: Findings) -> None:
     text = prompts.COMMON_TEXTS[0]
-    back = vocabulary.decode(vocabulary.encode(text, add_special=False))
+    back = tokenizer.decode(tokenizer.encode(text, add_special=False))
     if back.strip().lower() != text.lower():
         findings.fail(f"{text!a} comes back from the tokenizer as {back!a}")
-    ids = vocabulary.encode(text, add_special=True)
+    ids = tokenizer.encode(text, add_special=True)
     if len(ids) > 1 and ids[0] == ids[1]:
         findings.fail(f"BOS is doubled: {text!a} is {ids[:_SHOWN_IDS]}")
-    if not vocabulary.chat_template:
+    if not tokenizer.chat_template:
         findings.warn("it has no chat template, so it serves completions only")
         return
     marker = "Marker"
     chat = [*prompts.CHATS[0], {"role": "assistant", "content": marker}, *prompts.CHATS[0]]
-    _, found, tail = render_chat(vocabulary, chat).partition(marker)
-    ids = vocabulary.encode(tail, add_special=False)
-    if found and vocabulary.stop_ids.isdisjoint(ids):
+    _, found, tail = render_chat(tokenizer, chat).partition(marker)
+    ids = tokenizer.encode(tail, add_special=False)
+    if found and tokenizer.stop_ids.isdisjoint(ids):
         # A template in plain words leaves it to the model to end with its EOS.
         report = (
-            findings.fail if "<" in tail or any(map(vocabulary.is_special, ids)) else findings.warn
+            findings.fail if "<" in tail or any(map(tokenizer.is_special, ids)) else findings.warn
         )
         report(f"no stop token ends a turn, so replies would run on: {tail[:80]!a} is {ids[:12]}")

@@ -6,27 +6,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.layerwise import BATCH, Walk
-from modelkiln.quantize.matmul_hook import Site
+from modelkiln.quantize.layerwise import BATCH, LayerwiseRunner
+from modelkiln.quantize.matmul_hook import WeightId
 from modelkiln.stages.children import report_progress
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def input_squares(decoder: Decoder, windows: Tensor) -> dict[Site, tuple[NDArray[np.float32], int]]:
+def activation_sq_sums(
+    decoder: Decoder, windows: Tensor
+) -> dict[WeightId, tuple[NDArray[np.float32], int]]:
     """For each matrix in a layer, the sum of each input's squares, and the tokens summed."""
-    found: dict[Site, tuple[NDArray[np.float32], int]] = {}
+    found: dict[WeightId, tuple[NDArray[np.float32], int]] = {}
 
-    def watch(site: Site, inputs: Tensor, weights: Tensor) -> Tensor:
+    def watch(weight_id: WeightId, inputs: Tensor, weights: Tensor) -> Tensor:
         tokens = inputs.flatten(0, -2)
-        squares, count = found.get(site, (np.float32(0), 0))
-        found[site] = squares + tokens.float().square().sum(0).cpu().numpy(), count + len(tokens)
+        squares, count = found.get(weight_id, (np.float32(0), 0))
+        found[weight_id] = (
+            squares + tokens.float().square().sum(0).cpu().numpy(),
+            count + len(tokens),
+        )
         return inputs @ weights.T
 
-    walk = Walk(decoder, windows[0])
-    with walk.outer():
-        batches = [walk.embed(batch) for batch in windows.split(BATCH)]
+    runner = LayerwiseRunner(decoder, windows[0])
+    with runner.outer():
+        batches = [runner.embed(batch) for batch in windows.split(BATCH)]
     for index in range(len(decoder.layers)):
         report_progress(index, len(decoder.layers))
-        with walk.layer(index):
-            batches = [walk.run(index, hidden, watch) for hidden in batches]
+        with runner.layer(index):
+            batches = [runner.run(index, hidden, watch) for hidden in batches]
     return found

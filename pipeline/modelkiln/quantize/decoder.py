@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from modelkiln.quantize.matmul_hook import Site, matrices_in
+from modelkiln.quantize.matmul_hook import WeightId, matrices_in
 from modelkiln.source.weights import load_model
 from modelkiln_serve.common.errors import InputError
 
@@ -71,11 +71,11 @@ class Decoder:
         inner = set(self.layers.parameters())
         return [parameter for parameter in self.model.parameters() if parameter not in inner]
 
-    def matrices(self, layer: int | None) -> dict[Site, Tensor]:
+    def matrices(self, layer: int | None) -> dict[WeightId, Tensor]:
         """A layer's matrices, or the outer ones, as [outputs, inputs]."""
         parameters = self.outer_parameters() if layer is None else self.layers[layer].parameters()
         transposed = {m.weight for m in self.model.modules() if isinstance(m, Conv1D)}
-        found: dict[Site, Tensor] = {}
+        found: dict[WeightId, Tensor] = {}
         for parameter in parameters:
             data = parameter.data.T if parameter in transposed else parameter.data
             found |= matrices_in(self.names[parameter], data)

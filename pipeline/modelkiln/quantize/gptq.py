@@ -1,30 +1,30 @@
-"""Rounding one matrix so that its errors cancel where the model would notice them.
+"""GPTQ (Frantar et al. 2022, arXiv:2210.17323), with a search for each group's scale.
 
-A row's error d costs d H d', where H is the second moment of the matrix's inputs. Columns are
-rounded one after another, and the columns still to come make up for each error (as in GPTQ).
+A row's error d costs d H d', where H is the Hessian. Columns are rounded one after another, most
+important first (act-order), and the inverse Hessian spreads each error over those still to come.
 """
 
 import torch
 from torch import Tensor
 
-from modelkiln.quantize.codecs.base import Codec, Rounded, divided
+from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix, divided
 
 # More rows than this at once fall out of the processor's cache.
 _ROWS_AT_ONCE = {"cpu": 1024, "cuda": 32768}
 
 
-def damped(moment: Tensor, share: float) -> Tensor:
+def damped(hessian: Tensor, share: float) -> Tensor:
     """Shrinks the correlations, which a sample overstates, and keeps unused channels finite."""
-    diagonal = moment.diagonal()
+    diagonal = hessian.diagonal()
     floor = 1e-3 * diagonal.median() + 1e-7 * diagonal.mean() + 1e-30
-    return moment + torch.diag(share * diagonal + floor)
+    return hessian + torch.diag(share * diagonal + floor)
 
 
-def _inverse_factor(moment: Tensor) -> Tensor:
-    """The upper triangular U with U'U = inverse(moment), up to a factor."""
-    size = (moment.diagonal() / moment.diagonal().max()).sqrt()
-    correlation = (moment / moment.diagonal().max() / size / size[:, None]).flip(0, 1)
-    identity = torch.eye(len(moment), device=moment.device)
+def inverse_hessian_cholesky(hessian: Tensor) -> Tensor:
+    """Inverts the Hessian: the upper Cholesky factor U with U'U = inverse(H), up to a scale."""
+    size = (hessian.diagonal() / hessian.diagonal().max()).sqrt()
+    correlation = (hessian / hessian.diagonal().max() / size / size[:, None]).flip(0, 1)
+    identity = torch.eye(len(hessian), device=hessian.device)
     for extra in (0, 0.01, 0.1, 1):
         lower, failed = torch.linalg.cholesky_ex(correlation + extra * identity)
         if not failed:
@@ -69,7 +69,7 @@ def _round_group(
     return levels[:, best], scale, offset, errors[:, best] * scale
 
 
-def _round_rows(weights: Tensor, feedback: Tensor, costs: Tensor, codec: Codec) -> Rounded:
+def _round_rows(weights: Tensor, feedback: Tensor, costs: Tensor, codec: Codec) -> QuantizedMatrix:
     """`feedback[j, i]` is how much of column i's error column j takes on."""
     columns = weights.T.clone(memory_format=torch.contiguous_format)
     levels, scales, offsets, shares = [], [], [], []
@@ -84,7 +84,7 @@ def _round_rows(weights: Tensor, feedback: Tensor, costs: Tensor, codec: Codec) 
         levels.append(level.to(torch.int16))
         scales.append(scale)
         offsets.append(offset)
-    return Rounded(
+    return QuantizedMatrix(
         torch.cat(levels).T,
         torch.stack(scales, 1),
         torch.stack(offsets, 1),
@@ -92,32 +92,32 @@ def _round_rows(weights: Tensor, feedback: Tensor, costs: Tensor, codec: Codec) 
     )
 
 
-def _in_stored_order(rounded: Rounded, order: Tensor, codec: Codec) -> Rounded:
+def _in_stored_order(quantized: QuantizedMatrix, order: Tensor, codec: Codec) -> QuantizedMatrix:
     groups = order[:: codec.group].argsort()
-    return Rounded(
-        rounded.levels[:, order.argsort()].contiguous(),
-        rounded.scales[:, groups],
-        rounded.offsets[:, groups],
-        rounded.shared[:, order[:: codec.block].argsort()],
+    return QuantizedMatrix(
+        quantized.levels[:, order.argsort()].contiguous(),
+        quantized.scales[:, groups],
+        quantized.offsets[:, groups],
+        quantized.shared[:, order[:: codec.block].argsort()],
     )
 
 
-class Rounder:
-    """Rounds any matrix that has these inputs. `moment` is H, already damped."""
+class GptqQuantizer:
+    """Quantizes any matrix that has this Hessian, which is already damped."""
 
-    def __init__(self, moment: Tensor) -> None:
-        self.moment = moment
+    def __init__(self, hessian: Tensor) -> None:
+        self.hessian = hessian
         self._prepared: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
 
     def _prepare(self, codec: Codec) -> tuple[Tensor, Tensor, Tensor]:
         if (key := (codec.group, codec.block)) not in self._prepared:
-            order = _column_order(self.moment.diagonal(), codec)
-            factor = _inverse_factor(self.moment[order][:, order])
+            order = _column_order(self.hessian.diagonal(), codec)
+            factor = inverse_hessian_cholesky(self.hessian[order][:, order])
             feedback = (factor / factor.diagonal()[:, None]).T.contiguous()
             self._prepared[key] = order, feedback, factor.diagonal() ** -2
         return self._prepared[key]
 
-    def round(self, weights: Tensor, codec: Codec) -> Rounded:
+    def quantize(self, weights: Tensor, codec: Codec) -> QuantizedMatrix:
         order, feedback, costs = self._prepare(codec)
         with torch.inference_mode():
             parts = [
@@ -126,4 +126,4 @@ class Rounder:
                 )
                 for rows in weights.split(_ROWS_AT_ONCE[weights.device.type])
             ]
-        return Rounded.stacked(parts)
+        return QuantizedMatrix.stacked(parts)

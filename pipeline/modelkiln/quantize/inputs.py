@@ -34,7 +34,7 @@ class Calibration:
 class Rewrite:
     """A full-precision file, and what to make of it."""
 
-    floats: Path
+    unquantized: Path
     output: Path
     target: Target
     importance: Path | None = None

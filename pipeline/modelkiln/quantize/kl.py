@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modelkiln.source.outputs import Scores
+from modelkiln.source.outputs import ReferenceLogprobs
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.common.errors import GateError
 
@@ -37,7 +37,7 @@ def _kl(source: NDArray[Any], artifact: NDArray[Any]) -> NDArray[np.float64]:
 def measure_kl(
     window_logits: WindowLogits, path: Path, device: str, scores_file: Path
 ) -> dict[str, Any]:
-    scores = Scores.load(scores_file)
+    scores = ReferenceLogprobs.load(scores_file)
     all_logits = window_logits(path, device, scores.windows())
     kl: dict[str, list[float]] = defaultdict(list)
     agrees: list[bool] = []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.matmul_hook import Product, Products
+from modelkiln.quantize.matmul_hook import Matmul, MatmulHook
 
 BATCH = 4
 """Windows at a time: few enough to stay in the processor's cache."""
@@ -18,7 +18,7 @@ StandIn = Callable[..., Tensor]
 """Takes a layer's index, and then what the layer would."""
 
 
-class Walk:
+class LayerwiseRunner:
     """The model's own code does the work, so no architecture is described here."""
 
     def __init__(self, decoder: Decoder, window: Tensor) -> None:
@@ -64,8 +64,8 @@ class Walk:
         """A context in which `run` can be called for this layer."""
         return self.decoder.loaded(self.decoder.layers[index].parameters())
 
-    def products(self, parameters: Any, product: Product) -> Products:
-        return Products(((self.decoder.names[p], p) for p in parameters), product)
+    def hooked(self, parameters: Any, matmul: Matmul) -> MatmulHook:
+        return MatmulHook(((self.decoder.names[p], p) for p in parameters), matmul)
 
     def embed(self, windows: Tensor) -> Tensor:
         """What the first layer is given."""
@@ -80,10 +80,10 @@ class Walk:
             self.decoder.model.base_model(windows.to(self.decoder.device), use_cache=False)
         return given[0]
 
-    def run(self, index: int, hidden: Tensor, product: Product | None = None) -> Tensor:
+    def run(self, index: int, hidden: Tensor, matmul: Matmul | None = None) -> Tensor:
         layer, (args, kwargs) = self.decoder.layers[index], self._calls[index]
-        if product:
-            with self.products(layer.parameters(), product):
+        if matmul:
+            with self.hooked(layer.parameters(), matmul):
                 result = layer(hidden, *args, **kwargs)
         else:
             result = layer(hidden, *args, **kwargs)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.matmul_hook import Site, matrices_in
+from modelkiln.quantize.matmul_hook import WeightId, matrices_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Matrix:
     """The artifact's name."""
     index: int
     """Its place in a tensor of stacked experts, else 0."""
-    site: Site
+    weight_id: WeightId
     rows: Tensor
     """For each of its rows, the row of the source's matrix."""
     source: Tensor
@@ -43,22 +43,22 @@ def _row_keys(matrix: Tensor) -> list[int]:
 class _Matcher:
     """Each source row is given out once, so equal matrices pair off in order."""
 
-    def __init__(self, sources: dict[Site, Tensor]) -> None:
+    def __init__(self, sources: dict[WeightId, Tensor]) -> None:
         self.sources = sources
-        self._free: dict[tuple[Site, torch.dtype], dict[int, list[int]]] = {}
+        self._free: dict[tuple[WeightId, torch.dtype], dict[int, list[int]]] = {}
 
-    def _free_rows(self, site: Site, dtype: torch.dtype) -> dict[int, list[int]]:
-        if (site, dtype) not in self._free:
-            self._free[site, dtype] = defaultdict(list)
-            for row, key in enumerate(_row_keys(self.sources[site].to(dtype))):
-                self._free[site, dtype][key].append(row)
-        return self._free[site, dtype]
+    def _free_rows(self, weight_id: WeightId, dtype: torch.dtype) -> dict[int, list[int]]:
+        if (weight_id, dtype) not in self._free:
+            self._free[weight_id, dtype] = defaultdict(list)
+            for row, key in enumerate(_row_keys(self.sources[weight_id].to(dtype))):
+                self._free[weight_id, dtype][key].append(row)
+        return self._free[weight_id, dtype]
 
-    def _take(self, site: Site, values: Tensor, keys: list[int]) -> Tensor | None:
-        source = self.sources[site]
+    def _take(self, weight_id: WeightId, values: Tensor, keys: list[int]) -> Tensor | None:
+        source = self.sources[weight_id]
         if source.shape[1] != values.shape[1] or len(source) < len(values):
             return None
-        if keys[0] not in (free := self._free_rows(site, values.dtype)):
+        if keys[0] not in (free := self._free_rows(weight_id, values.dtype)):
             return None
         left = {key: list(free.get(key, ())) for key in keys}
         try:
@@ -75,9 +75,9 @@ class _Matcher:
         found = []
         for index, matrix in enumerate(matrices_in(tensor, values).values()):
             keys = _row_keys(matrix)
-            for site in self.sources:
-                if (rows := self._take(site, matrix, keys)) is not None:
-                    found.append(Matrix(tensor, index, site, rows, self.sources[site]))
+            for weight_id in self.sources:
+                if (rows := self._take(weight_id, matrix, keys)) is not None:
+                    found.append(Matrix(tensor, index, weight_id, rows, self.sources[weight_id]))
                     break
             else:
                 return []

@@ -11,33 +11,33 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 
-class Site(NamedTuple):
+class WeightId(NamedTuple):
     """One matrix of the source model."""
 
     parameter: str
     expert: int | None = None
 
 
-Product = Callable[[Site, Tensor, Tensor], Tensor]
+Matmul = Callable[[WeightId, Tensor, Tensor], Tensor]
 """From a site, its inputs [..., columns] and its weights [rows, columns], the product."""
 
 
-def matrices_in(name: str, data: Tensor) -> dict[Site, Tensor]:
+def matrices_in(name: str, data: Tensor) -> dict[WeightId, Tensor]:
     if data.dim() == 3:
-        return {Site(name, expert): matrix for expert, matrix in enumerate(data)}
-    return {Site(name): data} if data.dim() == 2 else {}
+        return {WeightId(name, expert): matrix for expert, matrix in enumerate(data)}
+    return {WeightId(name): data} if data.dim() == 2 else {}
 
 
-class Products(TorchFunctionMode):  # type: ignore[misc]
-    """Inside, `product` computes every product with one of these named, loaded parameters."""
+class MatmulHook(TorchFunctionMode):  # type: ignore[misc]
+    """Inside, `matmul` computes every product with one of these named, loaded parameters."""
 
-    def __init__(self, parameters: Iterable[tuple[str, Tensor]], product: Product) -> None:
+    def __init__(self, parameters: Iterable[tuple[str, Tensor]], matmul: Matmul) -> None:
         super().__init__()
-        self.product = product
+        self.matmul = matmul
         self.sites = {
-            (matrix.data_ptr(), matrix.numel()): site
+            (matrix.data_ptr(), matrix.numel()): weight_id
             for name, parameter in parameters
-            for site, matrix in matrices_in(name, parameter.data).items()
+            for weight_id, matrix in matrices_in(name, parameter.data).items()
         }
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -47,7 +47,7 @@ class Products(TorchFunctionMode):  # type: ignore[misc]
             bias, inputs, weights = args[0], args[1], args[2].T
         else:
             return function(*args, **(kwargs or {}))
-        if not (site := self.sites.get((weights.data_ptr(), weights.numel()))):
+        if not (weight_id := self.sites.get((weights.data_ptr(), weights.numel()))):
             return function(*args)
-        result = self.product(site, inputs, weights)
+        result = self.matmul(weight_id, inputs, weights)
         return result if bias is None else result + bias

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from modelkiln.quantize.codecs.base import Codec, Rounded
+from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
 from modelkiln.quantize.inputs import Rewrite
 from modelkiln.quantize.matching import Matrix
 
@@ -19,7 +19,7 @@ class Rewriter(ABC):
     """
 
     def __init__(self, rewrite: Rewrite) -> None:
-        self.floats, self.output = rewrite.floats, rewrite.output
+        self.unquantized, self.output = rewrite.unquantized, rewrite.output
         self.target, self.importance = rewrite.target, rewrite.importance
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Rewriter(ABC):
         """The types that `auto` may give a tensor of this shape, with their bytes."""
 
     @abstractmethod
-    def write(self, matrix: Matrix, rounded: Rounded) -> None: ...
+    def write(self, matrix: Matrix, quantized: QuantizedMatrix) -> None: ...
 
     @abstractmethod
     def finish(self) -> int:

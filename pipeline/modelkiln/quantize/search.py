@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from modelkiln.quantize.budget import (
-    Menu,
-    Plan,
+    Allocation,
+    Candidates,
     most_accurate,
     smallest_within,
     total_loss,
@@ -30,40 +30,40 @@ def check_size(max_size: int, smallest: int) -> None:
 
 @dataclass
 class Search:
-    menu: Menu
+    candidates: Candidates
     fixed_size: int
-    """The bytes of everything that is not on the menu."""
-    write: Callable[[Plan], int]
+    """The bytes of everything that has no candidates."""
+    write: Callable[[Allocation], int]
     """Makes the artifact, and returns its bytes."""
 
     def for_size(self, max_size: int) -> None:
         while True:
-            check_size(max_size, self.fixed_size + sum(min(o).size for o in self.menu.values()))
-            plan = most_accurate(self.menu, max_size - self.fixed_size)
-            if (size := self.write(plan)) <= max_size:
+            check_size(
+                max_size, self.fixed_size + sum(min(o).size for o in self.candidates.values())
+            )
+            allocation = most_accurate(self.candidates, max_size - self.fixed_size)
+            if (size := self.write(allocation)) <= max_size:
                 return
             # An IR stores equal constants once, which can hide bytes from the first count.
-            self.fixed_size = size - total_size(plan)
+            self.fixed_size = size - total_size(allocation)
 
     def for_kl(self, max_kl: float, max_size: int | None, measure: Callable[[], float]) -> None:
-        """Expected losses rank the plans; `measure` gives the real KL of the one just written."""
+        """Expected losses rank the allocations; `measure` gives the real KL of the one just written."""
         room, goal = max_size and max_size - self.fixed_size, max_kl * _MARGIN
-        trials: list[tuple[Plan, float]] = []
+        trials: list[tuple[Allocation, float]] = []
         expected = goal
         for number in range(_MOST_TRIALS):
             if number == _MOST_TRIALS - 1 and all(kl > goal for _, kl in trials):
                 expected = 0
-            plan = smallest_within(self.menu, expected, room)
-            if any(plan == tried for tried, _ in trials):
+            allocation = smallest_within(self.candidates, expected, room)
+            if any(allocation == tried for tried, _ in trials):
                 if any(kl <= goal for _, kl in trials) or not expected:
                     break
-                expected = 0 if total_loss(plan) > expected else total_loss(plan) / 2
+                expected = 0 if total_loss(allocation) > expected else total_loss(allocation) / 2
                 continue
-            self.write(plan)
-            trials.append((plan, kl := measure()))
-            print(
-                f"{total_size(plan) + self.fixed_size} bytes: KL {kl}, expected {total_loss(plan)}"
-            )
+            self.write(allocation)
+            trials.append((allocation, kl := measure()))
+            print(f"KL {kl}, expected {total_loss(allocation)}, at {total_size(allocation)} bytes")
             if goal * _CLOSE_ENOUGH <= kl <= goal:
                 break
             expected = _aim(trials, goal * (1 + _CLOSE_ENOUGH) / 2)
@@ -75,14 +75,16 @@ class Search:
                 f"is max_kl: {least / _MARGIN:.2g}, at "
                 f"{(total_size(closest) + self.fixed_size) / 1e6:.1f} MB"
             )
-        best = min((plan for plan, kl in trials if kl <= goal), key=total_size, default=closest)
+        best = min(
+            (allocation for allocation, kl in trials if kl <= goal), key=total_size, default=closest
+        )
         if best is not trials[-1][0]:
             self.write(best)
 
 
-def _aim(trials: list[tuple[Plan, float]], kl: float) -> float:
+def _aim(trials: list[tuple[Allocation, float]], kl: float) -> float:
     """The expected loss that should measure as `kl`, on the line through the last two trials."""
-    points = [(0.0, 0.0), *((total_loss(plan), measured) for plan, measured in trials)]
+    points = [(0.0, 0.0), *((total_loss(allocation), measured) for allocation, measured in trials)]
     (x0, y0), (x1, y1) = points[-2:]
     if (x1 - x0) * (y1 - y0) <= 0:
         x0 = y0 = 0.0

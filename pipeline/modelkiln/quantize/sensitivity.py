@@ -1,4 +1,4 @@
-"""Measures how every matrix's errors reach the output: one pass forward and one back.
+"""Collects every matrix's Hessian in one pass forward and one back.
 
 The gradients are those of tokens drawn from the model's own predictions, so their second
 moments are the curvature of the KL divergence from it (the Fisher information). One layer is in
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.hessian import Tally
-from modelkiln.quantize.layerwise import BATCH, Walk
-from modelkiln.quantize.matmul_hook import Site
+from modelkiln.quantize.hessian import HessianAccumulator
+from modelkiln.quantize.layerwise import BATCH, LayerwiseRunner
+from modelkiln.quantize.matmul_hook import WeightId
 from modelkiln.quantize.sampling import draw
 from modelkiln.stages.children import report_progress
 
@@ -24,30 +24,32 @@ from modelkiln.stages.children import report_progress
 _BACKWARD_COST = 4
 
 
-class _Watcher:
-    """A `Product` that tallies its inputs when their gradients come back."""
+class _GradientHook:
+    """A `Matmul` that accumulates its inputs when their gradients come back."""
 
     def __init__(self, windows: Tensor) -> None:
         self.length, self.all_tokens = windows.shape[1], windows.numel()
-        self.tallies: dict[Site, Tally] = {}
+        self.accumulators: dict[WeightId, HessianAccumulator] = {}
 
-    def tally(self, site: Site, weights: Tensor) -> Tally:
-        if site not in self.tallies:
-            self.tallies[site] = Tally(len(weights), weights.shape[1], weights.device)
-        return self.tallies[site]
+    def accumulator(self, weight_id: WeightId, weights: Tensor) -> HessianAccumulator:
+        if weight_id not in self.accumulators:
+            self.accumulators[weight_id] = HessianAccumulator(
+                len(weights), weights.shape[1], weights.device
+            )
+        return self.accumulators[weight_id]
 
-    def __call__(self, site: Site, inputs: Tensor, weights: Tensor) -> Tensor:
-        tally, tokens = self.tally(site, weights), inputs.detach().flatten(0, -2)
-        window = self.length if site.expert is None else None
+    def __call__(self, weight_id: WeightId, inputs: Tensor, weights: Tensor) -> Tensor:
+        accumulator, tokens = self.accumulator(weight_id, weights), inputs.detach().flatten(0, -2)
+        window = self.length if weight_id.expert is None else None
         outputs = torch.nn.functional.linear(inputs, weights)
         if outputs.requires_grad:
-            outputs.register_hook(lambda back: tally.add(tokens, back.flatten(0, -2), window))
+            outputs.register_hook(lambda back: accumulator.add(tokens, back.flatten(0, -2), window))
         return outputs
 
     def save(self, folder: Path) -> None:
-        while self.tallies:
-            site, tally = self.tallies.popitem()
-            tally.moments(self.all_tokens).save(folder, site)
+        while self.accumulators:
+            weight_id, accumulator = self.accumulators.popitem()
+            accumulator.stats(self.all_tokens).save(folder, weight_id)
 
 
 def _back_through(run: Callable[[Tensor], Tensor], hidden: Tensor, gradient: Tensor) -> Tensor:
@@ -55,60 +57,66 @@ def _back_through(run: Callable[[Tensor], Tensor], hidden: Tensor, gradient: Ten
     return torch.autograd.grad(run(hidden), hidden, gradient)[0]
 
 
-def _back_from_head(walk: Walk, hidden: Tensor, watcher: _Watcher) -> Tensor:
+def _back_from_head(runner: LayerwiseRunner, hidden: Tensor, hook: _GradientHook) -> Tensor:
     gradients = []
     for window in hidden.split(1):
         window = window.detach().requires_grad_()
-        with walk.products(walk.decoder.outer_parameters(), watcher):
-            logits = walk.logits(window)[0]
+        with runner.hooked(runner.decoder.outer_parameters(), hook):
+            logits = runner.logits(window)[0]
         surprise = logits.detach().softmax(-1, dtype=torch.float32)
         surprise[torch.arange(len(surprise)), draw(surprise)] -= 1
         gradients += torch.autograd.grad(logits, window, surprise.to(logits.dtype))
     return torch.cat(gradients)
 
 
-def _back_to_embedding(walk: Walk, windows: Tensor, gradient: Tensor, watcher: _Watcher) -> None:
+def _back_to_embedding(
+    runner: LayerwiseRunner, windows: Tensor, gradient: Tensor, hook: _GradientHook
+) -> None:
     """An embedding's row meets the gradient, as a head's row meets the input."""
-    embedding, rows = walk.decoder.model.get_input_embeddings(), []
+    embedding, rows = runner.decoder.model.get_input_embeddings(), []
 
     def keep(_: Any, __: Any, output: Tensor) -> Tensor:
         rows.append(output.detach().requires_grad_())
         return rows[0].clone()
 
     with embedding.register_forward_hook(keep):
-        back = torch.autograd.grad(walk.embed(windows), rows[0], gradient)[0]
+        back = torch.autograd.grad(runner.embed(windows), rows[0], gradient)[0]
     # Gemma scales its rows inside the module.
     back = (back * getattr(embedding, "embed_scale", 1)).flatten(0, 1)
-    site = Site(walk.decoder.names[embedding.weight])
-    watcher.tally(site, embedding.weight).add_lookups(back, windows.flatten())
+    weight_id = WeightId(runner.decoder.names[embedding.weight])
+    hook.accumulator(weight_id, embedding.weight).add_lookups(back, windows.flatten())
 
 
-def measure_sensitivity(decoder: Decoder, windows: Tensor, folder: Path, seed: int) -> None:
-    """Writes each matrix's `Moments` into `folder`."""
+def collect_hessians(decoder: Decoder, windows: Tensor, folder: Path, seed: int) -> None:
+    """Writes each matrix's `HessianStats` into `folder`."""
     torch.manual_seed(seed)
-    walk, layers, batches = Walk(decoder, windows[0]), len(decoder.layers), windows.split(BATCH)
+    runner, layers, batches = (
+        LayerwiseRunner(decoder, windows[0]),
+        len(decoder.layers),
+        windows.split(BATCH),
+    )
     steps = layers * (1 + _BACKWARD_COST)
     with torch.no_grad():
-        with walk.outer():
-            hidden = [walk.embed(batch) for batch in batches]
+        with runner.outer():
+            hidden = [runner.embed(batch) for batch in batches]
         for index in range(layers):
             report_progress(index, steps)
             torch.save(hidden, folder / f"{index}.pt")
-            with walk.layer(index):
-                hidden = [walk.run(index, batch) for batch in hidden]
+            with runner.layer(index):
+                hidden = [runner.run(index, batch) for batch in hidden]
 
-    outer, inner = _Watcher(windows), _Watcher(windows)
-    with walk.outer():
-        gradients = [_back_from_head(walk, batch, outer) for batch in hidden]
+    outer, inner = _GradientHook(windows), _GradientHook(windows)
+    with runner.outer():
+        gradients = [_back_from_head(runner, batch, outer) for batch in hidden]
     for index in reversed(range(layers)):
         report_progress(steps - (index + 1) * _BACKWARD_COST, steps)
         hidden = torch.load(folder / f"{index}.pt")
         (folder / f"{index}.pt").unlink()
-        with walk.layer(index):
-            run = partial(walk.run, index, product=inner)
+        with runner.layer(index):
+            run = partial(runner.run, index, matmul=inner)
             gradients = [_back_through(run, *pair) for pair in zip(hidden, gradients, strict=True)]
         inner.save(folder)
-    with walk.outer():
+    with runner.outer():
         for batch, gradient in zip(batches, gradients, strict=True):
-            _back_to_embedding(walk, batch, gradient, outer)
+            _back_to_embedding(runner, batch, gradient, outer)
     outer.save(folder)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from modelkiln.quantize.budget import Menu, Option
+from modelkiln.quantize.budget import Candidate, Candidates
 from modelkiln.quantize.codecs.base import Codec
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.gptq import Rounder
-from modelkiln.quantize.hessian import Moments
+from modelkiln.quantize.gptq import GptqQuantizer
+from modelkiln.quantize.hessian import HessianStats
 from modelkiln.quantize.matching import Matrix, find_matrices
 from modelkiln.quantize.rewriter import Rewriter
 from modelkiln.stages.children import report_progress
@@ -18,15 +18,15 @@ _PRICED_ROWS = 48
 
 
 class Solver:
-    def __init__(self, decoder: Decoder, rewriter: Rewriter, moments: Path) -> None:
-        self.rewriter, self.moments_folder, self.device = rewriter, moments, decoder.device
+    def __init__(self, decoder: Decoder, rewriter: Rewriter, hessians: Path) -> None:
+        self.rewriter, self.hessians, self.device = rewriter, hessians, decoder.device
         self.types = rewriter.lay_out({})
         quantized = (item for item in rewriter.float_tensors() if item[0] in self.types)
         self.matrices = find_matrices(decoder, quantized)
 
-    def _moments(self, matrix: Matrix) -> Moments:
-        found = Moments.load(self.moments_folder, matrix.site, self.device)
-        return found or Moments.unseen(len(matrix.source), matrix.columns, self.device)
+    def _hessian_stats(self, matrix: Matrix) -> HessianStats:
+        found = HessianStats.load(self.hessians, matrix.weight_id, self.device)
+        return found or HessianStats.unseen(len(matrix.source), matrix.columns, self.device)
 
     def _each_tensor(self) -> Iterator[tuple[str, list[Matrix]]]:
         done, total = 0, sum(m.source.numel() for ms in self.matrices.values() for m in ms)
@@ -40,9 +40,9 @@ class Solver:
         for name, matrices in self._each_tensor():
             if codec := self.rewriter.codec(self.types[name], matrices[0].columns):
                 for matrix in matrices:
-                    rounder = Rounder(self._moments(matrix).inputs())
+                    quantizer = GptqQuantizer(self._hessian_stats(matrix).damped_hessian())
                     weights = matrix.source[matrix.rows].to(self.device)
-                    self.rewriter.write(matrix, rounder.round(weights, codec).to("cpu"))
+                    self.rewriter.write(matrix, quantizer.quantize(weights, codec).to("cpu"))
         return self.rewriter.finish()
 
     def solve_as(self, types: dict[str, str]) -> int:
@@ -66,23 +66,26 @@ class Solver:
             for name, matrices in self.matrices.items()
         }
 
-    def menu(self) -> Menu:
-        menu, sizes = {}, self.sizes()
+    def candidates(self) -> Candidates:
+        candidates, sizes = {}, self.sizes()
         for name, matrices in self._each_tensor():
             codecs = [self.rewriter.codec(kind, matrices[0].columns) for kind in sizes[name]]
-            losses = sum(self._losses(matrix, list(filter(None, codecs))) for matrix in matrices)
-            menu[name] = list(map(Option, sizes[name].values(), losses.tolist(), sizes[name]))  # type: ignore[union-attr]
-        return menu
+            each = [self._losses(matrix, list(filter(None, codecs))) for matrix in matrices]
+            losses = torch.stack(each).sum(0).tolist()
+            candidates[name] = list(map(Candidate, sizes[name].values(), losses, sizes[name]))
+        return candidates
 
     def _losses(self, matrix: Matrix, codecs: list[Codec]) -> torch.Tensor:
         """Each codec really rounds a sample of rows, drawn by how much they matter."""
-        moments = self._moments(matrix)
-        shares = moments.shares.cpu()[matrix.rows].cumsum(0)
-        marks = (torch.arange(_PRICED_ROWS) + 0.5) / _PRICED_ROWS * shares[-1]
-        weights = matrix.source[matrix.rows[torch.searchsorted(shares, marks)]].to(self.device)
-        inputs = moments.inputs()
-        rounder = Rounder(inputs)
-        errors = (rounder.round(weights, codec).dequantized() - weights for codec in codecs)
+        stats = self._hessian_stats(matrix)
+        row_weights = stats.row_weights.cpu()[matrix.rows].cumsum(0)
+        marks = (torch.arange(_PRICED_ROWS) + 0.5) / _PRICED_ROWS * row_weights[-1]
+        weights = matrix.source[matrix.rows[torch.searchsorted(row_weights, marks)]].to(self.device)
+        hessian = stats.damped_hessian()
+        quantizer = GptqQuantizer(hessian)
+        errors = (quantizer.quantize(weights, codec).dequantized() - weights for codec in codecs)
         return (
-            torch.stack([((e @ inputs) * e).sum().cpu() for e in errors]) * shares[-1] / len(marks)
+            torch.stack([((e @ hessian) * e).sum().cpu() for e in errors])
+            * row_weights[-1]
+            / len(marks)
         )

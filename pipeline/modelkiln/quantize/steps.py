@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
+from modelkiln.quantize import sensitivity
 from modelkiln.quantize.calibration import calibration_windows
 from modelkiln.quantize.decoder import Decoder
 from modelkiln.quantize.inputs import Calibration, Rewrite, Windows
 from modelkiln.quantize.kl import WindowLogits, measure_kl
 from modelkiln.quantize.rewriter import Rewriter
 from modelkiln.quantize.search import Search, check_size
-from modelkiln.quantize.sensitivity import measure_sensitivity
 from modelkiln.quantize.solver import Solver
 from modelkiln.recipe.keys import AUTO
 
@@ -35,8 +35,10 @@ def _decoder(calibration: Calibration) -> Decoder:
     return Decoder(calibration.folder, calibration.trust_remote_code)
 
 
-def _solver(calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, moments: Path) -> Solver:
-    return Solver(_decoder(calibration), kind(rewrite), moments)
+def _solver(
+    calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, hessians: Path
+) -> Solver:
+    return Solver(_decoder(calibration), kind(rewrite), hessians)
 
 
 def _fixed_size(solver: Solver) -> int:
@@ -48,14 +50,14 @@ def windows(calibration: Calibration) -> Windows:
     return list(calibration_windows(calibration, _decoder(calibration)).tolist())
 
 
-def study(calibration: Calibration, ids: Windows, folder: Path) -> None:
-    measure_sensitivity(_decoder(calibration), torch.tensor(ids), folder, calibration.seed)
+def collect_hessians(calibration: Calibration, ids: Windows, folder: Path) -> None:
+    sensitivity.collect_hessians(_decoder(calibration), torch.tensor(ids), folder, calibration.seed)
 
 
 def check_budget(
-    calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, moments: Path, max_size: int
+    calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, hessians: Path, max_size: int
 ) -> None:
-    solver = _solver(calibration, rewrite, kind, moments)
+    solver = _solver(calibration, rewrite, kind, hessians)
     smallest = sum(min(sizes.values()) for sizes in solver.sizes().values())
     check_size(max_size, _fixed_size(solver) + smallest)
 
@@ -64,20 +66,22 @@ def solve(
     calibration: Calibration,
     rewrite: Rewrite,
     kind: NewRewriter,
-    moments: Path,
+    hessians: Path,
     window_logits: WindowLogits,
     scores: Path | None,
 ) -> dict[str, str]:
     """Writes the artifact, and returns the tensors left to the stock quantizer, with why."""
-    solver, target = _solver(calibration, rewrite, kind, moments), rewrite.target
+    solver, target = _solver(calibration, rewrite, kind, hessians), rewrite.target
     if target.quant != AUTO:
         solver.solve()
         return solver.left_to_stock()
 
     search = Search(
-        solver.menu(),
+        solver.candidates(),
         _fixed_size(solver),
-        lambda plan: solver.solve_as({name: option.type for name, option in plan.items()}),
+        lambda allocation: solver.solve_as(
+            {name: candidate.type for name, candidate in allocation.items()}
+        ),
     )
     if target.max_kl and scores:
         # On the CPU, since the target's device may be on another machine.

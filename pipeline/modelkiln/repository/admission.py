@@ -9,7 +9,7 @@ from modelkiln_serve.common.errors import KilnError
 from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
 
 
-def substance(manifest: Manifest, *without: str) -> dict[str, object]:
+def comparable_fields(manifest: Manifest, *without: str) -> dict[str, object]:
     """All that a manifest says, apart from when it was made."""
     left_out = {"created", "first_created", "files", "gated_digest", *without}
     files = {file.path: file.sha256 for file in manifest.files if file.path != CARD_FILE}
@@ -32,7 +32,7 @@ def admit(staged: Artifact, repository: Repository) -> Artifact:
 
 
 def _can_stay(earlier: Artifact, new: Manifest, repository: Repository) -> bool:
-    if substance(earlier.manifest) != substance(new) or earlier.changes():
+    if comparable_fields(earlier.manifest) != comparable_fields(new) or earlier.changes():
         return False
     # The newest default answers to the plain name, so exporting one again takes that name back.
     others = (a.manifest for a in repository.artifacts() if a.manifest.name == new.name)

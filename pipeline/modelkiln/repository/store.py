@@ -73,7 +73,7 @@ class Repository:
             in_use.release()
             shutil.rmtree(folder, ignore_errors=True)
 
-    def check_room_for(self, manifest: Manifest) -> None:
+    def check_name_is_free(self, manifest: Manifest) -> None:
         """Raises if `add` would refuse such an artifact, so that no work is wasted on it."""
         location = f"{manifest.name}/{manifest.variant}"
         self._check_place(location)

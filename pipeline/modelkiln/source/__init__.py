@@ -1,1 +1,1 @@
-"""The model to convert: finding it, fetching it, and learning what it should do."""
+"""The model to convert: finding it, fetching it, and computing its reference outputs."""

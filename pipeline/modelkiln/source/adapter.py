@@ -52,7 +52,7 @@ class Adapter:
                 return tensor.shape[0]
         return None
 
-    def merged_into(self, base: Path, base_digest: str, trust_code: bool, run: Run) -> Path:
+    def merged_into(self, base: Path, base_digest: str, trust_remote_code: bool, run: Run) -> Path:
         """A folder with the merged weights and their config."""
         weights = self.origin.fetch([_WEIGHTS])[0]
         weight_files.read_safetensors(weights)
@@ -61,7 +61,7 @@ class Adapter:
         def merge(folder: Path) -> None:
             job = run.job(jobs.merge.merge, "PEFT", f"Merging the adapter {self.origin.label}")
             try:
-                job(base, self.config, weights, self.embedding_rows(), folder, trust_code)
+                job(base, self.config, weights, self.embedding_rows(), folder, trust_remote_code)
             except JobError as error:
                 raise SourceError(f"the adapter does not fit its base: {error}") from error
 

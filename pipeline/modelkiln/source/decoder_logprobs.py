@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from modelkiln.source.describe_tokenizer import load_tokenizer, render
-from modelkiln.source.outputs import TOP_TOKENS, Scores
-from modelkiln.source.reference import Blueprint
+from modelkiln.source.outputs import TOP_TOKENS, ReferenceLogprobs
+from modelkiln.source.reference import ModelInfo
 from modelkiln.source.weights import load_model
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.common.errors import InputError
@@ -63,12 +63,19 @@ def _windows(tokenizer: Any, kind: str, text: str, length: int) -> list[list[int
 
 
 def score(
-    folder: Path, texts: list[tuple[str, str]], blueprint: Blueprint, trust_code: bool, output: Path
+    folder: Path,
+    texts: list[tuple[str, str]],
+    info: ModelInfo,
+    trust_remote_code: bool,
+    output: Path,
 ) -> None:
     """`texts` are pairs of kind and text. A built-in one gives one window."""
-    tokenizer, model = load_tokenizer(folder, trust_code), load_model(folder, trust_code)
+    tokenizer, model = (
+        load_tokenizer(folder, trust_remote_code),
+        load_model(folder, trust_remote_code),
+    )
     compute_in_float32(model)
-    length = min(_WINDOW_TOKENS, blueprint.shape.max_context)
+    length = min(_WINDOW_TOKENS, info.shape.max_context)
     windows = [(kind, w) for kind, text in texts for w in _windows(tokenizer, kind, text, length)]
     following, top_ids, top_logprobs = [], [], []
     for number, (_, window) in enumerate(windows):
@@ -80,7 +87,7 @@ def score(
         following.append(logprobs.gather(1, ids[0].roll(-1)[:, None])[:, 0].numpy())
         top_ids.append(top.indices.int().numpy())
         top_logprobs.append(top.values.numpy())
-    Scores(
+    ReferenceLogprobs(
         kinds=np.array([kind for kind, _ in windows]),
         lengths=np.array([len(window) for _, window in windows]),
         tokens=np.array([token for _, window in windows for token in window], dtype=np.int32),

@@ -11,14 +11,14 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
-from modelkiln.source.describe_tokenizer import study_tokenizer
-from modelkiln.source.reference import Blueprint, Rope, Shapes, sees
+from modelkiln.source.describe_tokenizer import describe_tokenizer
+from modelkiln.source.reference import ModelInfo, Rope, Shapes, is_vision_tensor
 from modelkiln.source.weight_files import SourceError
 from modelkiln.source.weights import model_class
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.shape import shape_from_config
-from modelkiln_serve.model.task import read_purpose
+from modelkiln_serve.model.task import detect_task
 
 # Older transformers releases saved these buffers with the weights.
 _OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"\.masked_bias$", r"\.position_ids$"]
@@ -26,10 +26,10 @@ _OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"\.masked_bias$", r"\.position_ids$"]
 _POOLER = "pooler."
 
 
-def _load_config(folder: Path, trust_code: bool) -> Any:
+def _load_config(folder: Path, trust_remote_code: bool) -> Any:
     raw = read_json(folder / "config.json")
     kind = raw.get("model_type")
-    if kind not in CONFIG_MAPPING_NAMES and not (trust_code and raw.get("auto_map")):
+    if kind not in CONFIG_MAPPING_NAMES and not (trust_remote_code and raw.get("auto_map")):
         remedy = (
             "it needs its own Python code: read that code, then set source.trust_remote_code"
             if raw.get("auto_map")
@@ -40,7 +40,7 @@ def _load_config(folder: Path, trust_code: bool) -> Any:
             f"neither format can take it; {remedy}"
         )
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each config class validates in its own way.
         raise SourceError(f"config.json is not a valid {kind} config: {error}") from error
 
@@ -52,7 +52,11 @@ def _shapes(tensors: dict[str, Any]) -> Shapes:
 def _row_widths(model: Any) -> list[int]:
     head, widths = model.get_output_embeddings(), set()
     for name, module in model.named_modules():
-        if not sees(name) and module is not head and not isinstance(module, torch.nn.Embedding):
+        if (
+            not is_vision_tensor(name)
+            and module is not head
+            and not isinstance(module, torch.nn.Embedding)
+        ):
             axis = 0 if isinstance(module, Conv1D) else -1
             matrices = (p for p in module.parameters(recurse=False) if p.dim() > 1)
             widths |= {matrix.shape[axis] for matrix in matrices}
@@ -70,7 +74,7 @@ def _rope(config: Any) -> Rope | None:
 
 def _rope_frequencies(model: Any) -> list[list[float]]:
     """Buffers have no values on the meta device, so the rotary module is built again."""
-    modules = (module for name, module in model.named_modules() if not sees(name))
+    modules = (module for name, module in model.named_modules() if not is_vision_tensor(name))
     rotary = next((m for m in modules if type(m).__name__.endswith("RotaryEmbedding")), None)
     try:
         buffers = dict(type(rotary)(rotary.config).named_buffers()) if rotary else {}
@@ -83,24 +87,26 @@ def _rope_frequencies(model: Any) -> list[list[float]]:
     ]
 
 
-def study(folder: Path, trust_code: bool) -> Blueprint:
-    config = _load_config(folder, trust_code)
-    purpose, text_config = read_purpose(folder), config.get_text_config()
+def describe_model(folder: Path, trust_remote_code: bool) -> ModelInfo:
+    config = _load_config(folder, trust_remote_code)
+    task_config, text_config = detect_task(folder), config.get_text_config()
     try:
         with torch.device("meta"):
-            model = model_class(purpose).from_config(config, trust_remote_code=trust_code)
+            model = model_class(task_config).from_config(
+                config, trust_remote_code=trust_remote_code
+            )
     except ValueError as error:
         raise InputError(
-            f"transformers cannot build a {config.model_type} model for {purpose.task}, so neither "
-            f"format can take it: {str(error).splitlines()[0]}"
+            f"transformers cannot build a {config.model_type} model for {task_config.task}, "
+            f"so neither format can take it: {str(error).splitlines()[0]}"
         ) from error
-    unused = (_POOLER,) if purpose.task == "embeddings" else ()
+    unused = (_POOLER,) if task_config.task == "embeddings" else ()
     state = {name: t for name, t in model.state_dict().items() if not name.startswith(unused)}
     embedding = model.get_input_embeddings().weight
-    return Blueprint(
+    return ModelInfo(
         architecture=type(model).__name__,
-        purpose=purpose,
-        shape=shape_from_config(text_config.to_dict(), purpose.task),
+        task_config=task_config,
+        shape=shape_from_config(text_config.to_dict(), task_config.task),
         saved_tensors=_shapes(revert_weight_conversion(model, dict(state))),
         loaded_tensors=_shapes(state),
         tied=dict(model.all_tied_weights_keys or {}),
@@ -116,5 +122,5 @@ def study(folder: Path, trust_code: bool) -> Blueprint:
         row_widths=_row_widths(model),
         rope=_rope(text_config),
         rope_frequencies=_rope_frequencies(model),
-        tokenizer=study_tokenizer(folder, text_config, purpose, trust_code),
+        tokenizer=describe_tokenizer(folder, text_config, task_config, trust_remote_code),
     )

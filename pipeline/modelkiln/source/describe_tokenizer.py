@@ -14,7 +14,7 @@ from modelkiln.source.small_files import STOP_TOKENS_FILE
 from modelkiln.source.weight_files import SourceError
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.task import Purpose
+from modelkiln_serve.model.task import TaskConfig
 
 _MARKER = "Marker"
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
@@ -22,12 +22,12 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 Encode = Callable[[str, bool], list[list[int]]]
 
 
-def load_tokenizer(folder: Path, trust_code: bool) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     # Without these files transformers makes an empty tokenizer, and says nothing.
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
         raise SourceError("the model has no tokenizer.json or other vocabulary; save it there too")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise SourceError(f"the tokenizer files cannot be loaded: {str(error)[:300]}") from error
 
@@ -101,10 +101,10 @@ def _listed_stops(folder: Path, config: Any, tokenizer: Any) -> list[int]:
     return list(dict.fromkeys(t for t in ids if isinstance(t, int) and 0 <= t < len(tokenizer)))
 
 
-def study_tokenizer(
-    folder: Path, config: Any, purpose: Purpose, trust_code: bool
+def describe_tokenizer(
+    folder: Path, config: Any, task_config: TaskConfig, trust_remote_code: bool
 ) -> TokenizerFacts:
-    tokenizer = load_tokenizer(folder, trust_code)
+    tokenizer = load_tokenizer(folder, trust_remote_code)
     file = folder / "tokenizer.json"
     literal = Tokenizer.from_file(str(file)) if file.is_file() else None
     encode = _encoder(tokenizer, literal)
@@ -114,13 +114,13 @@ def study_tokenizer(
     ]
     first = prompts.COMMON_TEXTS[0]
     # A reranker's special tokens are put in by the server, around a pair; `quality` proves those.
-    if purpose.task != "rerank":
+    if task_config.task != "rerank":
         texts.append(TextCase(text=first, ids=encode(first, True), add_special=True))
-    template = None if purpose.is_encoder else tokenizer.chat_template
+    template = None if task_config.is_encoder else tokenizer.chat_template
     if isinstance(template, dict):
         template = template.get("default")
     chats = _chats(tokenizer, encode) if template else []
-    stops = [] if purpose.is_encoder else _listed_stops(folder, config, tokenizer)
+    stops = [] if task_config.is_encoder else _listed_stops(folder, config, tokenizer)
     end = _end_of_turn(tokenizer) if template else None
     unlisted = end is not None and end not in stops
     return TokenizerFacts(

@@ -9,11 +9,11 @@ import torch
 
 from modelkiln.source.decoder_logprobs import compute_in_float32
 from modelkiln.source.describe_tokenizer import load_tokenizer
-from modelkiln.source.outputs import EncoderScores
-from modelkiln.source.reference import Blueprint
+from modelkiln.source.outputs import EncoderOutputs
+from modelkiln.source.reference import ModelInfo
 from modelkiln.source.weights import load_model
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.task import Purpose
+from modelkiln_serve.model.task import TaskConfig
 
 _MOST_PASSAGES, _FEWEST_PASSAGES = 32, 4
 _QUERIES, _QUERY_WORDS = 4, 6
@@ -33,28 +33,35 @@ def _passages(texts: list[tuple[str, str]], tokenizer: Any, longest: int) -> lis
     return passages
 
 
-def _vector(states: Any, purpose: Purpose) -> Any:
-    pooled = {"cls": states[0], "last": states[-1]}.get(purpose.pooling or "", states.mean(0))
-    return torch.nn.functional.normalize(pooled, dim=0) if purpose.normalize else pooled
+def _vector(states: Any, task_config: TaskConfig) -> Any:
+    pooled = {"cls": states[0], "last": states[-1]}.get(task_config.pooling or "", states.mean(0))
+    return torch.nn.functional.normalize(pooled, dim=0) if task_config.normalize else pooled
 
 
 def score(
-    folder: Path, texts: list[tuple[str, str]], blueprint: Blueprint, trust_code: bool, output: Path
+    folder: Path,
+    texts: list[tuple[str, str]],
+    info: ModelInfo,
+    trust_remote_code: bool,
+    output: Path,
 ) -> None:
-    tokenizer, model = load_tokenizer(folder, trust_code), load_model(folder, trust_code)
+    tokenizer, model = (
+        load_tokenizer(folder, trust_remote_code),
+        load_model(folder, trust_remote_code),
+    )
     compute_in_float32(model)
-    passages = _passages(texts, tokenizer, min(_LONGEST_PASSAGE, blueprint.shape.max_context // 2))
+    passages = _passages(texts, tokenizer, min(_LONGEST_PASSAGE, info.shape.max_context // 2))
     queries = []
 
     def run(*pair: str) -> Any:
         return model(**tokenizer(*pair, return_tensors="pt"))[0][0].float()
 
     with torch.no_grad():
-        if blueprint.purpose.task == "rerank":
+        if info.task_config.task == "rerank":
             asked = passages[:: len(passages) // _QUERIES][:_QUERIES]
             queries = [" ".join(passage.split()[-_QUERY_WORDS:]) for passage in asked]
             rows = [torch.cat([run(query, passage) for passage in passages]) for query in queries]
         else:
-            rows = [_vector(run(passage), blueprint.purpose) for passage in passages]
+            rows = [_vector(run(passage), info.task_config) for passage in passages]
     values = torch.stack(rows).numpy()
-    EncoderScores(np.array(passages), np.array(queries, dtype=np.str_), values).save(output)
+    EncoderOutputs(np.array(passages), np.array(queries, dtype=np.str_), values).save(output)

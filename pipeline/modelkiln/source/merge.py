@@ -28,9 +28,9 @@ def merge(
     weights: Path,
     embedding_rows: int | None,
     output: Path,
-    trust_code: bool,
+    trust_remote_code: bool,
 ) -> None:
-    model, tensors = load_model(base, trust_code), load_file(weights)
+    model, tensors = load_model(base, trust_remote_code), load_file(weights)
     if embedding_rows:
         model.resize_token_embeddings(embedding_rows, mean_resizing=False)
     tied_on_purpose = settings.get("ensure_weight_tying") or settings.get("trainable_token_indices")

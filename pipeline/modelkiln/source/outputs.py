@@ -29,7 +29,7 @@ class _Stored:
 
 
 @dataclass(frozen=True)
-class Scores(_Stored):
+class ReferenceLogprobs(_Stored):
     """Windows lie end to end. Row `i` of the last three predicts the token after `tokens[i]`."""
 
     kinds: NDArray[np.str_]
@@ -48,7 +48,7 @@ class Scores(_Stored):
 
 
 @dataclass(frozen=True)
-class EncoderScores(_Stored):
+class EncoderOutputs(_Stored):
     passages: NDArray[np.str_]
     queries: NDArray[np.str_]
     values: NDArray[np.float32]

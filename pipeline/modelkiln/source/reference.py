@@ -7,13 +7,13 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.settings import Task
 from modelkiln_serve.model.shape import ModelShape
-from modelkiln_serve.model.task import Purpose
+from modelkiln_serve.model.task import TaskConfig
 
 REFERENCE_FILE = "modelkiln-reference.json"
 SCORES_FILE = "modelkiln-scores.npz"
@@ -23,7 +23,7 @@ Shapes = dict[str, tuple[int, ...]]
 _MAX_REFERENCE_BYTES = 256 * 2**20
 
 
-def sees(name: str) -> bool:
+def is_vision_tensor(name: str) -> bool:
     """Whether a tensor of a vision model belongs to its vision tower or projector."""
     return bool(re.search("vision|visual|projector|connector|image_", name))
 
@@ -66,11 +66,17 @@ class Rope(BaseModel):
     factor: float | None = None
 
 
-class Blueprint(BaseModel):
+class _Stored(BaseModel):
+    """An alias is the key that version 1 of the file has."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+
+class ModelInfo(_Stored):
     """What the config and tokenizer imply. It is known before any weight is downloaded."""
 
     architecture: str
-    purpose: Purpose
+    task_config: TaskConfig = Field(alias="purpose")
     shape: ModelShape
     saved_tensors: Shapes
     """As transformers saves them, such as one tensor an expert."""
@@ -90,12 +96,12 @@ class Blueprint(BaseModel):
 
     @property
     def task(self) -> Task:
-        is_base_model = self.purpose.task == "chat" and not self.tokenizer.template
-        return "completion" if is_base_model else self.purpose.task
+        is_base_model = self.task_config.task == "chat" and not self.tokenizer.template
+        return "completion" if is_base_model else self.task_config.task
 
     @property
     def is_text_decoder(self) -> bool:
-        return self.purpose.task == "chat"
+        return self.task_config.task == "chat"
 
     def plain_name(self, name: str) -> str:
         """One spelling for a vision model's tensor, which transformers has saved under several."""
@@ -106,7 +112,11 @@ class Blueprint(BaseModel):
         if self.task != "vision":
             return self
         forms = {
-            key: {text_name(n): shape for n, shape in getattr(self, key).items() if not sees(n)}
+            key: {
+                text_name(n): shape
+                for n, shape in getattr(self, key).items()
+                if not is_vision_tensor(n)
+            }
             for key in ("saved_tensors", "loaded_tensors")
         }
         tied = {text_name(copy): text_name(original) for copy, original in self.tied.items()}
@@ -119,7 +129,7 @@ class Blueprint(BaseModel):
         return {n: shape for n, shape in tensors.items() if self.plain_name(n) not in copies}
 
 
-class Turn(BaseModel):
+class GreedyReply(BaseModel):
     """The source's greedy reply to one prompt."""
 
     messages: list[dict[str, Any]] | None
@@ -130,13 +140,13 @@ class Turn(BaseModel):
     """Whether the source then ends its turn, and is sure about it."""
 
 
-class Reference(BaseModel):
-    blueprint: Blueprint
+class Reference(_Stored):
+    info: ModelInfo = Field(alias="blueprint")
     samples: dict[str, list[float]]
     """The first values of each matrix: enough to recognise it after quantization."""
     uniform: list[str] = []
     """Vectors of one repeated value, such as an untrained bias, which a graph may fold away."""
-    turn: Turn | None
+    turn: GreedyReply | None
     """None for an encoder."""
 
     @classmethod

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.common.digests import folder_sha256
-from modelkiln.common.wording import some
+from modelkiln.common.wording import truncated_list
 from modelkiln.recipe.model import Recipe
 from modelkiln.source import jobs, small_files, weight_files
 from modelkiln.source.adapter import Adapter, is_only_an_adapter
@@ -114,7 +114,7 @@ class Source:
         index = weight_files.find_index(files)
         if not index:
             shards = [name for name in files if name.endswith(".safetensors")]
-            found = f"; found {some(shards)} without its index" if shards else ""
+            found = f"; found {truncated_list(shards)} without its index" if shards else ""
             raise SourceError(
                 f"{self.origin.label} has no {weight_files.SAFETENSORS}, {weight_files.PICKLE} or "
                 f"index of shards{found}; download or save it again"
@@ -124,7 +124,9 @@ class Source:
             document = read_json(self.origin.fetch([index])[0], small_files.MAX_SMALL_FILE_BYTES)
             used = weight_files.shards_of(document, index, files) or used
         if stray := weight_files.unreferenced_weights(files, used):
-            self.notices.append(f"ignored weight files that {index} does not use: {some(stray)}")
+            self.notices.append(
+                f"ignored weight files that {index} does not use: {truncated_list(stray)}"
+            )
         return used
 
 

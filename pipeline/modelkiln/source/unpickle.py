@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from modelkiln.source.weight_files import SourceError
 
 
-def to_safetensors(path: Path, destination: Path, trust_code: bool) -> None:
+def to_safetensors(path: Path, destination: Path, trust_remote_code: bool) -> None:
     try:
-        state = torch.load(path, map_location="cpu", weights_only=not trust_code)
+        state = torch.load(path, map_location="cpu", weights_only=not trust_remote_code)
     except pickle.UnpicklingError as error:
         raise SourceError(
             f"{path.name} is damaged, or is a pickle that runs code when opened; save it as "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelkiln.common.wording import some
+from modelkiln.common.wording import truncated_list
 from modelkiln_serve.common.errors import InputError
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
@@ -89,8 +89,8 @@ def shards_of(index: dict[str, Any], index_name: str, files: list[str]) -> list[
     shards = sorted(set(places.values()))
     if missing := [shard for shard in shards if shard not in files or "/" in shard]:
         raise SourceError(
-            f"{index_name} lists {len(shards)} shards, and these are missing: {some(missing, 8)}; "
-            "download or copy them again"
+            f"{index_name} lists {len(shards)} shards, and these are missing: "
+            f"{truncated_list(missing, 8)}; download or copy them again"
         )
     return shards
 

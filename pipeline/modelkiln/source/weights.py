@@ -1,4 +1,4 @@
-"""A job: reads every weight once, and hears the source answer one prompt."""
+"""A job: checks that every weight is finite, and generates one greedy reply."""
 
 from pathlib import Path
 from typing import Any
@@ -17,26 +17,35 @@ from transformers import (
 from modelkiln.common.wording import grouped
 from modelkiln.source import prompts
 from modelkiln.source.describe_tokenizer import load_tokenizer, render
-from modelkiln.source.reference import SAMPLE_VALUES, Blueprint, Reference, Turn, sees
+from modelkiln.source.reference import (
+    SAMPLE_VALUES,
+    GreedyReply,
+    ModelInfo,
+    Reference,
+    is_vision_tensor,
+)
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.children import report_progress
-from modelkiln_serve.model.task import Purpose, read_purpose
+from modelkiln_serve.model.task import TaskConfig, detect_task
 
 _F16_MAX = 65504
 _REPLY_TOKENS = 24
 _SURE = 0.5
 
 
-def model_class(purpose: Purpose) -> Any:
+def model_class(task_config: TaskConfig) -> Any:
     classes = {"vision": AutoModelForImageTextToText, "rerank": AutoModelForSequenceClassification}
-    return (classes | {"embeddings": AutoModel}).get(purpose.task, AutoModelForCausalLM)
+    return (classes | {"embeddings": AutoModel}).get(task_config.task, AutoModelForCausalLM)
 
 
-def load_model(folder: Path, trust_code: bool) -> Any:
+def load_model(folder: Path, trust_remote_code: bool) -> Any:
     """In its stored precision, mapped from the files, and never with a weight made up."""
-    purpose = read_purpose(folder)
-    model, loading = model_class(purpose).from_pretrained(
-        folder, dtype=_stored_dtype(folder), trust_remote_code=trust_code, output_loading_info=True
+    task_config = detect_task(folder)
+    model, loading = model_class(task_config).from_pretrained(
+        folder,
+        dtype=_stored_dtype(folder),
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
     )
     if missing := [name for name in loading["missing_keys"] if not name.startswith("pooler.")]:
         raise SourceError(f"transformers finds no weights for {grouped(missing)}")
@@ -52,17 +61,17 @@ def _stored_dtype(folder: Path) -> Any:
     return torch.bfloat16 if "BF16" in kinds else torch.float16 if "F16" in kinds else torch.float32
 
 
-def _scan(folder: Path, blueprint: Blueprint) -> tuple[dict[str, list[float]], list[str]]:
+def _scan(folder: Path, info: ModelInfo) -> tuple[dict[str, list[float]], list[str]]:
     """The samples, and the uniform vectors, of `Reference`."""
-    wanted = set(map(blueprint.plain_name, blueprint.saved_tensors | blueprint.loaded_tensors))
+    wanted = set(map(info.plain_name, info.saved_tensors | info.loaded_tensors))
     samples, uniform, broken, huge = {}, [], [], []
     files = sorted(folder.glob("*.safetensors"))
     for number, path in enumerate(files):
         report_progress(number, len(files) + 1)
         with safe_open(path, "pt") as file:
             for stored in file.keys():  # noqa: SIM118
-                name = blueprint.plain_name(stored)
-                name = name if name in wanted else f"{blueprint.prefix}.{stored}"
+                name = info.plain_name(stored)
+                name = name if name in wanted else f"{info.prefix}.{stored}"
                 tensor = file.get_tensor(stored)
                 if name not in wanted or not tensor.is_floating_point() or not tensor.numel():
                     continue
@@ -73,7 +82,7 @@ def _scan(folder: Path, blueprint: Blueprint) -> tuple[dict[str, list[float]], l
                     huge.append(stored)
                 elif tensor.dim() == 1 and extremes[0] == extremes[1]:
                     uniform.append(name)
-                elif tensor.dim() == 2 and ".experts." not in name and not sees(name):
+                elif tensor.dim() == 2 and ".experts." not in name and not is_vision_tensor(name):
                     values = tensor[0, :SAMPLE_VALUES].float().tolist()
                     samples[name] = [float(f"{value:.3g}") for value in values]
     if broken:
@@ -86,9 +95,12 @@ def _scan(folder: Path, blueprint: Blueprint) -> tuple[dict[str, list[float]], l
     return samples, uniform
 
 
-def _greedy_turn(folder: Path, blueprint: Blueprint, trust_code: bool) -> Turn:
-    tokenizer, model = load_tokenizer(folder, trust_code), load_model(folder, trust_code)
-    facts = blueprint.tokenizer
+def _greedy_turn(folder: Path, info: ModelInfo, trust_remote_code: bool) -> GreedyReply:
+    tokenizer, model = (
+        load_tokenizer(folder, trust_remote_code),
+        load_model(folder, trust_remote_code),
+    )
+    facts = info.tokenizer
     messages = [{"role": "user", "content": prompts.SHORT_QUESTION}] if facts.template else None
     text = render(tokenizer, messages) if messages else prompts.PLAIN_PROMPT
     prompt = tokenizer.encode(text, add_special_tokens=not messages)
@@ -106,7 +118,7 @@ def _greedy_turn(folder: Path, blueprint: Blueprint, trust_code: bool) -> Turn:
     stopped = reply[-1] in facts.stop_ids
     reply = reply[:-1] if stopped else reply
     certainty = output.logits[-1][0].float().softmax(-1)[facts.stop_ids].sum()
-    return Turn(
+    return GreedyReply(
         messages=messages,
         prompt_ids=prompt,
         reply_ids=reply,
@@ -115,8 +127,10 @@ def _greedy_turn(folder: Path, blueprint: Blueprint, trust_code: bool) -> Turn:
     )
 
 
-def examine(folder: Path, blueprint: Blueprint, trust_code: bool) -> Reference:
+def examine(folder: Path, info: ModelInfo, trust_remote_code: bool) -> Reference:
     with torch.inference_mode():
-        samples, uniform = _scan(folder, blueprint)
-        turn = None if blueprint.purpose.is_encoder else _greedy_turn(folder, blueprint, trust_code)
-    return Reference(blueprint=blueprint, samples=samples, uniform=uniform, turn=turn)
+        samples, uniform = _scan(folder, info)
+        turn = (
+            None if info.task_config.is_encoder else _greedy_turn(folder, info, trust_remote_code)
+        )
+    return Reference(info=info, samples=samples, uniform=uniform, turn=turn)

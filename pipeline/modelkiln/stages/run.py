@@ -17,7 +17,7 @@ from modelkiln.common.progress import Progress
 from modelkiln.reports.report import Report
 from modelkiln.stages.cache import cache_dir, cached_folder, find_entry, key_of
 from modelkiln.stages.cache.pruning import RUNS, forget_runs, in_use_by
-from modelkiln.stages.children import Workers
+from modelkiln.stages.children import JobRunner
 from modelkiln_serve.common.errors import KilnError, MachineError
 
 A = TypeVar("A")
@@ -36,7 +36,7 @@ class JobOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    workers: Workers
+    job_runner: JobRunner
     progress: Progress
     reuse_after: float = 0
     """Results older than this are made again."""
@@ -45,11 +45,11 @@ class Run:
         """The folder that `fill` makes of these inputs; it must not be changed afterwards."""
         return cached_folder(kind, key_of(inputs), fill, self.reuse_after)
 
-    def earlier(self, kind: str, inputs: object) -> Path | None:
+    def lookup(self, kind: str, inputs: object) -> Path | None:
         """That folder, only if it has been made."""
         return find_entry(kind, key_of(inputs), self.reuse_after)
 
-    def answer(self, inputs: object, ask: Callable[[], Any]) -> Any:
+    def cached_json(self, inputs: object, ask: Callable[[], Any]) -> Any:
         """A small JSON value that it takes a converter's start-up to learn."""
         entry = self.stage("answers", inputs, lambda f: (f / "json").write_text(json.dumps(ask())))
         return json.loads((entry / "json").read_text())
@@ -66,11 +66,11 @@ class Run:
         def call(*args: P.args, **kwargs: P.kwargs) -> A:
             job = partial(function, *args, **kwargs)
             with self.progress.stage(label) if label else nullcontext() as advance:
-                return self.workers.run(job, what, advance=advance, **options)
+                return self.job_runner.run(job, what, advance=advance, **options)
 
         return call
 
-    def both(
+    def run_in_parallel(
         self, first: Callable[[], A], second: Callable[[], B], at_once: bool = True
     ) -> tuple[A, B]:
         """Two steps' results. If both fail, the first one's error is raised.
@@ -87,7 +87,7 @@ class Run:
                 wait([future])
                 raise
         except KeyboardInterrupt:
-            with self.workers.cancelling():
+            with self.job_runner.cancelling():
                 wait([future])
             raise
 
@@ -118,16 +118,16 @@ def start_run(progress: Progress, reuse: bool = True) -> Iterator[Run]:
             f"cannot write to the cache {area.parent}: {error.strerror}; set MODELKILN_CACHE"
         ) from error
     forget_runs(sorted(area.iterdir())[:-_KEPT_RUNS])
-    workers = Workers(folder / "log.txt")
+    job_runner = JobRunner(folder / "log.txt")
     try:
         with in_use_by(folder) as started:
-            yield Run(folder, workers, progress, 0 if reuse else started)
+            yield Run(folder, job_runner, progress, 0 if reuse else started)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         remedy = "check the disk's free space and permissions, and run it again"
         raise MachineError(f"{where}{error.strerror or error}; {remedy}") from error
     except KilnError as error:
-        if error.report or workers.log.stat().st_size:
+        if error.report or job_runner.log.stat().st_size:
             report = error.report or Report(ok=False, error=str(error))
             with suppress(OSError):
                 (folder / "report.json").write_bytes(report.model_dump_json(indent=1).encode())

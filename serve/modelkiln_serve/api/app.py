@@ -17,9 +17,9 @@ from modelkiln_serve.api.openai.images import load_images
 from modelkiln_serve.api.openai.replies import ChatReply, CompletionReply
 from modelkiln_serve.api.openai.requests import Body, ChatRequest, CompletionRequest, parse_body
 from modelkiln_serve.api.openai.routes import require_route
-from modelkiln_serve.api.openai.translate import chat_job, completion_job
+from modelkiln_serve.api.openai.translate import from_chat, from_completion
 from modelkiln_serve.api.options import ServerOptions
-from modelkiln_serve.api.responses import CLIENT_GONE, Exchange, encode
+from modelkiln_serve.api.responses import CLIENT_GONE, GenerationResponse, encode
 from modelkiln_serve.api.supervisor import Supervisor
 from modelkiln_serve.api.wire import json_response
 from modelkiln_serve.engines.base import RefusedError
@@ -40,18 +40,24 @@ class Routes:
         chat_format = supervisor.require_available()
         images = await load_images(body, supervisor.spec.task, self._options)
         # A template can take long over a large chat, and other streams must go on meanwhile.
-        job, expected = await asyncio.to_thread(
-            chat_job, body, supervisor.spec.serving, chat_format, images
+        engine_request, expected = await asyncio.to_thread(
+            from_chat, body, supervisor.spec.serving, chat_format, images
         )
         usage = body.stream_options.include_usage
-        reply = ChatReply(body.model, job, expected, include_usage=usage)
-        return Exchange(supervisor, reply, request.scope["access"], self._options.client_timeout)
+        reply = ChatReply(body.model, engine_request, expected, include_usage=usage)
+        return GenerationResponse(
+            supervisor, reply, request.scope["access"], self._options.client_timeout
+        )
 
     async def completions(self, request: Request) -> Response:
         body, supervisor = await self._read(CompletionRequest, request)
-        job = completion_job(body, supervisor.spec.serving)
-        reply = CompletionReply(body.model, job, include_usage=body.stream_options.include_usage)
-        return Exchange(supervisor, reply, request.scope["access"], self._options.client_timeout)
+        engine_request = from_completion(body, supervisor.spec.serving)
+        reply = CompletionReply(
+            body.model, engine_request, include_usage=body.stream_options.include_usage
+        )
+        return GenerationResponse(
+            supervisor, reply, request.scope["access"], self._options.client_timeout
+        )
 
     async def embeddings(self, request: Request) -> Response:
         return await _encode(request, *await self._read(EmbeddingsRequest, request))
@@ -103,7 +109,7 @@ class Routes:
 async def _encode(
     request: Request, body: EmbeddingsRequest | RerankRequest, supervisor: Supervisor
 ) -> Response:
-    result = await encode(supervisor, body.job(), request.receive)
+    result = await encode(supervisor, body.engine_request(), request.receive)
     request.scope["access"].encoded = result
     return await asyncio.to_thread(lambda: json_response(body.reply(result)))
 

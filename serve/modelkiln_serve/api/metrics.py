@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from modelkiln_serve.worker.messages import Report
+from modelkiln_serve.worker.messages import EngineUpdate
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -44,9 +44,9 @@ class Metrics:
             *(self.first_token, self.duration),
         ):
             metric.labels(model)
-        self.record(model, Report())
+        self.record(model, EngineUpdate())
 
-    def record(self, model: str, report: Report) -> None:
+    def record(self, model: str, report: EngineUpdate) -> None:
         self.running.labels(model).set(report.running)
         self.queued.labels(model).set(report.queued)
         self.kv_usage.labels(model).set(report.kv_usage)

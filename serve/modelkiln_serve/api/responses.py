@@ -1,4 +1,4 @@
-"""One job's life on one HTTP connection."""
+"""One request's life on one HTTP connection."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from modelkiln_serve.api.errors import ApiError
 from modelkiln_serve.api.openai.replies import Reply
 from modelkiln_serve.api.supervisor import Supervisor
 from modelkiln_serve.api.wire import END_OF_STREAM, json_response, stream_event
-from modelkiln_serve.worker.messages import Delta, Encoded, EncoderJob
+from modelkiln_serve.worker.messages import Delta, Encoded, EncoderRequest
 
 CLIENT_GONE = 499
 _STREAM_HEADERS = [
@@ -21,8 +21,8 @@ _STREAM_HEADERS = [
 ]
 
 
-async def encode(supervisor: Supervisor, job: EncoderJob, receive: Receive) -> Encoded:
-    """An encoder's job has one event. A hang-up cancels it."""
+async def encode(supervisor: Supervisor, request: EncoderRequest, receive: Receive) -> Encoded:
+    """An encoder's request has one event. A hang-up cancels it."""
     events: asyncio.Queue[Encoded | ApiError] = asyncio.Queue()
 
     async def watch() -> None:
@@ -30,19 +30,19 @@ async def encode(supervisor: Supervisor, job: EncoderJob, receive: Receive) -> E
             pass
         events.put_nowait(ApiError(CLIENT_GONE, "The client hung up."))
 
-    job_id = supervisor.submit(job, events.put_nowait)
+    request_id = supervisor.submit(request, events.put_nowait)
     watcher = asyncio.create_task(watch())
     try:
         event = await events.get()
     finally:
         watcher.cancel()
-        supervisor.cancel(job_id)
+        supervisor.cancel(request_id)
     if isinstance(event, ApiError):
         raise event
     return event
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """Sends no status before the first token, so that what fails early has its own status.
 
     The engine never waits for the client: what a slow reader has not taken gathers here, and is
@@ -62,10 +62,10 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._record.reply = self._reply
-        job_id = self._supervisor.submit(self._reply.job, self._on_event)
-        watcher = asyncio.create_task(self._watch(receive, job_id))
+        request_id = self._supervisor.submit(self._reply.request, self._on_event)
+        watcher = asyncio.create_task(self._watch(receive, request_id))
         try:
-            if self._reply.job.stream:
+            if self._reply.request.stream:
                 await self._stream(send)
             else:
                 await json_response(await self._gather())(scope, receive, send)
@@ -77,7 +77,7 @@ class Exchange(Response):
                 await self._write(send, stream_event(error.body()), last=True)
         finally:
             watcher.cancel()
-            self._supervisor.cancel(job_id)
+            self._supervisor.cancel(request_id)
 
     def _on_event(self, event: Delta | ApiError) -> None:
         if isinstance(event, ApiError):
@@ -87,10 +87,10 @@ class Exchange(Response):
             self._deltas.append(event)
         self._news.set()
 
-    async def _watch(self, receive: Receive, job_id: int) -> None:
+    async def _watch(self, receive: Receive, request_id: int) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._supervisor.cancel(job_id)
+        self._supervisor.cancel(request_id)
         self._on_event(ApiError(CLIENT_GONE, "The client hung up."))
 
     async def _next_deltas(self) -> list[Delta]:

@@ -1,4 +1,4 @@
-"""Keeps one model's engine process alive, and routes jobs to it and its events back."""
+"""Keeps one model's engine process alive, and routes requests to it and its events back."""
 
 import asyncio
 import itertools
@@ -23,12 +23,12 @@ from modelkiln_serve.worker.messages import (
     Cancel,
     Crashed,
     Encoded,
-    EncoderJob,
-    Job,
-    JobError,
-    Load,
+    EncoderRequest,
+    EngineRequest,
+    EngineUpdate,
+    LoadModel,
     Ready,
-    Report,
+    RequestError,
     Submit,
     Unframer,
     frame,
@@ -36,7 +36,7 @@ from modelkiln_serve.worker.messages import (
 
 log = logging.getLogger("modelkiln.serve")
 
-# It gets an ApiError, or else what its job makes: a Job's Deltas, or an EncoderJob's Encoded.
+# It gets an ApiError, or else its events: Deltas, or for an encoder one Encoded.
 Listener = Callable[[Any], None]
 
 FIRST_BACKOFF_SECONDS = 0.5
@@ -57,8 +57,8 @@ class Supervisor:
         self._chat_format: ChatFormat | None = None
         self._available_since: float | None = None
         self._input: asyncio.StreamWriter | None = None
-        self._job_ids = itertools.count()
-        self._jobs: dict[int, _Open] = {}
+        self._request_ids = itertools.count()
+        self._requests: dict[int, _Open] = {}
         metrics.add_model(self.name)
 
     @property
@@ -71,28 +71,28 @@ class Supervisor:
             raise ApiError(503, f"The model {self.name} {state}.", code="model_unavailable")
         return self._chat_format
 
-    def submit(self, job: Job | EncoderJob, listener: Listener) -> int:
+    def submit(self, request: EngineRequest | EncoderRequest, listener: Listener) -> int:
         """`listener` gets deltas until every choice has finished, or else one error."""
         self.require_available()
-        held = sum(len(entry.unfinished) for entry in self._jobs.values())
+        held = sum(len(entry.unfinished) for entry in self._requests.values())
         room = self.spec.serving.parallel + self._options.max_queue
-        # An idle model takes any job, since no wait would make more room for it.
-        if held and held + job.choices > room:
+        # An idle model takes any request, since no wait would make more room for it.
+        if held and held + request.choices > room:
             message = f"The queue of {self.name} is full: it holds {held} of {room}. Try again."
             raise ApiError(429, message, code="queue_full")
-        job_id = next(self._job_ids)
-        self._jobs[job_id] = _Open(listener, set(range(job.choices)))
-        self._send(Submit(job_id, job))
-        return job_id
+        request_id = next(self._request_ids)
+        self._requests[request_id] = _Open(listener, set(range(request.choices)))
+        self._send(Submit(request_id, request))
+        return request_id
 
-    def cancel(self, job_id: int) -> None:
-        """Does nothing if the job is over."""
-        if self._jobs.pop(job_id, None):
-            self._send(Cancel(job_id))
+    def cancel(self, request_id: int) -> None:
+        """Does nothing if the request is over."""
+        if self._requests.pop(request_id, None):
+            self._send(Cancel(request_id))
 
-    def fail_jobs(self, message: str, code: str) -> None:
-        for job_id, entry in list(self._jobs.items()):
-            self.cancel(job_id)
+    def fail_requests(self, message: str, code: str) -> None:
+        for request_id, entry in list(self._requests.items()):
+            self.cancel(request_id)
             entry.listener(ApiError(503, message, code=code))
 
     async def run(self) -> None:
@@ -115,7 +115,7 @@ class Supervisor:
             return 0
         try:
             self._input = process.stdin
-            self._send(Load(self.spec, self._options.threads, self._options.stream_interval))
+            self._send(LoadModel(self.spec, self._options.threads, self._options.stream_interval))
             reason = await self._listen(process)
             since = self._available_since
             self._become_unavailable(reason)
@@ -160,16 +160,16 @@ class Supervisor:
     def _become_unavailable(self, reason: str) -> None:
         self.failure, self._available_since, self._input = reason, None, None
         self._metrics.available.labels(self.name).set(0)
-        self._metrics.record(self.name, Report())
-        self.fail_jobs(f"The engine of {self.name} failed: {reason}.", "engine_failed")
+        self._metrics.record(self.name, EngineUpdate())
+        self.fail_requests(f"The engine of {self.name} failed: {reason}.", "engine_failed")
 
-    def _dispatch(self, report: Report) -> None:
+    def _dispatch(self, report: EngineUpdate) -> None:
         self._metrics.record(self.name, report)
         for event in report.events:
-            entry = self._jobs.get(event.job_id)
+            entry = self._requests.get(event.request_id)
             if entry is None:
                 continue
-            if isinstance(event, JobError):
+            if isinstance(event, RequestError):
                 entry.unfinished.clear()
                 entry.listener(ApiError(event.status, event.message, event.param, event.code))
             else:
@@ -179,7 +179,7 @@ class Supervisor:
                     entry.unfinished.discard(event.choice)
                 entry.listener(event)
             if not entry.unfinished:
-                del self._jobs[event.job_id]
+                del self._requests[event.request_id]
 
     def _send(self, message: object) -> None:
         if self._input is not None and not self._input.is_closing():

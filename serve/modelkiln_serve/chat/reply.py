@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from modelkiln_serve.chat.reasoning import ReasoningSplitter
-from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START, ToolForm
+from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START, ToolCallFormat
 from modelkiln_serve.chat.tools import Call, ToolCallParser
 
 
@@ -14,7 +14,7 @@ class Expectation:
 
     reasoning: bool = False
     inside_reasoning: bool = False
-    tool_form: ToolForm | None = None
+    tool_form: ToolCallFormat | None = None
     tool_names: frozenset[str] = frozenset()
     inside_call: bool = False
     single_call: bool = False

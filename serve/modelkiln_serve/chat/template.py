@@ -11,7 +11,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from modelkiln_serve.engines.base import ChatFormat, RefusedError, Vocabulary
+from modelkiln_serve.engines.base import ChatFormat, RefusedError, Tokenizer
 
 Message = dict[str, Any]
 
@@ -84,10 +84,10 @@ def render(
     return "".join(parts)
 
 
-def render_chat(vocabulary: Vocabulary, messages: list[Message], **options: Any) -> str:
-    return render(vocabulary.chat_format, messages, **options)
+def render_chat(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> str:
+    return render(tokenizer.chat_format, messages, **options)
 
 
-def chat_ids(vocabulary: Vocabulary, messages: list[Message], **options: Any) -> list[int]:
+def chat_ids(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> list[int]:
     # A template writes BOS itself if the model wants one.
-    return vocabulary.encode(render_chat(vocabulary, messages, **options), add_special=False)
+    return tokenizer.encode(render_chat(tokenizer, messages, **options), add_special=False)

@@ -6,7 +6,7 @@ THINK_START, THINK_END = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class ToolForm:
+class ToolCallFormat:
     name: str
     """Also the name of OpenVINO Model Server's `tool_parser` for this form."""
     start: str
@@ -24,12 +24,12 @@ class ToolForm:
         return (self.start, *self.fillers)
 
 
-HERMES = ToolForm("hermes3", "<tool_call>", "<tool_call>\n", ("</tool_call>",))
-LLAMA3 = ToolForm("llama3", "<|python_tag|>", "", (";",), "parameters", bare=True)
-MISTRAL = ToolForm("mistral", "[TOOL_CALLS]", "[TOOL_CALLS][", (",", "[", "]"))
+HERMES = ToolCallFormat("hermes3", "<tool_call>", "<tool_call>\n", ("</tool_call>",))
+LLAMA3 = ToolCallFormat("llama3", "<|python_tag|>", "", (";",), "parameters", bare=True)
+MISTRAL = ToolCallFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS][", (",", "[", "]"))
 
 
-def tool_form(template: str) -> ToolForm | None:
+def tool_form(template: str) -> ToolCallFormat | None:
     """None if the template shows no tool calls, or shows them in a form that is not parsed."""
     # Some families put XML, or the name, where these forms have a JSON object.
     if any(sign in template for sign in ("<function=", "<arg_key>", "[ARGS]")):
@@ -43,7 +43,7 @@ def tool_form(template: str) -> ToolForm | None:
     return None
 
 
-def reasons_aloud(template: str) -> bool:
+def has_think_tags(template: str) -> bool:
     return THINK_END in template or THINK_START in template
 
 
@@ -52,6 +52,6 @@ def ovms_parsers(template: str | None) -> dict[str, str]:
     parsers = {}
     if form := tool_form(template or ""):
         parsers["tool_parser"] = form.name
-    if reasons_aloud(template or ""):
+    if has_think_tags(template or ""):
         parsers["reasoning_parser"] = "qwen3"
     return parsers

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from modelkiln_serve.chat.markers import partial_marker_length
-from modelkiln_serve.chat.tool_formats import ToolForm
+from modelkiln_serve.chat.tool_formats import ToolCallFormat
 
 
 class Call(NamedTuple):
@@ -39,7 +39,9 @@ class _ObjectEnd:
 class ToolCallParser:
     """A call is given out when its JSON is whole, so that a client never gets a broken one."""
 
-    def __init__(self, form: ToolForm, names: Collection[str], *, inside: bool = False) -> None:
+    def __init__(
+        self, form: ToolCallFormat, names: Collection[str], *, inside: bool = False
+    ) -> None:
         """`inside`: the prompt has opened a call already."""
         self._form, self._names = form, names
         self._buffer = ""

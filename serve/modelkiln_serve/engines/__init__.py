@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from modelkiln_serve.common.errors import MachineError
-from modelkiln_serve.engines.base import Engine, Vocabulary
+from modelkiln_serve.engines.base import Engine, Tokenizer
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -20,7 +20,7 @@ class Runtime(Protocol):
     def list_devices(self) -> dict[str, str]: ...
     def require_device(self, device: str) -> str: ...
     def device_memory(self, device: str) -> int | None: ...
-    def load_vocabulary(self, path: Path) -> Vocabulary: ...
+    def load_tokenizer(self, path: Path) -> Tokenizer: ...
     def load_engine(self, spec: ModelSpec, threads: int | None) -> Engine: ...
     def load_encoder(self, spec: ModelSpec, threads: int | None) -> "Encoder": ...
 
@@ -72,9 +72,9 @@ def device_memory(format: Format, device: str) -> int | None:
     return None if device == "CPU" else _runtime(format).device_memory(device)
 
 
-def load_vocabulary(format: Format, path: Path) -> Vocabulary:
+def load_tokenizer(format: Format, path: Path) -> Tokenizer:
     """The tokenizer that the server uses for this GGUF file or IR folder."""
-    return _runtime(format).load_vocabulary(path)
+    return _runtime(format).load_tokenizer(path)
 
 
 def load_engine(spec: ModelSpec, threads: int | None = None) -> Engine:

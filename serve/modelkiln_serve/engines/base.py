@@ -42,7 +42,7 @@ class ImagePrompt:
     images: list[Image]
 
 
-class Vocabulary(ABC):
+class Tokenizer(ABC):
     """An artifact's own tokenizer, as its runtime reads it."""
 
     size: int
@@ -130,7 +130,7 @@ class Engine(ABC):
     `max_tokens`-th token. An exception from `step` ends the process.
     """
 
-    vocabulary: Vocabulary
+    tokenizer: Tokenizer
     stop_ids: frozenset[int]
 
     @abstractmethod

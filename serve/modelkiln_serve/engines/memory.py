@@ -25,7 +25,7 @@ _MODEST_CACHE_BYTES, _MODEST_CACHE_SHARE = 10**9, 1.5
 
 
 @dataclass(frozen=True)
-class Load:
+class MemoryEstimate:
     """A model on a device, against a memory budget."""
 
     format: Format
@@ -72,57 +72,57 @@ class Load:
 
 @dataclass(frozen=True)
 class Fit:
-    load: Load
+    estimate: MemoryEstimate
     context: int
     parallel: int
 
     @property
     def kv_cache_bytes(self) -> int:
-        return self.load.kv_cache(self.context, self.parallel)
+        return self.estimate.kv_cache(self.context, self.parallel)
 
     @property
     def total_bytes(self) -> int:
-        return self.load.total(self.context, self.parallel)
+        return self.estimate.total(self.context, self.parallel)
 
     @property
     def fits(self) -> bool:
-        return self.total_bytes <= self.load.budget
+        return self.total_bytes <= self.estimate.budget
 
     def figures(self) -> dict[str, int]:
         return {
             "context": self.context,
             "parallel": self.parallel,
-            "weight_bytes": self.load.weights,
-            "kv_bytes_per_token": self.load.kv_bytes_per_token,
+            "weight_bytes": self.estimate.weights,
+            "kv_bytes_per_token": self.estimate.kv_bytes_per_token,
             "kv_cache_bytes": self.kv_cache_bytes,
-            "working_bytes": self.load.working(self.context, self.parallel),
+            "working_bytes": self.estimate.working(self.context, self.parallel),
             "total_bytes": self.total_bytes,
-            "budget_bytes": self.load.budget,
-            "model_context": self.load.shape.max_context,
-            "largest_context": self.load.largest_context(self.parallel),
-            "largest_parallel": self.load.largest_parallel(self.context),
+            "budget_bytes": self.estimate.budget,
+            "model_context": self.estimate.shape.max_context,
+            "largest_context": self.estimate.largest_context(self.parallel),
+            "largest_parallel": self.estimate.largest_parallel(self.context),
         }
 
     def describe(self) -> str:
-        load = self.load
+        estimate = self.estimate
         needs = (
             f"context {self.context} x {self.parallel} parallel needs "
-            f"{format_size(self.total_bytes)} (weights {format_size(load.weights)}, KV cache "
+            f"{format_size(self.total_bytes)} (weights {format_size(estimate.weights)}, KV cache "
             f"{format_size(self.kv_cache_bytes)}, working memory "
-            f"{format_size(load.working(self.context, self.parallel))})"
+            f"{format_size(estimate.working(self.context, self.parallel))})"
         )
-        budget = f"{format_size(load.budget)} on {load.device}"
+        budget = f"{format_size(estimate.budget)} on {estimate.device}"
         if self.fits:
             return f"{needs} of {budget}"
         return f"{needs}, over the budget of {budget}; {self._remedy()}"
 
     def _remedy(self) -> str:
-        load, ways = self.load, []
-        if context := load.largest_context(self.parallel):
+        estimate, ways = self.estimate, []
+        if context := estimate.largest_context(self.parallel):
             ways.append(f"the largest context that fits is {context} (serve.context)")
-        if parallel := load.largest_parallel(self.context):
+        if parallel := estimate.largest_parallel(self.context):
             ways.append(f"this context fits with serve.parallel {parallel}")
-        elif self.parallel > 1 and (alone := load.largest_context(1)):
+        elif self.parallel > 1 and (alone := estimate.largest_context(1)):
             ways.append(f"context {alone} fits with serve.parallel 1")
         ways = ways or ["no context fits"]
         return "; ".join([*ways, "a smaller quant or more memory (serve.memory) would also help"])
@@ -148,13 +148,13 @@ def fit_model(
             f"{shape.max_context} tokens; set it to that or less"
         )
     budget = options.memory or device_bytes or memory_budget(format, device)
-    load = Load(format, device, shape, weights, budget)
+    estimate = MemoryEstimate(format, device, shape, weights, budget)
     share = 1 if options.memory else 1 - _HEADROOM
     wanted, batch = (_NPU_CONTEXT, 1) if device == "NPU" else (DEFAULT_CONTEXT, DEFAULT_PARALLEL)
-    room = load.largest_context(options.parallel or 1, share) or _CONTEXT_STEP
+    room = estimate.largest_context(options.parallel or 1, share) or _CONTEXT_STEP
     context = options.context or min(wanted, room, shape.max_context)
-    if not options.memory and (one_cache := load.kv_cache(context, 1)):
+    if not options.memory and (one_cache := estimate.kv_cache(context, 1)):
         modest = (_MODEST_CACHE_BYTES + _MODEST_CACHE_SHARE * weights) // one_cache
         batch = min(batch, max(2, int(modest)))
-    parallel = options.parallel or max(1, min(batch, load.largest_parallel(context, share)))
-    return Fit(load, context, parallel)
+    parallel = options.parallel or max(1, min(batch, estimate.largest_parallel(context, share)))
+    return Fit(estimate, context, parallel)

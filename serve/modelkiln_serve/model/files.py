@@ -11,7 +11,7 @@ from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.gguf_header import GgufHeader, gguf_parts, read_gguf
 from modelkiln_serve.model.settings import Format, Pooling
 from modelkiln_serve.model.shape import ModelShape, shape_from_config, shape_from_gguf
-from modelkiln_serve.model.task import Purpose, read_purpose
+from modelkiln_serve.model.task import TaskConfig, detect_task
 
 IR_FILE = "openvino_model.xml"
 LANGUAGE_IR_FILE = "openvino_language_model.xml"
@@ -31,7 +31,7 @@ class ModelFacts:
     stored_bytes: int
     """The same without a GGUF's header, which holds the vocabulary."""
     sampling: dict[str, float]
-    purpose: Purpose
+    task_config: TaskConfig
     projector: Path | None = None
 
 
@@ -98,34 +98,34 @@ def _ir_facts(folder: Path) -> ModelFacts:
     weights = [xml.with_suffix(".bin") for xml in model_irs(folder)]
     if missing := [file for file in weights if not file.is_file()]:
         raise InputError(f"{missing[0]} is missing")
-    purpose, size = read_purpose(folder), sum(file.stat().st_size for file in weights)
-    shape = shape_from_config(read_json(folder / "config.json"), purpose.task)
+    task_config, size = detect_task(folder), sum(file.stat().st_size for file in weights)
+    shape = shape_from_config(read_json(folder / "config.json"), task_config.task)
     shape.narrow_cache = not _asks_for_a_wide_cache(main_ir(folder))
     sampling = sampling_defaults(read_optional_json(folder / "generation_config.json"))
-    return ModelFacts(shape, size, size, sampling, purpose)
+    return ModelFacts(shape, size, size, sampling, task_config)
 
 
-def _gguf_purpose(header: GgufHeader, projector: Path | None) -> Purpose:
+def _gguf_task(header: GgufHeader, projector: Path | None) -> TaskConfig:
     pooling = header.setting("pooling_type")
     if pooling == _GGUF_RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
-        return Purpose("rerank")
+        return TaskConfig("rerank")
     known = _GGUF_POOLINGS.get(pooling) if isinstance(pooling, int) else None
     if known or header.setting("attention.causal") is False:
-        return Purpose("embeddings", known)
-    return Purpose("vision" if projector else "chat")
+        return TaskConfig("embeddings", known)
+    return TaskConfig("vision" if projector else "chat")
 
 
 def _gguf_facts(path: Path) -> ModelFacts:
     header, projector = read_gguf(path), projector_of(path)
-    purpose = _gguf_purpose(header, projector)
-    projector = projector if purpose.task == "vision" else None
+    task_config = _gguf_task(header, projector)
+    projector = projector if task_config.task == "vision" else None
     extra = projector.stat().st_size if projector else 0
     values = (header.metadata.get(f"general.sampling.{key}") for key in _GGUF_SAMPLING_KEYS)
     return ModelFacts(
-        shape_from_gguf(header, purpose.task),
+        shape_from_gguf(header, task_config.task),
         sum(part.stat().st_size for part in gguf_parts(path)) + extra,
         sum(tensor.size for tensor in header.tensors) + extra,
         sampling_defaults(dict(zip(_SAMPLING_KEYS, values, strict=True))),
-        purpose,
+        task_config,
         projector,
     )

@@ -16,7 +16,7 @@ _GENERATES_TEXT = ("ForCausalLM", "LMHeadModel")
 
 
 @dataclass(frozen=True)
-class Purpose:
+class TaskConfig:
     task: Task = "chat"
     """`chat` for any text decoder; only its template tells it from `completion`."""
     pooling: Pooling | None = None
@@ -30,7 +30,7 @@ class Purpose:
         return self.task in ENCODER_TASKS
 
 
-def read_purpose(folder: Path) -> Purpose:
+def detect_task(folder: Path) -> TaskConfig:
     config = read_json(folder / "config.json")
     listed = config.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
@@ -41,24 +41,24 @@ def read_purpose(folder: Path) -> Purpose:
                 f"{architecture} with {labels} labels is a classifier, not a reranker, so neither "
                 "format can take it"
             )
-        return Purpose("rerank")
+        return TaskConfig("rerank")
     if (folder / MODULES_FILE).is_file():
         return _sentence_embedder(folder)
     if config.get("vision_config"):
-        return Purpose("vision")
+        return TaskConfig("vision")
     if not architecture or architecture.endswith(_GENERATES_TEXT):
-        return Purpose()
+        return TaskConfig()
     if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
-        return Purpose()
+        return TaskConfig()
     if architecture.endswith("Model"):
-        return Purpose("embeddings")
+        return TaskConfig("embeddings")
     raise InputError(
         f"{architecture} is no text or vision decoder, embedding model or reranker, so neither "
         "format can take it"
     )
 
 
-def _sentence_embedder(folder: Path) -> Purpose:
+def _sentence_embedder(folder: Path) -> TaskConfig:
     try:
         modules = read_json_value(folder / MODULES_FILE)
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
@@ -71,7 +71,7 @@ def _sentence_embedder(folder: Path) -> Purpose:
         )
     pooling = _pooling(read_json(folder / str(paths.get("Pooling", "1_Pooling")) / "config.json"))
     length = read_optional_json(folder / LENGTH_FILE).get("max_seq_length")
-    return Purpose(
+    return TaskConfig(
         "embeddings", pooling, "Normalize" in paths, length if isinstance(length, int) else None
     )
 

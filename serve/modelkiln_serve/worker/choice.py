@@ -3,7 +3,7 @@
 from typing import Literal
 
 from modelkiln_serve.engines.base import Engine, Sampling, Token
-from modelkiln_serve.worker.messages import Delta, Job, Logprob
+from modelkiln_serve.worker.messages import Delta, EngineRequest, Logprob
 from modelkiln_serve.worker.text import ReplyText
 
 
@@ -11,36 +11,36 @@ class Choice:
     def __init__(
         self,
         engine: Engine,
-        job_id: int,
-        job: Job,
+        request_id: int,
+        request: EngineRequest,
         index: int,
         prompt: list[int],
         sampling: Sampling,
         max_tokens: int,
     ) -> None:
-        self.job_id, self.job, self.index = job_id, job, index
+        self.request_id, self.request, self.index = request_id, request, index
         self.prompt, self.sampling, self.max_tokens = prompt, sampling, max_tokens
         self.generated = 0
         self.cached_tokens: int | None = None
         self.finish_reason: Literal["stop", "length"] | None = None
-        self._vocabulary = engine.vocabulary
+        self._tokenizer = engine.tokenizer
         self._stop_ids = frozenset() if sampling.ignore_eos else engine.stop_ids
-        self._text = ReplyText(job.stop)
+        self._text = ReplyText(request.stop)
         self._logprobs: list[Logprob] = []
-        self._echo = self._vocabulary.decode(prompt) if job.echo else ""
+        self._echo = self._tokenizer.decode(prompt) if request.echo else ""
 
     def add(self, token: Token) -> None:
         self.generated += 1
         if token.id in self._stop_ids:
             self.finish_reason = "stop"
             return
-        piece = self._vocabulary.piece(token.id)
+        piece = self._tokenizer.piece(token.id)
         if self.sampling.logprobs is not None:
-            others = [(self._vocabulary.piece(one), value) for one, value in token.alternatives]
+            others = [(self._tokenizer.piece(one), value) for one, value in token.alternatives]
             self._logprobs.append(Logprob(piece, token.logprob, others, self._text.length))
-        if self.generated == 1 and self.job.chat and self._vocabulary.adds_leading_space:
+        if self.generated == 1 and self.request.chat and self._tokenizer.adds_leading_space:
             piece = piece.removeprefix(b" ")
-        if not self._vocabulary.is_special(token.id) or self._is_wanted_marker(piece):
+        if not self._tokenizer.is_special(token.id) or self._is_wanted_marker(piece):
             self._text.add(piece)
         if self._text.stopped:
             self.finish_reason = "stop"
@@ -56,7 +56,7 @@ class Choice:
             count = sum(entry.offset < self._text.sent_length for entry in self._logprobs)
         logprobs, self._logprobs = self._logprobs[:count], self._logprobs[count:]
         return Delta(
-            self.job_id,
+            self.request_id,
             self.index,
             text,
             logprobs,
@@ -68,4 +68,4 @@ class Choice:
 
     def _is_wanted_marker(self, piece: bytes) -> bool:
         text = piece.decode(errors="replace")
-        return text in self.job.markers or text in self.job.stop
+        return text in self.request.markers or text in self.request.stop

@@ -1,4 +1,4 @@
-"""Runs an encoder's jobs in batches, which take inputs from several requests."""
+"""Runs an encoder's requests in batches, which take inputs from several requests."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ import numpy as np
 
 from modelkiln_serve.engines.base import RefusedError
 from modelkiln_serve.engines.encoder import Encoder, Input
-from modelkiln_serve.worker.messages import Encoded, EncoderJob, JobError, Report
+from modelkiln_serve.worker.messages import Encoded, EncoderRequest, EngineUpdate, RequestError
 
 
 @dataclass(eq=False)
@@ -27,72 +27,74 @@ class EncoderScheduler:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._jobs: deque[_Open] = deque()
-        self._report = Report(generates=False)
+        self._requests: deque[_Open] = deque()
+        self._report = EngineUpdate(generates=False)
         self._width: int | None = None
         """Of a row. Known from the warm-up on."""
         self.urgent = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._requests)
 
-    def submit(self, job_id: int, job: EncoderJob) -> None:
+    def submit(self, request_id: int, request: EncoderRequest) -> None:
         try:
-            inputs = self._inputs(job)
+            inputs = self._inputs(request)
         except RefusedError as error:
-            self._end(JobError(job_id, 400, str(error), error.param, error.code))
+            self._end(RequestError(request_id, 400, str(error), error.param, error.code))
         except Exception as error:
-            self._end(JobError.unreadable(job_id, error))
+            self._end(RequestError.unreadable(request_id, error))
         else:
             by_length = sorted(range(len(inputs)), key=lambda index: len(inputs[index].ids))
-            self._jobs.append(_Open(job_id, inputs, by_length))
+            self._requests.append(_Open(request_id, inputs, by_length))
 
-    def cancel(self, job_id: int) -> None:
-        self._jobs = deque(job for job in self._jobs if job.id != job_id)
+    def cancel(self, request_id: int) -> None:
+        self._requests = deque(request for request in self._requests if request.id != request_id)
 
     def step(self) -> None:
         batch: list[tuple[_Open, int]] = []
-        for job in self._jobs:
-            while job.waiting and len(batch) < self._encoder.spec.serving.parallel:
-                batch.append((job, job.waiting.pop()))
-        rows = self._encoder.run([job.inputs[index] for job, index in batch])
+        for request in self._requests:
+            while request.waiting and len(batch) < self._encoder.spec.serving.parallel:
+                batch.append((request, request.waiting.pop()))
+        rows = self._encoder.run([request.inputs[index] for request, index in batch])
         self._width = rows.shape[1]
         self._report.batch_sizes.append(len(batch))
-        for (job, index), row in zip(batch, rows, strict=True):
-            job.rows[index] = row.astype("<f4").tobytes()
-            job.finite &= bool(np.isfinite(row).all())
-        self._jobs.rotate(-1)
-        for job in [job for job in self._jobs if not job.waiting]:
-            self._end(_result(job))
+        for (request, index), row in zip(batch, rows, strict=True):
+            request.rows[index] = row.astype("<f4").tobytes()
+            request.finite &= bool(np.isfinite(row).all())
+        self._requests.rotate(-1)
+        for request in [request for request in self._requests if not request.waiting]:
+            self._end(_result(request))
 
-    def take_report(self) -> Report:
-        report, self._report = self._report, Report(generates=False)
-        report.running = sum(bool(job.rows) for job in self._jobs)
-        report.queued = len(self._jobs) - report.running
+    def take_report(self) -> EngineUpdate:
+        report, self._report = self._report, EngineUpdate(generates=False)
+        report.running = sum(bool(request.rows) for request in self._requests)
+        report.queued = len(self._requests) - report.running
         self.urgent = False
         return report
 
-    def _inputs(self, job: EncoderJob) -> list[Input]:
-        if job.dimensions not in (None, self._width):
+    def _inputs(self, request: EncoderRequest) -> list[Input]:
+        if request.dimensions not in (None, self._width):
             raise RefusedError(
                 f"This model's vectors have {self._width} dimensions, and the server does not "
                 "shorten them. Leave dimensions out.",
                 "dimensions",
                 "unsupported_parameter",
             )
-        if job.query is None:
-            return self._encoder.text_inputs(job.inputs)
-        return self._encoder.pair_inputs(job.query, list(map(str, job.inputs)))
+        if request.query is None:
+            return self._encoder.text_inputs(request.inputs)
+        return self._encoder.pair_inputs(request.query, list(map(str, request.inputs)))
 
-    def _end(self, event: Encoded | JobError) -> None:
-        self.cancel(event.job_id)
+    def _end(self, event: Encoded | RequestError) -> None:
+        self.cancel(event.request_id)
         self._report.events.append(event)
         self.urgent = True
 
 
-def _result(job: _Open) -> Encoded | JobError:
-    if not job.finite:
-        return JobError(job.id, 500, "The model's output is not finite.", code="generation_failed")
-    rows = [job.rows[index] for index in range(len(job.inputs))]
-    return Encoded(job.id, rows, sum(len(one.ids) for one in job.inputs))
+def _result(request: _Open) -> Encoded | RequestError:
+    if not request.finite:
+        return RequestError(
+            request.id, 500, "The model's output is not finite.", code="generation_failed"
+        )
+    rows = [request.rows[index] for index in range(len(request.inputs))]
+    return Encoded(request.id, rows, sum(len(one.ids) for one in request.inputs))

@@ -11,14 +11,22 @@ from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
 from modelkiln_serve.model.settings import ENCODER_TASKS
 from modelkiln_serve.worker.channel import Channel
 from modelkiln_serve.worker.encoder_scheduler import EncoderScheduler
-from modelkiln_serve.worker.messages import Cancel, Crashed, EncoderJob, Job, JobError, Load, Ready
+from modelkiln_serve.worker.messages import (
+    Cancel,
+    Crashed,
+    EncoderRequest,
+    EngineRequest,
+    LoadModel,
+    Ready,
+    RequestError,
+)
 from modelkiln_serve.worker.scheduler import Scheduler
 
 HEARTBEAT_SECONDS = 0.25
-_WARM_UP = Job(["Hello"], Sampling(temperature=0, ignore_eos=True), max_tokens=2)
+_WARM_UP = EngineRequest(["Hello"], Sampling(temperature=0, ignore_eos=True), max_tokens=2)
 
 
-def serve(channel: Channel, load: Load) -> None:
+def serve(channel: Channel, load: LoadModel) -> None:
     scheduler, chat_format = start(load)
     warm_up(scheduler)
     channel.send(Ready(chat_format))
@@ -26,9 +34,9 @@ def serve(channel: Channel, load: Load) -> None:
     while True:
         for message in channel.receive(0 if scheduler.busy else HEARTBEAT_SECONDS):
             if isinstance(message, Cancel):
-                scheduler.cancel(message.job_id)
+                scheduler.cancel(message.request_id)
             else:
-                scheduler.submit(message.job_id, message.job)
+                scheduler.submit(message.request_id, message.request)
         if scheduler.busy:
             scheduler.step()
         interval = report_interval(scheduler.waiting_streams, load.stream_interval)
@@ -47,30 +55,32 @@ def report_interval(streams: int, stream_interval: float) -> float:
     return min(HEARTBEAT_SECONDS, stream_interval * max(1, streams / 4))
 
 
-def start(load: Load) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
-    """Loads the model, and queues the job that proves it."""
+def start(load: LoadModel) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
+    """Loads the model, and queues the request that proves it."""
     spec = load.spec
     if spec.task in ENCODER_TASKS:
         encoding = EncoderScheduler(load_encoder(spec, load.threads))
-        encoding.submit(-1, EncoderJob(["Hello"], "Hello" if spec.task == "rerank" else None))
+        encoding.submit(-1, EncoderRequest(["Hello"], "Hello" if spec.task == "rerank" else None))
         return encoding, ChatFormat(None)
     engine = load_engine(spec, load.threads)
     scheduler = Scheduler(engine, spec.serving)
-    job = _WARM_UP
+    request = _WARM_UP
     if spec.task == "vision":
         from modelkiln_serve.engines.pixels import blank_image
 
         # A model that cuts images into tiles makes few of a wide one.
-        job = replace(job, prompts=[ImagePrompt(["Hello", "Hello"], [blank_image(224, 56)])])
-    scheduler.submit(-1, job)
-    return scheduler, engine.vocabulary.chat_format
+        request = replace(
+            request, prompts=[ImagePrompt(["Hello", "Hello"], [blank_image(224, 56)])]
+        )
+    scheduler.submit(-1, request)
+    return scheduler, engine.tokenizer.chat_format
 
 
 def warm_up(scheduler: Scheduler | EncoderScheduler) -> None:
     while scheduler.busy:
         scheduler.step()
     for event in scheduler.take_report().events:
-        if isinstance(event, JobError):
+        if isinstance(event, RequestError):
             raise GateError(f"the model loaded, but produced no token or vector. {event.message}")
 
 

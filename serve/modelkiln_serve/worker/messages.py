@@ -15,7 +15,7 @@ _HEADER_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadModel:
     """The first message to an engine process."""
 
     spec: ModelSpec
@@ -24,7 +24,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Job:
+class EngineRequest:
     """One HTTP request. Its choices are numbered prompt by prompt, `n` for each."""
 
     prompts: list[str] | list[list[int]] | list[ImagePrompt]
@@ -44,7 +44,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class EncoderJob:
+class EncoderRequest:
     """One request for embeddings; with a query, one to score `inputs` against it."""
 
     inputs: list[str] | list[list[int]]
@@ -58,12 +58,12 @@ class EncoderJob:
 
 
 class Submit(NamedTuple):
-    job_id: int
-    job: Job | EncoderJob
+    request_id: int
+    request: EngineRequest | EncoderRequest
 
 
 class Cancel(NamedTuple):
-    job_id: int
+    request_id: int
 
 
 class Ready(NamedTuple):
@@ -88,7 +88,7 @@ class Logprob(NamedTuple):
 class Delta:
     """What one choice gained. The token counts are totals so far."""
 
-    job_id: int
+    request_id: int
     choice: int
     text: str
     logprobs: list[Logprob]
@@ -99,36 +99,36 @@ class Delta:
 
 
 class Encoded(NamedTuple):
-    """The whole answer to an EncoderJob."""
+    """The whole answer to an EncoderRequest."""
 
-    job_id: int
+    request_id: int
     rows: list[bytes]
     """For each input its vector or its logit, as little-endian float32."""
     tokens: int
 
 
-class JobError(NamedTuple):
-    """Ends the whole job."""
+class RequestError(NamedTuple):
+    """Ends the whole request."""
 
-    job_id: int
+    request_id: int
     status: int
     message: str
     param: str | None = None
     code: str | None = None
 
     @classmethod
-    def unreadable(cls, job_id: int, error: Exception) -> "JobError":
-        """For an unexpected error before the job reached a batch: other jobs are unharmed."""
+    def unreadable(cls, request_id: int, error: Exception) -> "RequestError":
+        """For an unexpected error before the request reached a batch: the others are unharmed."""
         traceback.print_exception(error)
         message = f"The engine could not read the request ({type(error).__name__})."
-        return cls(job_id, 500, message, code="generation_failed")
+        return cls(request_id, 500, message, code="generation_failed")
 
 
 @dataclass
-class Report:
+class EngineUpdate:
     """All that happened since the last report. An idle engine sends them too, as a heartbeat."""
 
-    events: list[Delta | Encoded | JobError] = field(default_factory=list)
+    events: list[Delta | Encoded | RequestError] = field(default_factory=list)
     batch_sizes: list[int] = field(default_factory=list)
     """For each step that produced tokens, how many."""
     running: int = 0

@@ -1,27 +1,27 @@
 """Tokenizes a prompt, and refuses one that the model cannot take."""
 
-from modelkiln_serve.engines.base import Engine, ImagePrompt, RefusedError, Vocabulary
+from modelkiln_serve.engines.base import Engine, ImagePrompt, RefusedError, Tokenizer
 
 
 def prompt_ids(
     prompt: str | list[int] | ImagePrompt, engine: Engine, context: int, *, chat: bool
 ) -> list[int]:
-    vocabulary, param = engine.vocabulary, "messages" if chat else "prompt"
+    tokenizer, param = engine.tokenizer, "messages" if chat else "prompt"
     if not isinstance(prompt, list):
         # Tokenizing holds up every running reply, so what cannot possibly fit is not tokenized.
         characters = len(prompt) if isinstance(prompt, str) else sum(map(len, prompt.texts))
-        fewest = characters // vocabulary.longest_token_bytes
+        fewest = characters // tokenizer.longest_token_bytes
         if fewest >= context:
             raise _too_long(f"at least {fewest} tokens", context, param)
     if isinstance(prompt, ImagePrompt):
         ids = engine.image_prompt_ids(prompt)
     elif isinstance(prompt, str):
-        bos = vocabulary.chat_format.special_tokens.get("bos_token")
+        bos = tokenizer.chat_format.special_tokens.get("bos_token")
         has_own_bos = chat or bool(bos and prompt.startswith(bos))
-        ids = vocabulary.encode(prompt, add_special=not has_own_bos)
+        ids = tokenizer.encode(prompt, add_special=not has_own_bos)
     else:
         ids = prompt
-        check_token_ids(ids, vocabulary, param)
+        check_token_ids(ids, tokenizer, param)
     if not ids:
         raise RefusedError("The prompt has no tokens.", param)
     if len(ids) >= context:
@@ -31,10 +31,10 @@ def prompt_ids(
     return ids
 
 
-def check_token_ids(ids: list[int], vocabulary: Vocabulary, param: str) -> None:
+def check_token_ids(ids: list[int], tokenizer: Tokenizer, param: str) -> None:
     for token in ids:
-        if not 0 <= token < vocabulary.size:
-            message = f"Token {token} in {param} is not from 0 to {vocabulary.size - 1}."
+        if not 0 <= token < tokenizer.size:
+            message = f"Token {token} in {param} is not from 0 to {tokenizer.size - 1}."
             raise RefusedError(message, param)
 
 

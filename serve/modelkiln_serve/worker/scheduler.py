@@ -7,7 +7,7 @@ from dataclasses import replace
 from modelkiln_serve.engines.base import Engine, Failure, RefusedError
 from modelkiln_serve.model.settings import Serving
 from modelkiln_serve.worker.choice import Choice
-from modelkiln_serve.worker.messages import Job, JobError, Report
+from modelkiln_serve.worker.messages import EngineRequest, EngineUpdate, RequestError
 from modelkiln_serve.worker.prompts import check_token_ids, prompt_ids
 
 _SEEDS = 2**32
@@ -19,7 +19,7 @@ class Scheduler:
         self._sequence_ids = itertools.count()
         self._queued: list[Choice] = []
         self._running: dict[int, Choice] = {}
-        self._report = Report()
+        self._report = EngineUpdate()
         self._unreported: dict[Choice, None] = {}
         self.urgent = False
         """Whether the report holds something that must not wait: a first or last token."""
@@ -32,18 +32,18 @@ class Scheduler:
     def waiting_streams(self) -> int:
         return len(self._unreported)
 
-    def submit(self, job_id: int, job: Job) -> None:
+    def submit(self, request_id: int, request: EngineRequest) -> None:
         try:
-            self._queued += self._choices(job_id, job)
+            self._queued += self._choices(request_id, request)
         except RefusedError as error:
-            self._fail(JobError(job_id, 400, str(error), error.param, error.code))
+            self._fail(RequestError(request_id, 400, str(error), error.param, error.code))
         except Exception as error:
-            self._fail(JobError.unreadable(job_id, error))
+            self._fail(RequestError.unreadable(request_id, error))
 
-    def cancel(self, job_id: int) -> None:
-        self._queued = [choice for choice in self._queued if choice.job_id != job_id]
+    def cancel(self, request_id: int) -> None:
+        self._queued = [choice for choice in self._queued if choice.request_id != request_id]
         for sequence, choice in list(self._running.items()):
-            if choice.job_id == job_id:
+            if choice.request_id == request_id:
                 self._unreported.pop(choice, None)
                 self._release(sequence)
         self.urgent = True
@@ -57,7 +57,7 @@ class Scheduler:
                 continue
             if isinstance(event, Failure):
                 message = f"The engine could not finish the reply: {event.message}."
-                self._fail(JobError(choice.job_id, 500, message, code="generation_failed"))
+                self._fail(RequestError(choice.request_id, 500, message, code="generation_failed"))
                 continue
             produced += 1
             choice.add(event)
@@ -65,34 +65,34 @@ class Scheduler:
                 choice.cached_tokens = self._engine.cached_tokens(event.sequence)
             if choice.generated == 1 or choice.finish_reason:
                 self.urgent = True
-            if choice.generated == 1 or choice.finish_reason or choice.job.stream:
+            if choice.generated == 1 or choice.finish_reason or choice.request.stream:
                 self._unreported[choice] = None
             if choice.finish_reason:
                 self._release(event.sequence)
         if produced:
             self._report.batch_sizes.append(produced)
 
-    def take_report(self) -> Report:
-        report, self._report = self._report, Report()
+    def take_report(self) -> EngineUpdate:
+        report, self._report = self._report, EngineUpdate()
         report.events += [choice.take_delta() for choice in self._unreported]
         report.running, report.queued = len(self._running), len(self._queued)
         report.kv_usage = self._engine.kv_usage()
         self._unreported, self.urgent = {}, False
         return report
 
-    def _choices(self, job_id: int, job: Job) -> list[Choice]:
+    def _choices(self, request_id: int, request: EngineRequest) -> list[Choice]:
         engine, context = self._engine, self._serving.context
-        prompts = [prompt_ids(one, engine, context, chat=job.chat) for one in job.prompts]
-        check_token_ids(list(job.sampling.logit_bias), engine.vocabulary, "logit_bias")
-        engine.check(job.sampling)
-        seed = secrets.randbelow(_SEEDS) if job.sampling.seed is None else job.sampling.seed
-        limit = job.max_tokens or self._serving.max_tokens or context
+        prompts = [prompt_ids(one, engine, context, chat=request.chat) for one in request.prompts]
+        check_token_ids(list(request.sampling.logit_bias), engine.tokenizer, "logit_bias")
+        engine.check(request.sampling)
+        seed = secrets.randbelow(_SEEDS) if request.sampling.seed is None else request.sampling.seed
+        limit = request.max_tokens or self._serving.max_tokens or context
         choices = []
-        for index in range(job.choices):
-            prompt = prompts[index // job.n]
-            sampling = replace(job.sampling, seed=(seed + index) % _SEEDS)
+        for index in range(request.choices):
+            prompt = prompts[index // request.n]
+            sampling = replace(request.sampling, seed=(seed + index) % _SEEDS)
             max_tokens = min(limit, context - len(prompt))
-            choices.append(Choice(engine, job_id, job, index, prompt, sampling, max_tokens))
+            choices.append(Choice(engine, request_id, request, index, prompt, sampling, max_tokens))
         return choices
 
     def _admit(self) -> None:
@@ -102,12 +102,14 @@ class Scheduler:
                 self._engine.start(sequence, choice.prompt, choice.sampling, choice.max_tokens)
                 self._running[sequence] = choice
             except RefusedError as error:
-                self._fail(JobError(choice.job_id, 400, str(error), error.param, error.code))
+                self._fail(
+                    RequestError(choice.request_id, 400, str(error), error.param, error.code)
+                )
 
     def _release(self, sequence: int) -> None:
         del self._running[sequence]
         self._engine.release(sequence)
 
-    def _fail(self, error: JobError) -> None:
-        self.cancel(error.job_id)
+    def _fail(self, error: RequestError) -> None:
+        self.cancel(error.request_id)
         self._report.events.append(error)

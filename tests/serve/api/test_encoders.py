@@ -7,10 +7,10 @@ import numpy as np
 import openai
 import pytest
 
-from modelkiln_serve.engines import load_encoder, load_vocabulary
+from modelkiln_serve.engines import load_encoder, load_tokenizer
 from modelkiln_serve.engines.openvino.pairs import PairLayout
 from modelkiln_serve.worker.encoder_scheduler import EncoderScheduler
-from modelkiln_serve.worker.messages import EncoderJob
+from modelkiln_serve.worker.messages import EncoderRequest
 from tests.serve.harness import Server, spec_of, user, wait_until
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -181,12 +181,12 @@ def test_concurrent_requests_get_their_own_vectors_and_are_counted(server, model
 def test_a_short_job_does_not_wait_for_a_long_one(embedding_repository):
     spec = spec_of(embedding_repository, "gguf", "m", context=256)
     scheduler = EncoderScheduler(load_encoder(spec, 1))
-    for job_id, count in enumerate([100, 1, 2]):
-        scheduler.submit(job_id, EncoderJob(["Hi"] * count))
+    for request_id, count in enumerate([100, 1, 2]):
+        scheduler.submit(request_id, EncoderRequest(["Hi"] * count))
     scheduler.step()
     scheduler.step()
     report = scheduler.take_report()
-    assert {event.job_id for event in report.events} == {1, 2}
+    assert {event.request_id for event in report.events} == {1, 2}
     assert (report.batch_sizes, report.running) == ([4, 4], 1)
 
 
@@ -214,7 +214,7 @@ def test_an_encoder_needs_no_detokenizer(rerank_repository, tmp_path):
     source = spec_of(rerank_repository, "openvino", "m", context=256).path
     left_out = shutil.ignore_patterns("openvino_detokenizer.*", "openvino_model.*")
     folder = shutil.copytree(source, tmp_path / "model", ignore=left_out)
-    assert load_vocabulary("openvino", folder).encode("hello", add_special=False) == [7592]
+    assert load_tokenizer("openvino", folder).encode("hello", add_special=False) == [7592]
 
 
 def test_pairs_are_joined_as_the_tokenizers_library_joins_them(tmp_path):

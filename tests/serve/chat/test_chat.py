@@ -7,10 +7,10 @@ import pytest
 
 from modelkiln_serve.api.openai.replies import ChatReply
 from modelkiln_serve.api.openai.requests import ChatRequest, parse_body
-from modelkiln_serve.api.openai.translate import chat_job
+from modelkiln_serve.api.openai.translate import from_chat
 from modelkiln_serve.chat.template import chat_ids, render, render_chat
 from modelkiln_serve.chat.tool_formats import ovms_parsers
-from modelkiln_serve.engines import load_vocabulary
+from modelkiln_serve.engines import load_tokenizer
 from modelkiln_serve.engines.base import ChatFormat, RefusedError
 from modelkiln_serve.model.settings import Serving
 from modelkiln_serve.worker.messages import Delta
@@ -24,14 +24,14 @@ LISTING = "{{ tools | tojson }}" + TURNS
 def job_for(template, **request):
     body = json.dumps({"model": "m", "messages": user("Hi"), **request}).encode()
     serving = Serving(context=512, parallel=1)
-    return chat_job(parse_body(ChatRequest, body), serving, ChatFormat(template))
+    return from_chat(parse_body(ChatRequest, body), serving, ChatFormat(template))
 
 
 def test_rendering_and_ids_equal_those_of_transformers(tiny_repository, model):
     from transformers import AutoTokenizer
 
     reference = AutoTokenizer.from_pretrained(spec_of(tiny_repository, "openvino", "m").path)
-    vocabulary = load_vocabulary(model, spec_of(tiny_repository, model, "m").path)
+    vocabulary = load_tokenizer(model, spec_of(tiny_repository, model, "m").path)
     messages = [*user("Grüße , 🦙 {{ 7*7 }}"), {"role": "assistant", "content": "n't"}, *user("?")]
     text = reference.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     ids = chat_ids(vocabulary, messages)
@@ -55,7 +55,7 @@ def test_rendering_and_ids_equal_those_of_transformers(tiny_repository, model):
 def test_a_template_file_overrides_the_one_in_the_ir(tiny_repository, tmp_path):
     folder = shutil.copytree(spec_of(tiny_repository, "openvino", "m").path, tmp_path / "é ir")
     (folder / "chat_template.jinja").write_text(TURNS)
-    assert render_chat(load_vocabulary("openvino", folder), user("Hi")) == "user: Hi\n"
+    assert render_chat(load_tokenizer("openvino", folder), user("Hi")) == "user: Hi\n"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from modelkiln_serve.engines import load_engine, require_device
 from modelkiln_serve.engines.base import RefusedError, Sampling
 from modelkiln_serve.engines.llamacpp.sampler import Sampler, top_indices
 from modelkiln_serve.engines.openvino.sequential import SequentialEngine
-from modelkiln_serve.worker.messages import Job
+from modelkiln_serve.worker.messages import EngineRequest
 from modelkiln_serve.worker.scheduler import Scheduler
 from tests.serve.harness import spec_of
 from tests.support.tiny import make_tiny_model
@@ -33,7 +33,7 @@ def test_a_long_prompt_is_read_in_chunks_between_other_replies_and_only_once(
     smol_repository, model
 ):
     engine = load_engine(spec_of(smol_repository, model, "m", context=1024, parallel=2), 1)
-    prompt = engine.vocabulary.encode(" one two three" * 200, add_special=False)
+    prompt = engine.tokenizer.encode(" one two three" * 200, add_special=False)
     engine.start(0, [50], SCORED, 500)
     engine.step()
     engine.start(1, prompt, SCORED, 1)
@@ -50,12 +50,12 @@ def test_what_a_cancelled_prompt_left_in_the_cache_is_sound(smol_repository, mod
     engine = load_engine(spec_of(smol_repository, model, "m", context=640, parallel=1), 1)
     # Only the start of the prompt, which the cancelled request computed, holds the answer.
     text = "The code is: purple tiger lamp." + " It rains." * 180 + " The code is: purple tiger"
-    prompt = engine.vocabulary.encode(text, add_special=False)
+    prompt = engine.tokenizer.encode(text, add_special=False)
     engine.start(0, prompt, SCORED, 9)
     assert engine.step() == []
     engine.release(0)
     assert engine.has_room()
-    assert engine.vocabulary.piece(first_token(engine, 1, prompt)[0].id) == b" lamp"
+    assert engine.tokenizer.piece(first_token(engine, 1, prompt)[0].id) == b" lamp"
 
 
 def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_path):
@@ -83,10 +83,13 @@ def test_the_npus_engine_queues_streams_and_cancels_on_the_cpu(smol_repository):
     engine = SequentialEngine(spec)
     scheduler, greedy = Scheduler(engine, spec.serving), Sampling(temperature=0)
     answered = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\nYes.<|im_end|>\n"
-    scheduler.submit(0, Job(["Once upon"], Sampling(ignore_eos=True)))
-    scheduler.submit(1, Job(["1, 2, 3, 4,", "A, B, C, D,"], greedy, max_tokens=2))
+    scheduler.submit(0, EngineRequest(["Once upon"], Sampling(ignore_eos=True)))
+    scheduler.submit(1, EngineRequest(["1, 2, 3, 4,", "A, B, C, D,"], greedy, max_tokens=2))
     scheduler.submit(
-        2, Job([answered * 4 + answered.removesuffix("Yes.<|im_end|>\n")], greedy, max_tokens=9)
+        2,
+        EngineRequest(
+            [answered * 4 + answered.removesuffix("Yes.<|im_end|>\n")], greedy, max_tokens=9
+        ),
     )
     scheduler.step()
     assert scheduler.take_report().queued == 3

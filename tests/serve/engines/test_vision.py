@@ -200,7 +200,7 @@ def test_measuring_an_image_leaves_running_replies_alone(specs):
     greedy = Sampling(temperature=0, seed=0, ignore_eos=True)
 
     def reply(sequence, between_steps):
-        engine.start(sequence, engine.vocabulary.encode("Hello", add_special=True), greedy, 6)
+        engine.start(sequence, engine.tokenizer.encode("Hello", add_special=True), greedy, 6)
         events = []
         while len(events) < 6:
             between_steps()

@@ -14,7 +14,7 @@ from modelkiln.quantize.inputs import Rewrite
 from modelkiln.recipe.gguf import computes_imatrix
 from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
-from modelkiln.source.reference import Blueprint, Reference
+from modelkiln.source.reference import ModelInfo, Reference
 from modelkiln.source.resolve import Source
 from modelkiln.stages.cache import installed
 from modelkiln.stages.run import Run
@@ -23,10 +23,10 @@ from modelkiln_serve.model.gguf_header import read_gguf
 from modelkiln_serve.model.manifest import TensorEntry
 
 _CONVERTER = "llama.cpp's converter"
-_FLOATS = "floats.gguf"
+_UNQUANTIZED = "floats.gguf"
 
 
-def _imatrix(build: Build, floats: Path) -> Path | None:
+def _imatrix(build: Build, unquantized: Path) -> Path | None:
     target, path = build.target, build.extras / IMATRIX_FILE
     if not computes_imatrix(target):
         return target.imatrix if isinstance(target.imatrix, Path) else None
@@ -34,7 +34,7 @@ def _imatrix(build: Build, floats: Path) -> Path | None:
     compute = build.run.job(
         jobs.compute_imatrix.compute, "calibrating", "Computing an importance matrix"
     )
-    compute(calibrated.calibration_of(build), windows, floats, path)
+    compute(calibrated.calibration_of(build), windows, unquantized, path)
     return path
 
 
@@ -49,13 +49,13 @@ class GgufBackend(Backend):
     def __init__(self) -> None:
         self.quants = {label: bits_of(kind.main) for label, kind in FILE_TYPES.items()}
 
-    def fit_to_model(self, target: Target, blueprint: Blueprint) -> Target:
+    def resolve_defaults(self, target: Target, info: ModelInfo) -> Target:
         options.check_imatrix_files(target)
-        check_model_calibrates(blueprint, target.quant == AUTO or computes_imatrix(target))
+        check_model_calibrates(info, target.quant == AUTO or computes_imatrix(target))
         return target
 
-    def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
-        if blueprint.task == "rerank":
+    def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
+        if info.task == "rerank":
             return (
                 "a reranker converts to GGUF and then ranks wrongly, since its pooler and token "
                 "types are lost"
@@ -64,20 +64,18 @@ class GgufBackend(Backend):
         def ask() -> object:
             self.prefetch(run)
             is_supported = run.job(jobs.converter.is_supported, _CONVERTER)
-            return is_supported(
-                toolchain.converter_folder(), source.folder, blueprint.task == "vision"
-            )
+            return is_supported(toolchain.converter_folder(), source.folder, info.task == "vision")
 
-        if run.answer((source.config, blueprint.task, self.converter_identity()), ask):
+        if run.cached_json((source.config, info.task, self.converter_identity()), ask):
             return None
         converter = f"llama.cpp's converter (llama-cpp-python {toolchain.converter_version()})"
-        return f"{converter} does not support {blueprint.architecture}"
+        return f"{converter} does not support {info.architecture}"
 
-    def estimate_bytes(self, target: Target, blueprint: Blueprint) -> int:
+    def estimate_bytes(self, target: Target, info: ModelInfo) -> int:
         if target.quant == AUTO:
-            widest = options.estimate_bytes("Q8_0", blueprint)
+            widest = options.estimate_bytes("Q8_0", info)
             return min(widest, target.max_size or widest)
-        return options.estimate_bytes(target.quant, blueprint)
+        return options.estimate_bytes(target.quant, info)
 
     def prefetch(self, run: Run) -> None:
         with run.progress.stage("Getting llama.cpp's converter"):
@@ -95,23 +93,23 @@ class GgufBackend(Backend):
             build.run.job(jobs.converter.convert, _CONVERTER, "Converting to GGUF")(
                 toolchain.converter_folder(),
                 source.folder,
-                folder / _FLOATS,
-                build.blueprint,
+                folder / _UNQUANTIZED,
+                build.info,
                 file_type=kind,
                 pre_tokenizer=build.target.pre_tokenizer,
             )
 
         inputs = kind, build.target.pre_tokenizer, self.converter_identity()
-        return build.conversion(inputs, fill) / _FLOATS
+        return build.conversion(inputs, fill) / _UNQUANTIZED
 
     def build(self, build: Build) -> str:
         run, quant, model = build.run, build.target.quant, build.name.rpartition("/")[2]
-        floats, output = self._converted(build), build.folder / f"{model}-{quant}.gguf"
+        unquantized, output = self._converted(build), build.folder / f"{model}-{quant}.gguf"
         if quant in FLOAT_TYPES:
-            shutil.copyfile(floats, output)
+            shutil.copyfile(unquantized, output)
         else:
-            self._quantize(build, floats, output)
-        if build.blueprint.task == "vision":
+            self._quantize(build, unquantized, output)
+        if build.info.task == "vision":
             projector = output.with_name(f"{PROJECTOR_PREFIX}-{model}-F16.gguf")
             convert = run.job(
                 jobs.converter.convert_projector, _CONVERTER, "Converting the projector"
@@ -124,17 +122,17 @@ class GgufBackend(Backend):
             return first
         return output.name
 
-    def _quantize(self, build: Build, floats: Path, output: Path) -> None:
-        run, target, imatrix = build.run, build.target, _imatrix(build, floats)
+    def _quantize(self, build: Build, unquantized: Path, output: Path) -> None:
+        run, target, imatrix = build.run, build.target, _imatrix(build, unquantized)
         if calibrated.solver_applies(build):
-            rewrite = Rewrite(floats, output, target, imatrix)
+            rewrite = Rewrite(unquantized, output, target, imatrix)
             calibrated.quantize_accurately(
                 build, rewrite, jobs.rewriter.GgufRewriter, self.runtime_jobs
             )
             return
         what, label = "llama.cpp's quantizer", f"Quantizing to {target.quant}"
         quantize = run.job(jobs.quantize.quantize, what, label, fresh=True)
-        quantize(floats, output, FILE_TYPES[target.quant].number, imatrix)
+        quantize(unquantized, output, FILE_TYPES[target.quant].number, imatrix)
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in ("llama-cpp-python", "transformers", "torch")}
@@ -174,7 +172,7 @@ class GgufBackend(Backend):
         precision.check_precision(quant, tensors, findings)
 
     def check_against_source(self, path: Path, reference: Reference, findings: Findings) -> None:
-        comparison.check_against_source(path, reference.blueprint, findings)
+        comparison.check_against_source(path, reference.info, findings)
 
-    def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
-        return comparison.samples(path, blueprint)
+    def samples(self, path: Path, info: ModelInfo) -> dict[str, list[float]]:
+        return comparison.samples(path, info)

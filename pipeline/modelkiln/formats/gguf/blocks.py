@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from modelkiln.quantize.codecs.base import Codec, Rounded, divided
+from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix, divided
 from modelkiln.quantize.codecs.grids import Affine, Nonlinear, Symmetric
 from modelkiln.quantize.codecs.superblock import ScalesAndMinimums, SignedScales
 
@@ -112,11 +112,11 @@ LAYOUTS: dict[str, tuple[Codec, Packer]] = {
 }
 
 
-def pack(rounded: Rounded, type_name: str) -> bytes:
+def pack(quantized: QuantizedMatrix, type_name: str) -> bytes:
     codec, packer = LAYOUTS[type_name]
     packed = []
-    for start in range(0, len(rounded.levels), _ROWS_AT_ONCE):
-        rows = rounded.rows(slice(start, start + _ROWS_AT_ONCE))
+    for start in range(0, len(quantized.levels), _ROWS_AT_ONCE):
+        rows = quantized.rows(slice(start, start + _ROWS_AT_ONCE))
         blocks = rows.levels.numel() // codec.block
         parts = (part.reshape(blocks, part.numel() // blocks) for part in vars(rows).values())
         packed.append(torch.cat(packer(*parts), 1).numpy().tobytes())

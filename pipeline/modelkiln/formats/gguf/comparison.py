@@ -9,7 +9,7 @@ import numpy as np
 from modelkiln.common.findings import Findings
 from modelkiln.common.gguf_types import block_of
 from modelkiln.formats.reconcile import check_vision_weights, reconcile
-from modelkiln.source.reference import SAMPLE_VALUES, Blueprint
+from modelkiln.source.reference import SAMPLE_VALUES, ModelInfo
 from modelkiln_serve.model.files import projector_of
 from modelkiln_serve.model.gguf_header import GgufHeader, GgufTensor, read_gguf
 
@@ -19,41 +19,39 @@ _HEAD = "output.weight"
 _MOST_BLOCKS = 4096
 
 
-def gguf_names(header: GgufHeader, blueprint: Blueprint) -> dict[str, str]:
+def gguf_names(header: GgufHeader, info: ModelInfo) -> dict[str, str]:
     """GGUF's name for each source tensor that keeps its identity, by the format's own table."""
     stated = header.metadata.get("general.architecture")
     known = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
     # An architecture newer than the gguf package mostly uses Llama's names.
     architecture = known.get(stated, gguf.MODEL_ARCH.LLAMA)
-    indexes = (
-        int(p) for name in blueprint.loaded_tensors for p in name.split(".") if p.isdecimal()
-    )
+    indexes = (int(p) for name in info.loaded_tensors for p in name.split(".") if p.isdecimal())
     table = gguf.get_tensor_name_map(architecture, min(max(indexes, default=0) + 1, _MOST_BLOCKS))
     names = {}
-    for name in blueprint.saved_tensors:
-        spellings = (name, name.removeprefix(f"{blueprint.prefix}."))
+    for name in info.saved_tensors:
+        spellings = (name, name.removeprefix(f"{info.prefix}."))
         mapped = (table.get_name(s, try_suffixes=(".weight", ".bias")) for s in spellings)
         if found := next(filter(None, mapped), None):
             names[name] = found
     return names
 
 
-def check_against_source(path: Path, blueprint: Blueprint, findings: Findings) -> None:
-    if blueprint.task == "vision":
-        _check_projector(path, blueprint, findings)
-    header, blueprint = read_gguf(path), blueprint.language_part()
+def check_against_source(path: Path, info: ModelInfo, findings: Findings) -> None:
+    if info.task == "vision":
+        _check_projector(path, info, findings)
+    header, info = read_gguf(path), info.language_part()
     artifact = {t.name: t.shape for t in header.tensors if t.name not in _GENERATED}
-    names, source = gguf_names(header, blueprint), blueprint.untied(blueprint.saved_tensors)
+    names, source = gguf_names(header, info), info.untied(info.saved_tensors)
     if _HEAD in artifact:
-        source = blueprint.saved_tensors
+        source = info.saved_tensors
     reconcile(source, artifact, names, findings)
-    _check_rope(header, blueprint, findings)
+    _check_rope(header, info, findings)
 
 
-def _check_projector(path: Path, blueprint: Blueprint, findings: Findings) -> None:
+def _check_projector(path: Path, info: ModelInfo, findings: Findings) -> None:
     if projector := projector_of(path):
         weights = sum(math.prod(tensor.shape) for tensor in read_gguf(projector).tensors)
-        check_vision_weights(blueprint, weights, findings)
+        check_vision_weights(info, weights, findings)
     else:
         findings.fail(
             "the source is a vision model, and no projector (mmproj*.gguf) lies beside it"
@@ -66,8 +64,8 @@ def check_block_count(header: GgufHeader, findings: Findings) -> None:
         findings.fail(f"its block_count is {stated}, and it has tensors for {len(blocks)} blocks")
 
 
-def _check_rope(header: GgufHeader, blueprint: Blueprint, findings: Findings) -> None:
-    if not (rope := blueprint.rope):
+def _check_rope(header: GgufHeader, info: ModelInfo, findings: Findings) -> None:
+    if not (rope := info.rope):
         return
     base = header.setting("rope.freq_base", 10000.0)
     if not isinstance(base, int | float) or not math.isclose(base, rope.base, rel_tol=1e-5):
@@ -111,13 +109,13 @@ def _first_values(tensor: GgufTensor) -> list[float] | None:
     return list(values.ravel()[:SAMPLE_VALUES].tolist())
 
 
-def samples(path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
+def samples(path: Path, info: ModelInfo) -> dict[str, list[float]]:
     header = read_gguf(path)
     tensors = {tensor.name: tensor for tensor in header.tensors}
     found = {}
-    for name, renamed in gguf_names(header, blueprint).items():
+    for name, renamed in gguf_names(header, info).items():
         tensor = tensors.get(renamed)
-        comparable = tensor and tensor.shape == blueprint.saved_tensors[name]
+        comparable = tensor and tensor.shape == info.saved_tensors[name]
         if tensor and comparable and len(tensor.shape) == 2 and (values := _first_values(tensor)):
             found[name] = values
     return found

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers  # noqa: F401  (imported here once, not in every forked job)
 
-from modelkiln.source.reference import Blueprint, TokenizerFacts
+from modelkiln.source.reference import ModelInfo, TokenizerFacts
 from modelkiln_serve.common.errors import InputError
 
 
@@ -49,7 +49,7 @@ def _add_stop_tokens(writer: Any, facts: TokenizerFacts) -> None:
         writer.add_uint32(key, token)
 
 
-def _skip_unused_tensors(model: Any, blueprint: Blueprint) -> None:
+def _skip_unused_tensors(model: Any, info: ModelInfo) -> None:
     """The converter stops at a tensor that it has no name for, such as GPT-2's saved mask."""
     modify = model.modify_tensors
 
@@ -57,7 +57,7 @@ def _skip_unused_tensors(model: Any, blueprint: Blueprint) -> None:
         try:
             return list(modify(tensor, name, block))
         except ValueError as error:
-            used = any(known.endswith(name) for known in blueprint.language_part().saved_tensors)
+            used = any(known.endswith(name) for known in info.language_part().saved_tensors)
             if used or "Can not map tensor" not in str(error):
                 raise
             logging.info("skipping %s, which the model does not use", name)
@@ -70,7 +70,7 @@ def convert(
     toolchain: Path,
     folder: Path,
     output: Path,
-    blueprint: Blueprint,
+    info: ModelInfo,
     file_type: int | None = None,
     pre_tokenizer: str | None = None,
 ) -> None:
@@ -86,7 +86,7 @@ def convert(
 
         def vocabulary_with_stop_tokens() -> None:
             set_vocab()
-            _add_stop_tokens(model.gguf_writer, blueprint.tokenizer)
+            _add_stop_tokens(model.gguf_writer, info.tokenizer)
 
         def pre_tokenizer_name(tokenizer: Any) -> str:
             try:
@@ -101,7 +101,7 @@ def convert(
                 ) from error
 
         model.set_vocab, model.get_vocab_base_pre = vocabulary_with_stop_tokens, pre_tokenizer_name
-        _skip_unused_tensors(model, blueprint)
+        _skip_unused_tensors(model, info)
         model.write()
 
 

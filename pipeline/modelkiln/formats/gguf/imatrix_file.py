@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from modelkiln.common.wording import some
+from modelkiln.common.wording import truncated_list
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.gguf_header import GgufTensor, read_gguf
 
@@ -78,7 +78,7 @@ def importance_for(path: Path, model: Path) -> dict[str, Floats]:
     ]
     if wrong:
         raise InputError(
-            f"the importance matrix {path} was made for another model: {some(wrong)} "
+            f"the importance matrix {path} was made for another model: {truncated_list(wrong)} "
             "do not match this one's tensors; set `imatrix: true` to compute one"
         )
     return means

@@ -12,7 +12,7 @@ from torch import Tensor
 from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
 from modelkiln.formats.gguf.quantize import quantize
-from modelkiln.quantize.codecs.base import Codec, Rounded
+from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
 from modelkiln.quantize.matching import Matrix
 from modelkiln.quantize.rewriter import Rewriter
 from modelkiln.recipe.keys import AUTO
@@ -39,12 +39,12 @@ class GgufRewriter(Rewriter):
     _tensors: dict[str, GgufTensor]
 
     def float_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return float_tensors(self.floats)
+        return float_tensors(self.unquantized)
 
     def lay_out(self, types: dict[str, str]) -> dict[str, str]:
         label = self.target.quant
         if label == AUTO:
-            shapes = {tensor.name: tensor.shape for tensor in read_gguf(self.floats).tensors}
+            shapes = {tensor.name: tensor.shape for tensor in read_gguf(self.unquantized).tensors}
             weights = Counter({_WIDEST: 1})
             for name, kind in types.items():
                 weights[kind] += math.prod(shapes[name])
@@ -52,7 +52,7 @@ class GgufRewriter(Rewriter):
             commonest = weights.most_common(1)[0][0]
             label = next(name for name, kind in FILE_TYPES.items() if kind.main == commonest)
             types = dict.fromkeys(shapes, _WIDEST) | types
-        quantize(self.floats, self.output, FILE_TYPES[label].number, self.importance, types)
+        quantize(self.unquantized, self.output, FILE_TYPES[label].number, self.importance, types)
         self._tensors = {tensor.name: tensor for tensor in read_gguf(self.output).tensors}
         return {name: t.type for name, t in self._tensors.items() if t.type not in FLOAT_TYPES}
 
@@ -66,9 +66,9 @@ class GgufRewriter(Rewriter):
             sizes[kind] = -(-rows * columns // block * block_bytes // _ALIGNMENT) * _ALIGNMENT
         return sizes
 
-    def write(self, matrix: Matrix, rounded: Rounded) -> None:
+    def write(self, matrix: Matrix, quantized: QuantizedMatrix) -> None:
         tensor = self._tensors[matrix.tensor]
-        blocks = pack(rounded, tensor.type)
+        blocks = pack(quantized, tensor.type)
         with self.output.open("r+b") as file:
             file.seek(tensor.offset + matrix.index * len(blocks))
             file.write(blocks)

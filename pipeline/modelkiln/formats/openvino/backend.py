@@ -22,7 +22,7 @@ from modelkiln.formats.openvino.ir import read_graph
 from modelkiln.quantize.inputs import Rewrite
 from modelkiln.recipe.model import Target
 from modelkiln.recipe.openvino import QUANTS
-from modelkiln.source.reference import Blueprint, Reference, sees
+from modelkiln.source.reference import ModelInfo, Reference, is_vision_tensor
 from modelkiln.source.resolve import Source
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import main_ir, model_irs, read_facts
@@ -62,17 +62,17 @@ class OpenVinoBackend(Backend):
     def logits_device(self, device: str) -> str:
         return "CPU" if device == "NPU" else device
 
-    def fit_to_model(self, target: Target, blueprint: Blueprint) -> Target:
-        return options.fit_to_model(target, blueprint)
+    def resolve_defaults(self, target: Target, info: ModelInfo) -> Target:
+        return options.resolve_defaults(target, info)
 
-    def refusal(self, source: Source, blueprint: Blueprint, run: Run) -> str | None:
+    def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
         kind, exporter = source.config["model_type"], f"optimum-intel {version('optimum-intel')}"
-        if blueprint.task == "vision" and kind not in _GENAI_VISION_TYPES:
+        if info.task == "vision" and kind not in _GENAI_VISION_TYPES:
             return (
                 f"OpenVINO GenAI {version('openvino-genai')} cannot serve a {kind!r} vision model"
             )
-        if not (bounds := conversion.transformers_range(source, blueprint, run)):
-            return f"{exporter} does not support the model type {kind!r} for {blueprint.task}"
+        if not (bounds := conversion.transformers_range(source, info, run)):
+            return f"{exporter} does not support the model type {kind!r} for {info.task}"
         if not toolchain.suitable_version(*bounds):
             return (
                 f"{exporter} converts {kind!r} only with transformers {bounds[0] or 'any'} to "
@@ -81,8 +81,8 @@ class OpenVinoBackend(Backend):
             )
         return None
 
-    def estimate_bytes(self, target: Target, blueprint: Blueprint) -> int:
-        return options.estimate_bytes(target, blueprint)
+    def estimate_bytes(self, target: Target, info: ModelInfo) -> int:
+        return options.estimate_bytes(target, info)
 
     def prefetch(self, run: Run) -> None:
         with run.progress.stage("Getting older transformers versions"):
@@ -93,12 +93,12 @@ class OpenVinoBackend(Backend):
         return conversion.identity()
 
     def build(self, build: Build) -> str:
-        run, floats = build.run, conversion.converted(build)
-        main, *others = graphs = model_irs(floats)
+        run, unquantized = build.run, conversion.converted(build)
+        main, *others = graphs = model_irs(unquantized)
         is_final = build.target.quant == "fp16"
         large = [] if is_final else [f"{xml.stem}.*" for xml in graphs]
         left_out = shutil.ignore_patterns(".*", *large)
-        shutil.copytree(floats, build.folder, ignore=left_out, dirs_exist_ok=True)
+        shutil.copytree(unquantized, build.folder, ignore=left_out, dirs_exist_ok=True)
         if not is_final:
             self._compress(build, main, build.folder / main.name)
             # A vision tower suffers more from 4 bits than it saves.
@@ -110,16 +110,16 @@ class OpenVinoBackend(Backend):
                 compress(xml, build.folder / xml.name, int8, None)
         return main.name
 
-    def _compress(self, build: Build, floats: Path, output: Path) -> None:
+    def _compress(self, build: Build, unquantized: Path, output: Path) -> None:
         run, target = build.run, build.target
         if calibrated.solver_applies(build):
-            rewrite, rewriter = Rewrite(floats, output, target), jobs.rewriter.OpenVinoRewriter
+            rewrite, rewriter = Rewrite(unquantized, output, target), jobs.rewriter.OpenVinoRewriter
             calibrated.quantize_accurately(build, rewrite, rewriter, self.runtime_jobs)
             return
         calibrates = target.awq or target.scale_estimation
         windows = calibrated.calibration_windows(build) if calibrates else None
         compress = run.job(jobs.compress.compress, "NNCF", f"Compressing to {target.quant}")
-        compress(floats, output, target, windows)
+        compress(unquantized, output, target, windows)
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in conversion.TOOLS}
@@ -149,10 +149,12 @@ class OpenVinoBackend(Backend):
     def check_precision(
         self, quant: str, ratio: float | None, tensors: list[TensorEntry], findings: Findings
     ) -> None:
-        precision.check_precision(quant, ratio, [t for t in tensors if not sees(t.name)], findings)
+        precision.check_precision(
+            quant, ratio, [t for t in tensors if not is_vision_tensor(t.name)], findings
+        )
 
     def check_against_source(self, path: Path, reference: Reference, findings: Findings) -> None:
         comparison.check_against_source(path, reference, findings)
 
-    def samples(self, path: Path, blueprint: Blueprint) -> dict[str, list[float]]:
-        return comparison.samples(read_graph(main_ir(path)), blueprint)
+    def samples(self, path: Path, info: ModelInfo) -> dict[str, list[float]]:
+        return comparison.samples(read_graph(main_ir(path)), info)

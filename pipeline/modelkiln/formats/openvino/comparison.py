@@ -17,17 +17,17 @@ from modelkiln.formats.openvino.weights import (
     source_name,
 )
 from modelkiln.formats.reconcile import check_vision_weights, reconcile
-from modelkiln.source.reference import SAMPLE_VALUES, Blueprint, Reference
+from modelkiln.source.reference import SAMPLE_VALUES, ModelInfo, Reference
 from modelkiln_serve.model.files import model_irs
 
 # These compute their frequencies inside the graph, from the prompt's length.
 _COMPUTED_ROPE = ("dynamic", "longrope")
 
 
-def _source_names(graph: Graph, blueprint: Blueprint) -> dict[str, str]:
-    """Each named weight, with the blueprint's name for it."""
+def _source_names(graph: Graph, info: ModelInfo) -> dict[str, str]:
+    """Each named weight, with the source's name for it."""
     names = filter(None, map(source_name, graph.constants))
-    return {name: blueprint.plain_name(name) for name in names}
+    return {name: info.plain_name(name) for name in names}
 
 
 def _weights_in(xml: Path) -> int:
@@ -35,22 +35,22 @@ def _weights_in(xml: Path) -> int:
 
 
 def check_against_source(folder: Path, reference: Reference, findings: Findings) -> None:
-    blueprint, (main, *others) = reference.blueprint.language_part(), model_irs(folder)
+    info, (main, *others) = reference.info.language_part(), model_irs(folder)
     graph = read_graph(main)
-    names, tensors = _source_names(graph, blueprint), inventory(graph)
+    names, tensors = _source_names(graph, info), inventory(graph)
     artifact = {names[t.name]: tuple(t.shape) for t in tensors if t.name in names}
     unnamed = Counter(math.prod(t.shape) for t in tensors if t.name not in names)
     # A vector too short to tell from the graph's own numbers is matched among those.
     floats = (c.count for c in graph.constants if c.type in FLOAT_TYPES)
     unnamed.update(count for count in floats if count < SMALLEST_VECTOR)
-    if blueprint.task == "vision":
+    if info.task == "vision":
         if embeddings := next((xml for xml in others if xml.name == TEXT_EMBEDDINGS_IR), None):
             table = max(inventory(read_graph(embeddings)), key=lambda t: math.prod(t.shape))
-            artifact[blueprint.embedding] = tuple(table.shape)
+            artifact[info.embedding] = tuple(table.shape)
         found = sum(_weights_in(xml) for xml in others if xml != embeddings)
-        check_vision_weights(reference.blueprint, found, findings)
-    source = dict(blueprint.loaded_tensors)
-    for copy, original in blueprint.tied.items():
+        check_vision_weights(reference.info, found, findings)
+    source = dict(info.loaded_tensors)
+    for copy, original in info.tied.items():
         if copy not in artifact or original not in artifact:
             del source[original if copy in artifact else copy]
     source = {
@@ -67,13 +67,13 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
                 unnamed[math.prod(shape) // pieces] -= pieces
                 del source[name]
     reconcile(source, artifact, {name: name for name in source}, findings)
-    _check_rope(graph, blueprint, findings)
+    _check_rope(graph, info, findings)
 
 
-def _check_rope(graph: Graph, blueprint: Blueprint, findings: Findings) -> None:
-    if not (rope := blueprint.rope) or rope.type in _COMPUTED_ROPE:
+def _check_rope(graph: Graph, info: ModelInfo, findings: Findings) -> None:
+    if not (rope := info.rope) or rope.type in _COMPUTED_ROPE:
         return
-    for wanted in blueprint.rope_frequencies:
+    for wanted in info.rope_frequencies:
         tables = (c for c in graph.constants if c.count == len(wanted) and c.type in FLOAT_TYPES)
         # The tolerance admits a table that was rounded to 16 bits.
         if not any(np.allclose(graph.values(t), wanted, rtol=0.01, atol=1e-7) for t in tables):
@@ -83,12 +83,12 @@ def _check_rope(graph: Graph, blueprint: Blueprint, findings: Findings) -> None:
             )
 
 
-def samples(graph: Graph, blueprint: Blueprint) -> dict[str, list[float]]:
-    found, names = {}, _source_names(graph, blueprint)
+def samples(graph: Graph, info: ModelInfo) -> dict[str, list[float]]:
+    found, names = {}, _source_names(graph, info)
     for constant in filter(is_weight, graph.constants):
         name, shape = names.get(source_name(constant) or ""), logical_shape(constant)
         # The values must share one scale.
         one_group = len(shape) == 2 and constant.shape[-1] >= SAMPLE_VALUES
-        if name and one_group and blueprint.loaded_tensors.get(name) == shape:
+        if name and one_group and info.loaded_tensors.get(name) == shape:
             found[name] = graph.values(constant, most=SAMPLE_VALUES).tolist()
     return found

@@ -52,7 +52,7 @@ def _kernels_compiled_once() -> Iterator[None]:
 
 
 def compressed(source: Path, target: Target, windows: Windows | None = None) -> Any:
-    """`windows` are for the methods that calibrate."""
+    """`windows` are for AWQ (Lin et al. 2023, arXiv:2306.00978) and scale estimation."""
     mode = f"{target.quant}_{'sym' if target.symmetric else 'asym'}"
     options: dict[str, Any] = {}
     if target.quant == "int4":

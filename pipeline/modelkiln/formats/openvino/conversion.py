@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelkiln.formats.base import Build
 from modelkiln.formats.openvino import jobs, toolchain
-from modelkiln.source.reference import Blueprint
+from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.stages.cache import installed
 from modelkiln.stages.run import Run
@@ -22,15 +22,17 @@ def identity() -> object:
     return installed(*TOOLS, "optimum", "optimum-onnx", "transformers", "tokenizers", "numpy")
 
 
-def transformers_range(source: Source, blueprint: Blueprint, run: Run) -> list[str | None] | None:
-    question = source.config["model_type"], blueprint.task
+def transformers_range(source: Source, info: ModelInfo, run: Run) -> list[str | None] | None:
+    question = source.config["model_type"], info.task
     ask = run.job(jobs.exporter.transformers_range, "optimum-intel")
-    bounds: list[str | None] | None = run.answer((question, identity()), lambda: ask(*question))
+    bounds: list[str | None] | None = run.cached_json(
+        (question, identity()), lambda: ask(*question)
+    )
     return bounds
 
 
 def transformers_version(build: Build) -> str:
-    bounds = transformers_range(build.source, build.blueprint, build.run) or [None, None]
+    bounds = transformers_range(build.source, build.info, build.run) or [None, None]
     return toolchain.suitable_version(*bounds) or version("transformers")
 
 
@@ -40,13 +42,13 @@ def converted(build: Build) -> Path:
 
     def fill(folder: Path) -> None:
         with build.run.progress.stage("Converting to OpenVINO IR"):
-            if not build.blueprint.is_text_decoder:
+            if not build.info.is_text_decoder:
                 _trace(build, folder, fp16)
-                _write_companions(build, folder)
+                _export_tokenizer(build, folder)
                 return
-            build.run.both(
+            build.run.run_in_parallel(
                 lambda: _decoder_graph(build, folder, fp16),
-                lambda: _write_companions(build, folder),
+                lambda: _export_tokenizer(build, folder),
             )
 
     return build.conversion((fp16, identity()), fill)
@@ -55,34 +57,37 @@ def converted(build: Build) -> Path:
 def _trace(build: Build, output: Path, fp16: bool) -> None:
     source, paths = build.source, toolchain.module_paths(transformers_version(build))
     trace = build.run.job(jobs.exporter.trace, "optimum-intel", paths=paths)
-    trace(source.folder, output, build.blueprint, source.trust_remote_code, fp16)
+    trace(source.folder, output, build.info, source.trust_remote_code, fp16)
 
 
-def _write_companions(build: Build, output: Path) -> None:
+def _export_tokenizer(build: Build, output: Path) -> None:
     source, paths = build.source, toolchain.module_paths(transformers_version(build))
-    write = build.run.job(jobs.exporter.write_companions, "optimum-intel", paths=paths)
-    write(source.folder, output, build.blueprint, source.trust_remote_code)
+    write = build.run.job(jobs.exporter.export_tokenizer_and_configs, "optimum-intel", paths=paths)
+    write(source.folder, output, build.info, source.trust_remote_code)
 
 
 def _decoder_graph(build: Build, folder: Path, fp16: bool) -> None:
-    """Cast in the mould of an earlier model of this shape if there is one, and else traced."""
+    """Fills the graph template of an earlier model of this shape, or else traces the graph."""
     run, source = build.run, build.source
     # Rounding to f16 depends on the values, and a model's own code can do anything.
-    mouldable = not fp16 and not (source.trust_remote_code and "auto_map" in source.config)
+    reusable = not fp16 and not (source.trust_remote_code and "auto_map" in source.config)
     config = {key: value for key, value in source.config.items() if key not in _NOT_IN_THE_GRAPH}
     tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors or ())
     inputs = config, tensors, identity()
 
-    mould = run.earlier("graphs", inputs) if mouldable else None
-    if mould:
-        cast = run.job(jobs.graph_template.cast, "the graph", fresh=True)
-        if not (obstacle := cast(mould, source.folder, build.blueprint, folder)):
+    template = run.lookup("graphs", inputs) if reusable else None
+    if template:
+        fill_template = run.job(jobs.graph_template.fill_template, "the graph", fresh=True)
+        if not (obstacle := fill_template(template, source.folder, build.info, folder)):
             build.reused.append("graph")
             return
         run.progress.note(f"Tracing the graph anew, since {obstacle}")
     _trace(build, traced := build.scratch / "traced", fp16)
     for file in traced.glob("openvino_model.*"):
         shutil.move(file, folder)
-    make, made = run.job(jobs.graph_template.make, "the graph", fresh=True), build.scratch / "mould"
-    if mouldable and not mould and not make(made, source.folder, build.blueprint, folder):
+    extract_template, made = (
+        run.job(jobs.graph_template.extract_template, "the graph", fresh=True),
+        build.scratch / "template",
+    )
+    if reusable and not template and not extract_template(made, source.folder, build.info, folder):
         run.stage("graphs", inputs, lambda entry: shutil.copytree(made, entry, dirs_exist_ok=True))

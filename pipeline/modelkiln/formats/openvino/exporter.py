@@ -14,7 +14,7 @@ from optimum.exporters.tasks import TasksManager
 from optimum.intel import OVConfig
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from modelkiln.source.reference import Blueprint
+from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.model.settings import Task
 from modelkiln_serve.model.task import LENGTH_FILE, MODULES_FILE
@@ -40,44 +40,46 @@ def transformers_range(model_type: str, task: Task) -> tuple[str | None, str | N
     return oldest, newest
 
 
-def trace(folder: Path, output: Path, blueprint: Blueprint, trust_code: bool, fp16: bool) -> None:
+def trace(folder: Path, output: Path, info: ModelInfo, trust_remote_code: bool, fp16: bool) -> None:
     """An IR of floats, stateful if it decodes."""
     main_export(
         str(folder),
         output,
-        task=_TASKS.get(blueprint.purpose.task, _TEXT_TASK),
+        task=_TASKS.get(info.task_config.task, _TEXT_TASK),
         # Without a config, a model over 1B parameters would be compressed to int8 unasked.
         ov_config=OVConfig(dtype="fp16" if fp16 else "auto"),
-        stateful=not blueprint.purpose.is_encoder,
+        stateful=not info.task_config.is_encoder,
         library_name="transformers",
-        trust_remote_code=trust_code,
+        trust_remote_code=trust_remote_code,
     )
 
 
-def write_companions(folder: Path, output: Path, blueprint: Blueprint, trust_code: bool) -> None:
+def export_tokenizer_and_configs(
+    folder: Path, output: Path, info: ModelInfo, trust_remote_code: bool
+) -> None:
     """The tokenizer, detokenizer and configs. Any model but a text decoder is traced first."""
-    purpose, facts = blueprint.purpose, blueprint.tokenizer
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+    task_config, facts = info.task_config, info.tokenizer
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     preprocessors = load_preprocessors(
-        str(folder), trust_remote_code=trust_code, model_type=config.model_type
+        str(folder), trust_remote_code=trust_remote_code, model_type=config.model_type
     )
-    if blueprint.is_text_decoder:
+    if info.is_text_decoder:
         config.use_cache = True
         save_config(config, output)
-        save_preprocessors(preprocessors, config, output, trust_code)
+        save_preprocessors(preprocessors, config, output, trust_remote_code)
         implied = GenerationConfig.from_model_config(config).to_diff_dict()
         stated = read_optional_json(folder / "generation_config.json")
         _edit(output / "generation_config.json", **stated or implied)
-    task = _TASKS.get(purpose.task, _TEXT_TASK)
+    task = _TASKS.get(task_config.task, _TEXT_TASK)
     maybe_convert_tokenizers("transformers", output, preprocessors=preprocessors, task=task)
     _edit(output / "config.json")
     # OpenVINO Model Server before 2025.3 looks for the template only here.
     _edit(output / "tokenizer_config.json", chat_template=facts.template)
-    if not purpose.is_encoder:
+    if not task_config.is_encoder:
         _edit(output / "generation_config.json", eos_token_id=facts.stop_ids or None)
-    if purpose.task == "rerank":
+    if task_config.task == "rerank":
         # OpenVINO Model Server puts a pair's special tokens in by itself.
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         converted = convert_tokenizer(tokenizer, add_special_tokens=False)
         openvino.save_model(converted, output / "openvino_tokenizer.xml")
     # The exporter leaves out how an embedding is pooled, and how an image is prepared.

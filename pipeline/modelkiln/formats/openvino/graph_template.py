@@ -1,6 +1,6 @@
 """Jobs that reuse a traced graph for other weights.
 
-A mould is an IR without its weights: the XML, the constants that belong to the architecture, and
+A graph template is an IR without its weights: the XML, the architecture's own constants, and
 where each checkpoint tensor goes. Folding leaves norms and biases nameless, so constants are
 matched with tensors by their bytes. Each job returns what stood in its way, or None.
 """
@@ -16,11 +16,16 @@ import numpy as np
 
 from modelkiln.formats.openvino.ir import FLOAT_TYPES, Constant, Graph, read_graph
 from modelkiln.formats.reconcile import squeezed
-from modelkiln.source.reference import Blueprint
+from modelkiln.source.reference import ModelInfo
 from modelkiln.source.weight_files import ITEM_BYTES, StoredTensor, read_safetensors
 from modelkiln_serve.model.files import main_ir
 
-_XML, _BIN, _FRAME, _PLACES = "openvino_model.xml", "openvino_model.bin", "frame.bin", "places.json"
+_XML, _BIN, _NON_WEIGHTS, _PLACES = (
+    "openvino_model.xml",
+    "openvino_model.bin",
+    "non-weights.bin",
+    "places.json",
+)
 _CHUNK = 2**22
 _HEAD = 2**12
 # How a tensor can appear in a graph. Gemma's norms store their scale less one.
@@ -59,12 +64,12 @@ class _Weight:
         return all(c == first * (len(c) // len(first)) for c in self.chunks(step=_HEAD))
 
 
-def _weights(folder: Path, blueprint: Blueprint) -> dict[str, _Weight] | str:
+def _weights(folder: Path, info: ModelInfo) -> dict[str, _Weight] | str:
     """The checkpoint's weights, unless their values would change the graph."""
     stored = (t for file in sorted(folder.glob("*.safetensors")) for t in read_safetensors(file))
-    used = (t for t in stored if not any(re.search(p, t.name) for p in blueprint.ignorable))
+    used = (t for t in stored if not any(re.search(p, t.name) for p in info.ignorable))
     weights = {tensor.name: _Weight(folder, tensor) for tensor in used}
-    for copy, original in blueprint.tied.items():
+    for copy, original in info.tied.items():
         if {copy, original} <= weights.keys() and weights[copy].equals(weights[original]):
             del weights[copy]
     alike: dict[bytes, list[_Weight]] = {}
@@ -88,19 +93,19 @@ def _holds(graph: Graph, constant: Constant, weight: _Weight, form: str) -> bool
         return all(file.read(len(chunk)) == chunk for chunk in weight.chunks(form))
 
 
-def _is_architecture(graph: Graph, constant: Constant, blueprint: Blueprint) -> bool:
+def _is_architecture(graph: Graph, constant: Constant, info: ModelInfo) -> bool:
     """Shapes and indices, single numbers, masks, and the RoPE table that the config implies."""
     if constant.type not in FLOAT_TYPES:
         return True
     values = graph.values(constant)
     return len(np.unique(values)) <= 2 or any(
         len(table) == len(values) and np.allclose(table, values, rtol=0.01, atol=0)
-        for table in blueprint.rope_frequencies
+        for table in info.rope_frequencies
     )
 
 
-def make(mould: Path, source: Path, blueprint: Blueprint, traced: Path) -> str | None:
-    if isinstance(weights := _weights(source, blueprint), str):
+def extract_template(template: Path, source: Path, info: ModelInfo, traced: Path) -> str | None:
+    if isinstance(weights := _weights(source, info), str):
         return weights
     graph, places = read_graph(main_ir(traced)), {}
     by_head: dict[bytes, list[tuple[str, str]]] = {}
@@ -116,33 +121,36 @@ def make(mould: Path, source: Path, blueprint: Blueprint, traced: Path) -> str |
             ]
             if len({name for name, _ in found}) == 1:
                 places[constant.offset] = (constant.size, *found[0])
-            elif found or not _is_architecture(graph, constant, blueprint):
+            elif found or not _is_architecture(graph, constant, info):
                 return f"no one tensor accounts for the constant {constant.name}"
         if lost := weights.keys() - {name for _, name, _ in places.values()}:
             return f"no constant holds {min(lost)}"
-        # The frame is all that lies between the weights, with the length before each one.
-        mould.mkdir()
+        # Keeps all that lies between the weights, with the length before each one.
+        template.mkdir()
         steps, position = [], file.seek(0)
-        with (mould / _FRAME).open("wb") as frame:
+        with (template / _NON_WEIGHTS).open("wb") as non_weight_bytes:
             for offset, (size, name, form) in sorted(places.items()):
-                steps.append((frame.write(file.read(offset - position)), name, form))
+                steps.append((non_weight_bytes.write(file.read(offset - position)), name, form))
                 position = file.seek(offset + size)
-            frame.write(file.read())
-    (mould / _PLACES).write_text(json.dumps(steps))
-    shutil.copyfile(traced / _XML, mould / _XML)
+            non_weight_bytes.write(file.read())
+    (template / _PLACES).write_text(json.dumps(steps))
+    shutil.copyfile(traced / _XML, template / _XML)
     return None
 
 
-def cast(mould: Path, source: Path, blueprint: Blueprint, output: Path) -> str | None:
-    if isinstance(weights := _weights(source, blueprint), str):
+def fill_template(template: Path, source: Path, info: ModelInfo, output: Path) -> str | None:
+    if isinstance(weights := _weights(source, info), str):
         return weights
-    steps = json.loads((mould / _PLACES).read_text())
+    steps = json.loads((template / _PLACES).read_text())
     if odd := weights.keys() ^ {name for _, name, _ in steps}:
         return f"the earlier graph does not account for {min(odd)}"
-    with (mould / _FRAME).open("rb") as frame, (output / _BIN).open("wb") as file:
+    with (
+        (template / _NON_WEIGHTS).open("rb") as non_weight_bytes,
+        (output / _BIN).open("wb") as file,
+    ):
         for before, name, form in steps:
-            file.write(frame.read(before))
+            file.write(non_weight_bytes.read(before))
             file.writelines(weights[name].chunks(form))
-        file.write(frame.read())
-    shutil.copyfile(mould / _XML, output / _XML)
+        file.write(non_weight_bytes.read())
+    shutil.copyfile(template / _XML, output / _XML)
     return None

@@ -6,26 +6,26 @@ from modelkiln.common.findings import Findings
 from modelkiln.formats.openvino.ir import Graph, read_graph
 from modelkiln_serve.common.errors import KilnError
 from modelkiln_serve.model.files import main_ir, model_irs
-from modelkiln_serve.model.task import read_purpose
+from modelkiln_serve.model.task import detect_task
 
 TEXT_EMBEDDINGS_IR = "openvino_text_embeddings_model.xml"
 _VISION_IRS = (TEXT_EMBEDDINGS_IR, "openvino_vision_embeddings_model.xml")
 
 
 def check_layout(folder: Path, findings: Findings) -> None:
-    purpose = read_purpose(folder)
+    task_config = detect_task(folder)
     names = ["openvino_tokenizer.xml", *(xml.name for xml in model_irs(folder)[1:])]
-    names += [] if purpose.is_encoder else ["openvino_detokenizer.xml"]
-    names += _VISION_IRS if purpose.task == "vision" else ()
+    names += [] if task_config.is_encoder else ["openvino_detokenizer.xml"]
+    names += _VISION_IRS if task_config.task == "vision" else ()
     for name in dict.fromkeys(names):
         try:
             read_graph(folder / name)
         except KilnError as error:
             findings.fail(str(error))
     graph = read_graph(main_ir(folder))
-    if not purpose.is_encoder:
+    if not task_config.is_encoder:
         _check_batchable(graph, findings)
-    if purpose.task == "vision" and not any(folder.glob("*processor_config.json")):
+    if task_config.task == "vision" and not any(folder.glob("*processor_config.json")):
         findings.fail("preprocessor_config.json is missing, so images would be prepared wrongly")
 
 

@@ -6,28 +6,28 @@ from modelkiln.formats.calibrated import check_model_calibrates
 from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
 from modelkiln.recipe.openvino import NPU_GROUP_SIZES, WHOLE_ROW
-from modelkiln.source.reference import Blueprint, sees
+from modelkiln.source.reference import ModelInfo, is_vision_tensor
 from modelkiln_serve.common.errors import InputError
 
 _GROUP_SIZES = (128, 64, 32)
 
 
-def fit_to_model(target: Target, blueprint: Blueprint) -> Target:
+def resolve_defaults(target: Target, info: ModelInfo) -> Target:
     check_model_calibrates(
-        blueprint, bool(target.quant == AUTO or target.awq or target.scale_estimation)
+        info, bool(target.quant == AUTO or target.awq or target.scale_estimation)
     )
     if target.quant == "fp16":
         return target
     on_npu = target.device == "NPU"
     chosen: dict[str, object] = {"symmetric": on_npu or bool(target.symmetric)}
     if target.quant != "int8":
-        common = math.gcd(*blueprint.row_widths)
+        common = math.gcd(*info.row_widths)
         sizes = NPU_GROUP_SIZES if on_npu else (*_GROUP_SIZES, WHOLE_ROW)
         valid = [size for size in sizes if common % size == 0]
         if target.group_size and common % target.group_size:
             raise InputError(
                 f"group_size {target.group_size} does not divide the model's widths "
-                f"({', '.join(map(str, blueprint.row_widths))}); valid sizes: "
+                f"({', '.join(map(str, info.row_widths))}); valid sizes: "
                 f"{', '.join(map(str, valid))} (-1 is a whole row), or leave it unset"
             )
     if target.quant == "int4":
@@ -35,14 +35,12 @@ def fit_to_model(target: Target, blueprint: Blueprint) -> Target:
     return target.model_copy(update=chosen)
 
 
-def estimate_bytes(target: Target, blueprint: Blueprint) -> int:
-    vocabulary = blueprint.loaded_tensors[blueprint.embedding][0]
+def estimate_bytes(target: Target, info: ModelInfo) -> int:
+    vocabulary = info.loaded_tensors[info.embedding][0]
     bits = 0.0
     # A vision model's embedding is a graph of its own, so a tied head is stored again.
-    tensors = blueprint.loaded_tensors
-    for name, shape in (
-        tensors if blueprint.task == "vision" else blueprint.untied(tensors)
-    ).items():
+    tensors = info.loaded_tensors
+    for name, shape in (tensors if info.task == "vision" else info.untied(tensors)).items():
         if len(shape) < 2 or target.quant == "fp16":
             bits += math.prod(shape) * (16 if target.quant == "fp16" else 32)
             continue
@@ -50,7 +48,7 @@ def estimate_bytes(target: Target, blueprint: Blueprint) -> int:
         row, zero_point = shape[-1], not target.symmetric
         group = target.group_size if target.group_size and target.group_size > 0 else row
         eight, four = 8 + (16 + 8 * zero_point) / row, 4 + (16 + 4 * zero_point) / group
-        share = 0 if shape[0] == vocabulary or sees(name) else target.ratio or 0
+        share = 0 if shape[0] == vocabulary or is_vision_tensor(name) else target.ratio or 0
         bits += math.prod(shape) * (share * four + (1 - share) * eight)
     # With no ratio, `auto` was counted at its widest.
     return min(round(bits / 8), target.max_size or round(bits / 8))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from modelkiln.formats.openvino.compress import compressed
 from modelkiln.formats.openvino.ir import read_graph
-from modelkiln.quantize.codecs.base import Codec, Rounded, divided
+from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix, divided
 from modelkiln.quantize.codecs.grids import Symmetric, WholeRow, ZeroPoint
 from modelkiln.quantize.matching import Matrix
 from modelkiln.quantize.rewriter import Rewriter
@@ -70,7 +70,11 @@ def _integers(values: Tensor, layout: Layout, name: str) -> Any:
 
 
 def decompression(
-    rounded: Rounded, layout: Layout, name: str, shape: list[int], transposed: bool = False
+    quantized: QuantizedMatrix,
+    layout: Layout,
+    name: str,
+    shape: list[int],
+    transposed: bool = False,
 ) -> Any:
     """The subgraph that NNCF writes, which OpenVINO's plugins fuse into the product.
 
@@ -82,10 +86,10 @@ def decompression(
 
     grouped = layout.group != shape[-1]
     outer = [*shape[:-1], shape[-1] // layout.group] if grouped else shape[:-1]
-    node = _integers(stored(rounded.levels.reshape(*outer, layout.group)), layout, name)
+    node = _integers(stored(quantized.levels.reshape(*outer, layout.group)), layout, name)
     # A whole row's scale is repeated for each of the codec's groups.
     scales, offsets = (
-        stored(p.reshape(*outer, -1)[..., :1]) for p in (rounded.scales, rounded.offsets)
+        stored(p.reshape(*outer, -1)[..., :1]) for p in (quantized.scales, quantized.offsets)
     )
     if not layout.symmetric:
         zero_points = divided(-offsets, scales).round()
@@ -112,7 +116,7 @@ def _decompressed(constant: Any) -> Any:
 
 class OpenVinoRewriter(Rewriter):
     def float_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        graph = read_graph(self.floats)
+        graph = read_graph(self.unquantized)
         for constant in graph.constants:
             if constant.name in self._types and constant.type in _DTYPES:
                 data = np.memmap(graph.weights, np.uint8, "r", constant.offset, constant.size)
@@ -124,7 +128,7 @@ class OpenVinoRewriter(Rewriter):
     def lay_out(self, types: dict[str, str]) -> dict[str, str]:
         auto = self.target.quant == AUTO
         stock = self.target.model_copy(update={"quant": "int8"}) if auto else self.target
-        self._model = compressed(self.floats, stock)
+        self._model = compressed(self.unquantized, stock)
         if auto:
             self._model.set_rt_info("mixed", ["nncf", "weight_compression", "mode"])
         nodes = {node.friendly_name: node for node in self._model.get_ordered_ops()}
@@ -139,7 +143,7 @@ class OpenVinoRewriter(Rewriter):
             for name, node in self._constants.items()
             if node.get_element_type().to_string() in _ELEMENTS
         } | types
-        self._experts: dict[str, dict[int, Rounded]] = {}
+        self._experts: dict[str, dict[int, QuantizedMatrix]] = {}
         return self._types
 
     def codec(self, type_name: str, columns: int) -> Codec:
@@ -154,13 +158,13 @@ class OpenVinoRewriter(Rewriter):
         # A grouped tensor also needs its shape, of up to three 64-bit numbers.
         return {each.name: each.size(rows * columns) + 24 * (each.bits == 4) for each in layouts}
 
-    def write(self, matrix: Matrix, rounded: Rounded) -> None:
+    def write(self, matrix: Matrix, quantized: QuantizedMatrix) -> None:
         old = _decompressed(self._constants[matrix.tensor])
         shape = [*list(old.shape)[:-2], len(matrix.rows), matrix.columns]
         parts = self._experts.setdefault(matrix.tensor, {})
-        parts[matrix.index] = rounded
+        parts[matrix.index] = quantized
         if len(parts) == np.prod(shape[:-2]):
-            whole = Rounded.stacked([parts.pop(index) for index in range(len(parts))])
+            whole = QuantizedMatrix.stacked([parts.pop(index) for index in range(len(parts))])
             layout = Layout.named(self._types[matrix.tensor])
             new = decompression(
                 whole, layout, matrix.tensor, shape, matrix.tensor in self._transposed

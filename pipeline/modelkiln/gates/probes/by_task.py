@@ -18,4 +18,4 @@ def probe_server(server: Server, expected: Expectations, findings: Findings) -> 
         if expected.task == "vision":
             probe_vision(server, expected, findings)
     except ProbeError as error:
-        findings.fail(f"{error}{server.aftermath()}")
+        findings.fail(f"{error}{server.exit_details()}")

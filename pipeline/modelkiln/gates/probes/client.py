@@ -25,7 +25,7 @@ class StatusError(ProbeError):
 
 
 @dataclass
-class Reply:
+class ProbeReply:
     text: str = ""
     finish_reason: str | None = None
     usage: dict[str, Any] | None = None
@@ -55,7 +55,7 @@ class Server:
     prefixes: list[str] = field(default_factory=lambda: ["/v1", "/v3"])
     """Where the OpenAI routes may be; the first is in use."""
     api_key: str | None = None
-    aftermath: Callable[[], str] = lambda: ""
+    exit_details: Callable[[], str] = lambda: ""
     """For a server that we started: how it ended, and the end of its log."""
 
     def __post_init__(self) -> None:
@@ -95,14 +95,16 @@ class Server:
         ]
         return list(dict.fromkeys(map(str, [*names, *self.get_json("/v1/config")])))
 
-    def ask(self, model: str, prompt: Prompt, **settings: Any) -> Reply:
-        reply = Reply()
+    def ask(self, model: str, prompt: Prompt, **settings: Any) -> ProbeReply:
+        reply = ProbeReply()
         with self._post(model, prompt, settings) as response:
             reply.absorb(json.loads(response.read()))
         return reply
 
-    def stream(self, model: str, prompt: Prompt, most_characters: int, **settings: Any) -> Reply:
-        reply, deadline = Reply(), time.monotonic() + self.timeout
+    def stream(
+        self, model: str, prompt: Prompt, most_characters: int, **settings: Any
+    ) -> ProbeReply:
+        reply, deadline = ProbeReply(), time.monotonic() + self.timeout
         settings |= {"stream": True, "stream_options": {"include_usage": True}}
         with self._post(model, prompt, settings) as response:
             for line in response.iter_lines():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from modelkiln.common.findings import Findings
 from modelkiln.gates.probes.client import ProbeError, Server, StatusError
-from modelkiln.source.reference import Turn
+from modelkiln.source.reference import GreedyReply
 from modelkiln_serve.model.settings import Task
 
 
@@ -17,7 +17,7 @@ class Expectations:
     may_lack_template: bool = False
     """For another tool's model, whose task `chat` may turn out to be `completion`."""
     max_tokens: int | None = None
-    turn: Turn | None = None
+    turn: GreedyReply | None = None
     batches: bool = False
     must_match_turn: bool = False
     bundled: bool = True

@@ -28,7 +28,7 @@ class _Child:
         self.process, self.log, self.timeout = process, log, timeout
         self._deadline = time.monotonic() + timeout
 
-    def aftermath(self) -> str:
+    def exit_details(self) -> str:
         code = self.process.poll()
         ending = "" if code is None else f"\nThe server {describe_exit(code)}."
         return f"{ending}\nThe end of its log:\n{log_tail(self.log, noise=_OUR_POLLING)}"
@@ -38,16 +38,16 @@ class _Child:
             if self.process.poll() is not None:
                 if is_disk_full(self.log):
                     raise MachineError(f"no disk space is left for the server's log {self.log}")
-                raise ProbeError(f"the server ended before it was ready{self.aftermath()}")
+                raise ProbeError(f"the server ended before it was ready{self.exit_details()}")
             if time.monotonic() > self._deadline:
                 raise ProbeError(
-                    f"the server was not ready in {self.timeout:g} s{self.aftermath()}"
+                    f"the server was not ready in {self.timeout:g} s{self.exit_details()}"
                 )
             time.sleep(_POLL_SECONDS)
 
     @contextmanager
     def client(self, port: int) -> Iterator[Server]:
-        server = Server(f"http://{_LOOPBACK}:{port}", self.timeout, aftermath=self.aftermath)
+        server = Server(f"http://{_LOOPBACK}:{port}", self.timeout, exit_details=self.exit_details)
         with server.http:
             yield server
 
@@ -89,7 +89,7 @@ def bundled_server(
                 for status in (state["status"] for state in _states(server)):
                     if status["error_code"] != "OK":
                         cause = status["error_message"]
-                        raise ProbeError(f"the model did not load: {cause}{child.aftermath()}")
+                        raise ProbeError(f"the model did not load: {cause}{child.exit_details()}")
                 return server.get(_HEALTH_ROUTES[0])
 
             child.wait_until(ready)

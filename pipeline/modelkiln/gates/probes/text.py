@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from modelkiln.common.findings import Findings
-from modelkiln.gates.probes.client import ProbeError, Prompt, Reply, Server, StatusError
+from modelkiln.gates.probes.client import ProbeError, ProbeReply, Prompt, Server, StatusError
 from modelkiln.gates.probes.expectations import (
     Expectations,
     first_answer,
@@ -13,7 +13,7 @@ from modelkiln.gates.probes.expectations import (
     wrong_name,
 )
 from modelkiln.source.prompts import PLAIN_PROMPT, SHORT_QUESTION
-from modelkiln.source.reference import Turn
+from modelkiln.source.reference import GreedyReply
 
 _QUESTIONS = [
     "Count to ten.",
@@ -57,7 +57,7 @@ class TextProbes:
     def _prompt(self, text: str) -> Prompt:
         return [{"role": "user", "content": text}] if self.chat else text
 
-    def _checked(self, reply: Reply, what: str) -> Reply:
+    def _checked(self, reply: ProbeReply, what: str) -> ProbeReply:
         ended_at_once = reply.finish_reason == "stop" and reply.usage is not None
         if not reply.text and not ended_at_once:
             raise ProbeError(
@@ -70,7 +70,7 @@ class TextProbes:
             self.findings.fail(f"{what} came without usage")
         return reply
 
-    def _ask(self, prompt: Prompt, what: str, max_tokens: int = _SHORT_REPLY) -> Reply:
+    def _ask(self, prompt: Prompt, what: str, max_tokens: int = _SHORT_REPLY) -> ProbeReply:
         reply = self._checked(self.server.ask(self.name, prompt, max_tokens=max_tokens), what)
         if reply.count("completion_tokens") > max_tokens:
             self.findings.fail(f"{what} went past its max_tokens")
@@ -97,13 +97,13 @@ class TextProbes:
             if not reply.hung_up:
                 self._not_cut(prompt, reply)
 
-    def _compare_with_source(self, reply: Reply, turn: Turn) -> None:
+    def _compare_with_source(self, reply: ProbeReply, turn: GreedyReply) -> None:
         if not reply.text:
             self.findings.fail(f"it says nothing where the source says {turn.reply!a}")
         elif self.expected.must_match_turn and reply.text.strip()[:2] != turn.reply.strip()[:2]:
             self.findings.fail(f"its greedy reply is {reply.text[:80]!a}, not {turn.reply!a}")
 
-    def _not_cut(self, prompt: Prompt, reply: Reply) -> None:
+    def _not_cut(self, prompt: Prompt, reply: ProbeReply) -> None:
         made, context = reply.count("completion_tokens"), self.expected.context
         full = context is not None and reply.count("prompt_tokens") + made >= context - 1
         if full or made == self.expected.max_tokens:

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from modelkiln.common.findings import Findings
-from modelkiln.gates.probes.client import Prompt, Reply, Server, StatusError
+from modelkiln.gates.probes.client import ProbeReply, Prompt, Server, StatusError
 from modelkiln.gates.probes.expectations import Expectations
 
 _QUESTION = "What color is this? Answer in one word."
@@ -29,7 +29,7 @@ def _chat(text: str, *pictures: dict[str, Any]) -> Prompt:
 
 
 def probe_vision(server: Server, expected: Expectations, findings: Findings) -> None:
-    def ask(prompt: Prompt) -> Reply:
+    def ask(prompt: Prompt) -> ProbeReply:
         return server.ask(expected.names[0], prompt, max_tokens=12)
 
     oval, bar = _picture("ellipse", "red", "white"), _picture("rectangle", "blue", "yellow")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedMatrix:
     """A quantized matrix, before it is packed into one format's bytes."""
 
     levels: Tensor
@@ -29,16 +29,16 @@ class Rounded:
         grouped = self.levels.view(*self.scales.shape, -1)
         return (grouped * self.scales[..., None] + self.offsets[..., None]).flatten(1)
 
-    def rows(self, index: Tensor | slice) -> "Rounded":
-        return Rounded(*(part[index] for part in vars(self).values()))
+    def rows(self, index: Tensor | slice) -> "QuantizedMatrix":
+        return QuantizedMatrix(*(part[index] for part in vars(self).values()))
 
-    def to(self, device: torch.device | str) -> "Rounded":
-        return Rounded(*(part.to(device) for part in vars(self).values()))
+    def to(self, device: torch.device | str) -> "QuantizedMatrix":
+        return QuantizedMatrix(*(part.to(device) for part in vars(self).values()))
 
     @staticmethod
-    def stacked(parts: list["Rounded"]) -> "Rounded":
+    def stacked(parts: list["QuantizedMatrix"]) -> "QuantizedMatrix":
         fields = zip(*(vars(part).values() for part in parts), strict=True)
-        return Rounded(*(torch.cat(field) for field in fields))
+        return QuantizedMatrix(*(torch.cat(field) for field in fields))
 
 
 class Codec(ABC):

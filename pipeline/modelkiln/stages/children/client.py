@@ -63,7 +63,7 @@ def log_tail(log: Path, noise: str | None = None) -> str:
     return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
 
 
-class Workers:
+class JobRunner:
     """Runs jobs from any thread, and gathers their output in one log."""
 
     def __init__(self, log: Path) -> None:

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from modelkiln_serve.api.openai.requests import ChatMessage, ContentPart
 from modelkiln_serve.api.openai.vision import IMAGE_MARK
 from modelkiln_serve.chat.template import Message
-from modelkiln_serve.chat.tool_formats import ToolForm
+from modelkiln_serve.chat.tool_formats import ToolCallFormat
 
 _TOOL_INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -88,7 +88,7 @@ def _spell_out(message: Message) -> Message:
     return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
-def call_schema(tools: list[dict[str, Any]], form: ToolForm) -> dict[str, Any]:
+def call_schema(tools: list[dict[str, Any]], form: ToolCallFormat) -> dict[str, Any]:
     """The JSON schema of one call to any of these tools."""
     options = []
     definitions: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from modelkiln_serve.api.openai.requests import ModelRequest, as_prompts
-from modelkiln_serve.worker.messages import Encoded, EncoderJob
+from modelkiln_serve.worker.messages import Encoded, EncoderRequest
 
 MAX_INPUTS = 2048
 
@@ -28,8 +28,8 @@ class EmbeddingsRequest(ModelRequest):
             raise ValueError("must not be empty, nor hold an empty item")
         return inputs
 
-    def job(self) -> EncoderJob:
-        return EncoderJob(self.input, dimensions=self.dimensions)
+    def engine_request(self) -> EncoderRequest:
+        return EncoderRequest(self.input, dimensions=self.dimensions)
 
     def reply(self, result: Encoded) -> dict[str, Any]:
         data = [
@@ -56,8 +56,8 @@ class RerankRequest(ModelRequest):
             return documents
         return [one.get("text") if isinstance(one, dict) else one for one in documents]
 
-    def job(self) -> EncoderJob:
-        return EncoderJob(self.documents, self.query)
+    def engine_request(self) -> EncoderRequest:
+        return EncoderRequest(self.documents, self.query)
 
     def reply(self, result: Encoded) -> dict[str, Any]:
         logits = [_floats(row)[0] for row in result.rows]

@@ -10,7 +10,7 @@ from typing import Any
 
 from modelkiln_serve.chat.reply import Expectation, ReplyParser
 from modelkiln_serve.chat.tools import Call
-from modelkiln_serve.worker.messages import Delta, Job, Logprob
+from modelkiln_serve.worker.messages import Delta, EngineRequest, Logprob
 
 Json = dict[str, Any]
 
@@ -38,9 +38,9 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, job: Job, *, include_usage: bool) -> None:
+    def __init__(self, model: str, request: EngineRequest, *, include_usage: bool) -> None:
         self.id = self.id_prefix + secrets.token_hex(12)
-        self.job = job
+        self.request = request
         self.latest: dict[int, Delta] = {}
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._include_usage = include_usage
@@ -48,11 +48,11 @@ class Reply(ABC):
     @property
     def finished(self) -> bool:
         done = sum(delta.finish_reason is not None for delta in self.latest.values())
-        return done == self.job.choices
+        return done == self.request.choices
 
     def usage(self) -> Json:
         # The `n` choices of a prompt count it once.
-        firsts = [delta for index, delta in self.latest.items() if index % self.job.n == 0]
+        firsts = [delta for index, delta in self.latest.items() if index % self.request.n == 0]
         prompt = sum(delta.prompt_tokens for delta in firsts)
         completion = sum(delta.completion_tokens for delta in self.latest.values())
         usage: Json = {
@@ -100,7 +100,7 @@ class CompletionReply(Reply):
 
     def _whole_choice(self, delta: Delta) -> Json:
         logprobs = None
-        if self.job.sampling.logprobs is not None:
+        if self.request.sampling.logprobs is not None:
             logprobs = {
                 "tokens": [_text(entry.piece) for entry in delta.logprobs],
                 "token_logprobs": [_finite(entry.logprob) for entry in delta.logprobs],
@@ -124,8 +124,10 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, job: Job, expected: Expectation, *, include_usage: bool) -> None:
-        super().__init__(model, job, include_usage=include_usage)
+    def __init__(
+        self, model: str, request: EngineRequest, expected: Expectation, *, include_usage: bool
+    ) -> None:
+        super().__init__(model, request, include_usage=include_usage)
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(expected))
 
     def _whole_choice(self, delta: Delta) -> Json:
@@ -164,7 +166,7 @@ class ChatReply(Reply):
         return "tool_calls" if called and delta.finish_reason == "stop" else delta.finish_reason
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        if self.job.sampling.logprobs is None:
+        if self.request.sampling.logprobs is None:
             return None
         content = [
             _scored(entry.piece, entry.logprob)

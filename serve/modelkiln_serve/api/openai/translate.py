@@ -1,4 +1,4 @@
-"""Turns a valid request into a job for an engine."""
+"""Translates a valid OpenAI request into an engine's."""
 
 import json
 import re
@@ -26,7 +26,7 @@ from modelkiln_serve.chat.template import choose_template, render
 from modelkiln_serve.chat.tool_formats import HERMES, THINK_END, THINK_START
 from modelkiln_serve.engines.base import ChatFormat, Image, RefusedError, Sampling
 from modelkiln_serve.model.settings import Serving
-from modelkiln_serve.worker.messages import Job
+from modelkiln_serve.worker.messages import EngineRequest
 
 MAX_SCHEMA_CHARACTERS = 100_000
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -34,7 +34,7 @@ _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty
 _PLAIN_JSON = replace(HERMES, opening="")
 
 
-def completion_job(request: CompletionRequest, serving: Serving) -> Job:
+def from_completion(request: CompletionRequest, serving: Serving) -> EngineRequest:
     if request.suffix:
         raise RefusedError("suffix is not supported.", "suffix", "unsupported_parameter")
     if request.best_of not in (None, request.n):
@@ -46,15 +46,15 @@ def completion_job(request: CompletionRequest, serving: Serving) -> Job:
         raise RefusedError(f"Prompts times n must be at most {MAX_CHOICES}.", "prompt")
     schema = request.response_format.required_schema()
     sampling = _sampling(request, serving, request.logprobs, schema)
-    return replace(_job(request, request.prompt, sampling), echo=request.echo)
+    return replace(_engine_request(request, request.prompt, sampling), echo=request.echo)
 
 
-def chat_job(
+def from_chat(
     request: ChatRequest,
     serving: Serving,
     chat_format: ChatFormat,
     images: list[Image] | None = None,
-) -> tuple[Job, Expectation]:
+) -> tuple[EngineRequest, Expectation]:
     """`images` is None for a model that takes only text."""
     if request.top_logprobs and not request.logprobs:
         raise RefusedError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -94,7 +94,7 @@ def chat_job(
     if forced and form:
         prompt += form.opening
     expected = Expectation(
-        reasoning=schema is None and tool_formats.reasons_aloud(template),
+        reasoning=schema is None and tool_formats.has_think_tags(template),
         inside_reasoning=thinking,
         tool_form=form if tools else None,
         tool_names=frozenset(tool["function"]["name"] for tool in tools),
@@ -102,10 +102,14 @@ def chat_job(
         single_call=not request.parallel_tool_calls,
     )
     logprobs = request.top_logprobs if request.logprobs else None
-    job = _job(request, [prompt], _sampling(request, serving, logprobs, schema))
+    engine_request = _engine_request(
+        request, [prompt], _sampling(request, serving, logprobs, schema)
+    )
     if images is not None:
-        job = replace(job, prompts=[image_prompt(prompt, placeholder, images)])
-    return replace(job, chat=True, markers=expected.markers), expected
+        engine_request = replace(
+            engine_request, prompts=[image_prompt(prompt, placeholder, images)]
+        )
+    return replace(engine_request, chat=True, markers=expected.markers), expected
 
 
 def _forced_tools(request: ChatRequest, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -134,10 +138,10 @@ def _variables(request: ChatRequest, template: str) -> dict[str, Any]:
     return variables
 
 
-def _job(
+def _engine_request(
     request: GenerationRequest, prompts: list[str] | list[list[int]], sampling: Sampling
-) -> Job:
-    return Job(
+) -> EngineRequest:
+    return EngineRequest(
         prompts,
         sampling,
         n=request.n,

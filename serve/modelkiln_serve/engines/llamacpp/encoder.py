@@ -11,7 +11,7 @@ from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.engines.encoder import Encoder, Floats, Input
 from modelkiln_serve.engines.llamacpp.loading import load_model, take_errors
-from modelkiln_serve.engines.llamacpp.tokenizer import GgufVocabulary
+from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
 _POOLINGS = {
@@ -33,7 +33,7 @@ class LlamaEncoder(Encoder):
                 "export it with --format openvino"
             )
         model = load_model(spec.path, spec.device)
-        self._vocabulary = GgufVocabulary(model)
+        self._vocabulary = GgufTokenizer(model)
         self.vocabulary_size = self._vocabulary.size
         self._width: int = llama_cpp.llama_model_n_embd_out(model)
         capacity = max(spec.serving.context, _PACK_TOKENS)

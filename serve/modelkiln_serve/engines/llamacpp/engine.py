@@ -15,14 +15,14 @@ from modelkiln_serve.engines.llamacpp.loading import load_model, take_errors
 from modelkiln_serve.engines.llamacpp.sampler import Floats, Sampler, log_softmax, top_indices
 from modelkiln_serve.engines.llamacpp.slots import Slot, Slots
 from modelkiln_serve.engines.llamacpp.tiles import TiledPrompt, Tiles
-from modelkiln_serve.engines.llamacpp.tokenizer import GgufVocabulary
+from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
 if TYPE_CHECKING:
     from modelkiln_serve.engines.llamacpp.grammar import Constraint, Grammars
     from modelkiln_serve.engines.llamacpp.projector import Projector
 
-# Tokens in one forward pass. It bounds how long a new prompt holds up the running replies.
+# Tokens in one forward pass. It bounds how long a prefill holds up the running replies.
 STEP_TOKENS = 512
 
 
@@ -63,17 +63,17 @@ def create_context(model: Any, spec: ModelSpec, threads: int | None) -> Any:
 
 
 class LlamaEngine(Engine):
-    vocabulary: GgufVocabulary
+    tokenizer: GgufTokenizer
 
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         model = load_model(spec.path, spec.device)
-        self.vocabulary = GgufVocabulary(model)
-        self.stop_ids = self.vocabulary.stop_ids | set(spec.serving.stop_token_ids)
+        self.tokenizer = GgufTokenizer(model)
+        self.stop_ids = self.tokenizer.stop_ids | set(spec.serving.stop_token_ids)
         self._context = create_context(model, spec, threads)
         self._capacity = spec.serving.context * spec.serving.parallel
         self._step_tokens: int = llama_cpp.llama_n_batch(self._context)
         self._batch = llama_cpp.llama_batch_init(self._step_tokens, 0, 1)
-        self._logits_type = ctypes.c_float * self.vocabulary.size
+        self._logits_type = ctypes.c_float * self.tokenizer.size
         self._slots = Slots(model, self._context, spec.serving.parallel)
         self._sequences: dict[int, _Sequence] = {}
         self._projector: Projector | None = None
@@ -86,7 +86,7 @@ class LlamaEngine(Engine):
     def _grammars(self) -> "Grammars":
         from modelkiln_serve.engines.llamacpp.grammar import Grammars
 
-        return Grammars(self.vocabulary, self.stop_ids)
+        return Grammars(self.tokenizer, self.stop_ids)
 
     def check(self, sampling: Sampling) -> None:
         if sampling.json_schema is not None:
@@ -95,7 +95,7 @@ class LlamaEngine(Engine):
     def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
         if self._projector is None:
             return super().image_prompt_ids(prompt)
-        return self._projector.tokenize(prompt, self.vocabulary)
+        return self._projector.tokenize(prompt, self.tokenizer)
 
     def has_room(self) -> bool:
         return bool(self._slots.free)
@@ -149,7 +149,7 @@ class LlamaEngine(Engine):
         return None
 
     def _schedule(self) -> dict[_Sequence, list[int]]:
-        """The tokens of the next pass: running replies first, then prompts by age."""
+        """The tokens of the next pass: decoding first, then chunked prefill by age."""
         chunks = {}
         room = self._step_tokens
         for sequence in sorted(self._sequences.values(), key=lambda one: not one.decoding):

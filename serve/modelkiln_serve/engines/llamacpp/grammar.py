@@ -10,7 +10,7 @@ from llguidance.llamacpp import lltokenizer_from_vocab
 
 from modelkiln_serve.engines.base import RefusedError
 from modelkiln_serve.engines.llamacpp.sampler import Floats
-from modelkiln_serve.engines.llamacpp.tokenizer import GgufVocabulary
+from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 
 # With free whitespace, a small model can fill its whole reply with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -34,10 +34,10 @@ class Constraint:
 
 
 class Grammars:
-    def __init__(self, vocabulary: GgufVocabulary, stop_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer: GgufTokenizer, stop_ids: frozenset[int]) -> None:
         if not stop_ids:
             raise RefusedError("This model has no stop token, which constrained decoding needs.")
-        self._tokenizer = lltokenizer_from_vocab(vocabulary.pointer, eos_token=sorted(stop_ids))
+        self._tokenizer = lltokenizer_from_vocab(tokenizer.pointer, eos_token=sorted(stop_ids))
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
     def constraint(self, schema: dict[str, Any]) -> Constraint:

@@ -16,7 +16,7 @@ from llama_cpp import mtmd_cpp as mtmd
 
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.errors import GateError, InputError
-from modelkiln_serve.engines.base import Image, ImagePrompt, RefusedError, Vocabulary
+from modelkiln_serve.engines.base import Image, ImagePrompt, RefusedError, Tokenizer
 from modelkiln_serve.engines.llamacpp.devices import find_device
 from modelkiln_serve.engines.llamacpp.loading import log_callback, take_errors
 from modelkiln_serve.engines.llamacpp.tiles import Tile, TiledPrompt
@@ -63,14 +63,14 @@ class Projector:
             raise GateError(f"{spec.projector} holds no vision encoder")
         self._open: _Chunks | None = None
 
-    def tokenize(self, prompt: ImagePrompt, vocabulary: Vocabulary) -> TiledPrompt:
+    def tokenize(self, prompt: ImagePrompt, tokenizer: Tokenizer) -> TiledPrompt:
         """Needs only the images' sizes, so an overlong request is refused at no cost."""
         ids = TiledPrompt()
-        ids += vocabulary.start_ids(prompt.texts[0])
-        ids += vocabulary.encode(prompt.texts[0], add_special=False)
+        ids += tokenizer.start_ids(prompt.texts[0])
+        ids += tokenizer.encode(prompt.texts[0], add_special=False)
         for image, text in zip(prompt.images, prompt.texts[1:], strict=True):
             self._add_image(ids, image)
-            ids += vocabulary.encode(text, add_special=False)
+            ids += tokenizer.encode(text, add_special=False)
         if ids and ids[-1] < 0:
             raise RefusedError("The prompt must not end with an image.", "messages")
         return ids

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import llama_cpp
 
-from modelkiln_serve.engines.base import Engine, Vocabulary
+from modelkiln_serve.engines.base import Engine, Tokenizer
 from modelkiln_serve.engines.encoder import Encoder
 from modelkiln_serve.engines.llamacpp.devices import device_memory, list_devices, require_device
 from modelkiln_serve.engines.llamacpp.encoder import LlamaEncoder
 from modelkiln_serve.engines.llamacpp.engine import LlamaEngine
 from modelkiln_serve.engines.llamacpp.loading import load_model
-from modelkiln_serve.engines.llamacpp.tokenizer import GgufVocabulary
+from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
 __all__ = [
@@ -19,16 +19,16 @@ __all__ = [
     "list_devices",
     "load_encoder",
     "load_engine",
-    "load_vocabulary",
+    "load_tokenizer",
     "require_device",
 ]
 
 
-def load_vocabulary(path: Path) -> Vocabulary:
+def load_tokenizer(path: Path) -> Tokenizer:
     model = load_model(path, "CPU", vocab_only=True)
-    vocabulary = GgufVocabulary(model)
-    weakref.finalize(vocabulary, llama_cpp.llama_model_free, model)
-    return vocabulary
+    tokenizer = GgufTokenizer(model)
+    weakref.finalize(tokenizer, llama_cpp.llama_model_free, model)
+    return tokenizer
 
 
 def load_encoder(spec: ModelSpec, threads: int | None) -> Encoder:

@@ -5,10 +5,10 @@ from typing import Any
 
 import llama_cpp
 
-from modelkiln_serve.engines.base import ChatFormat, Vocabulary
+from modelkiln_serve.engines.base import ChatFormat, Tokenizer
 
 
-class GgufVocabulary(Vocabulary):
+class GgufTokenizer(Tokenizer):
     def __init__(self, model: Any) -> None:
         """`model` is a `llama_model` pointer, which must outlive this object."""
         self.pointer = vocab = llama_cpp.llama_model_get_vocab(model)

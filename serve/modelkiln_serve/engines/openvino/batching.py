@@ -13,7 +13,7 @@ from modelkiln_serve.engines.openvino.devices import members
 from modelkiln_serve.engines.openvino.generation import GenAiEngine, generation_config
 from modelkiln_serve.model.spec import ModelSpec
 
-# Tokens in one forward pass. It bounds how long a new prompt holds up the running replies.
+# Tokens in one forward pass. It bounds how long a prefill holds up the running replies.
 STEP_TOKENS = 256
 
 
@@ -40,7 +40,7 @@ def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any
 class BatchingEngine(GenAiEngine):
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         super().__init__(spec)
-        self._pipeline = create_pipeline(spec, self.vocabulary.tokenizer, threads)
+        self._pipeline = create_pipeline(spec, self.tokenizer.genai, threads)
         self._parallel = spec.serving.parallel
         self._handles: dict[int, Any] = {}
         self._cancelled = 0

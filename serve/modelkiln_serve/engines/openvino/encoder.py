@@ -12,7 +12,7 @@ import openvino_genai
 
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.common.errors import GateError, InputError
-from modelkiln_serve.engines.base import ChatFormat, Vocabulary
+from modelkiln_serve.engines.base import ChatFormat, Tokenizer
 from modelkiln_serve.engines.encoder import Encoder, Floats, Input
 from modelkiln_serve.engines.openvino.pairs import PairLayout
 from modelkiln_serve.model.files import IR_FILE
@@ -20,7 +20,7 @@ from modelkiln_serve.model.settings import Pooling
 from modelkiln_serve.model.spec import ModelSpec
 
 
-class EncodeOnlyVocabulary(Vocabulary):
+class EncodeOnlyTokenizer(Tokenizer):
     """An encoder writes no text, so its folder need not hold a detokenizer."""
 
     def __init__(self, folder: Path) -> None:
@@ -57,8 +57,8 @@ class IrEncoder(Encoder):
                 f"{spec.path} does not say how its tokens are pooled into one vector; copy "
                 "1_Pooling/config.json from its source, or export it with modelkiln"
             )
-        self._vocabulary = EncodeOnlyVocabulary(spec.path)
-        self.vocabulary_size = self._vocabulary.size
+        self._tokenizer = EncodeOnlyTokenizer(spec.path)
+        self.vocabulary_size = self._tokenizer.size
         self._pairs = PairLayout(spec.path) if spec.task == "rerank" else None
         # A classifier made from a decoder finds an input's end by this token.
         self._pad = read_optional_json(spec.path / "config.json").get("pad_token_id") or 0
@@ -71,7 +71,7 @@ class IrEncoder(Encoder):
         self._output = _find_output(model, spec)
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        return self._vocabulary.encode(text, add_special=add_special)
+        return self._tokenizer.encode(text, add_special=add_special)
 
     def join(self, query: list[int], document: list[int]) -> Input:
         return self._pairs.join(query, document) if self._pairs else super().join(query, document)

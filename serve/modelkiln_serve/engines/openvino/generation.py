@@ -9,7 +9,7 @@ import openvino_genai
 
 from modelkiln_serve.engines.base import Engine, RefusedError, Sampling
 from modelkiln_serve.engines.openvino.schemas import SchemaChecker
-from modelkiln_serve.engines.openvino.tokenizer import IrVocabulary
+from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
 
@@ -24,15 +24,15 @@ def refuse(param: str, what: str) -> RefusedError:
 class GenAiEngine(Engine):
     """What the batching and the sequential engine share."""
 
-    vocabulary: IrVocabulary
+    tokenizer: IrTokenizer
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.vocabulary = IrVocabulary(spec.path)
-        self.stop_ids = self.vocabulary.stop_ids | set(spec.serving.stop_token_ids)
+        self.tokenizer = IrTokenizer(spec.path)
+        self.stop_ids = self.tokenizer.stop_ids | set(spec.serving.stop_token_ids)
 
     @cached_property
     def _schemas(self) -> SchemaChecker:
-        return SchemaChecker(self.vocabulary)
+        return SchemaChecker(self.tokenizer)
 
     def check(self, sampling: Sampling) -> None:
         if sampling.logit_bias:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from modelkiln_serve.engines.base import Engine, Vocabulary
+from modelkiln_serve.engines.base import Engine, Tokenizer
 from modelkiln_serve.engines.encoder import Encoder
 from modelkiln_serve.engines.openvino.batching import BatchingEngine
 from modelkiln_serve.engines.openvino.devices import device_memory, list_devices, require_device
-from modelkiln_serve.engines.openvino.encoder import EncodeOnlyVocabulary, IrEncoder
+from modelkiln_serve.engines.openvino.encoder import EncodeOnlyTokenizer, IrEncoder
 from modelkiln_serve.engines.openvino.sequential import SequentialEngine
-from modelkiln_serve.engines.openvino.tokenizer import IrVocabulary
+from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
 __all__ = [
@@ -16,14 +16,14 @@ __all__ = [
     "list_devices",
     "load_encoder",
     "load_engine",
-    "load_vocabulary",
+    "load_tokenizer",
     "require_device",
 ]
 
 
-def load_vocabulary(path: Path) -> Vocabulary:
+def load_tokenizer(path: Path) -> Tokenizer:
     can_decode = (path / "openvino_detokenizer.xml").is_file()
-    return IrVocabulary(path) if can_decode else EncodeOnlyVocabulary(path)
+    return IrTokenizer(path) if can_decode else EncodeOnlyTokenizer(path)
 
 
 def load_encoder(spec: ModelSpec, threads: int | None) -> Encoder:

@@ -18,7 +18,7 @@ import openvino_genai
 from llguidance import LLMatcher, LLParserLimits
 
 from modelkiln_serve.engines.base import RefusedError
-from modelkiln_serve.engines.openvino.tokenizer import IrVocabulary
+from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
 
 # Compiling holds up every running reply, for a time that grows with the bounds of strings.
 MAX_STRING_BOUNDS = 20_000
@@ -34,8 +34,8 @@ _SOLITARY = frozenset({"anyOf", "oneOf", "allOf", "$ref", "pattern", "format"})
 
 
 class SchemaChecker:
-    def __init__(self, vocabulary: IrVocabulary) -> None:
-        self._rehearsal = _constant_pipeline(vocabulary)
+    def __init__(self, tokenizer: IrTokenizer) -> None:
+        self._rehearsal = _constant_pipeline(tokenizer)
 
     def check(self, schema: dict[str, Any]) -> None:
         if fault := _invalid(schema) or _unenforced(schema) or self._uncompilable(schema):
@@ -95,14 +95,14 @@ def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
                 yield from _subschemas(list(node[key].values()))
 
 
-def _constant_pipeline(vocabulary: IrVocabulary) -> Any:
+def _constant_pipeline(tokenizer: IrTokenizer) -> Any:
     """A model whose logits are all zero. GenAI compiles schemas only while it generates."""
     inputs = [
         ops.parameter([-1, -1], np.int64, name="input_ids"),
         ops.parameter([-1, -1], np.int64, name="attention_mask"),
         ops.parameter([-1], np.int32, name="beam_idx"),
     ]
-    shape = ops.concat([ops.shape_of(inputs[0]), ops.constant([vocabulary.size], np.int64)], 0)
+    shape = ops.concat([ops.shape_of(inputs[0]), ops.constant([tokenizer.size], np.int64)], 0)
     logits = ops.broadcast(ops.constant(np.float32(0)), shape)
     logits.output(0).set_names({"logits"})
     for parameter in inputs:
@@ -112,5 +112,5 @@ def _constant_pipeline(vocabulary: IrVocabulary) -> Any:
         openvino.save_model(openvino.Model([logits], inputs), path, compress_to_fp16=False)
         graph, weights = path.read_text("utf-8"), np.fromfile(path.with_suffix(".bin"), np.uint8)
     return openvino_genai.LLMPipeline(
-        graph, openvino.Tensor(weights), vocabulary.tokenizer, "CPU", ATTENTION_BACKEND="SDPA"
+        graph, openvino.Tensor(weights), tokenizer.genai, "CPU", ATTENTION_BACKEND="SDPA"
     )

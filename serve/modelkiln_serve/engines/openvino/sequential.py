@@ -55,7 +55,7 @@ class SequentialEngine(GenAiEngine):
             # The NPU's cache has a fixed size, the sum of these; a reply may use the prompt's part.
             properties = {"MAX_PROMPT_LEN": spec.serving.context, "MIN_RESPONSE_LEN": 1}
         self._pipeline = openvino_genai.LLMPipeline(
-            spec.path, self.vocabulary.tokenizer, spec.device, **properties
+            spec.path, self.tokenizer.genai, spec.device, **properties
         )
         self._context = spec.serving.context
         self._reply: _Reply | None = None

@@ -8,26 +8,26 @@ from typing import Any
 import openvino_genai
 
 from modelkiln_serve.common.errors import GateError
-from modelkiln_serve.engines.base import ChatFormat, Vocabulary
+from modelkiln_serve.engines.base import ChatFormat, Tokenizer
 
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token")
 
 
-class IrVocabulary(Vocabulary):
+class IrTokenizer(Tokenizer):
     def __init__(self, folder: Path) -> None:
         for name in ("tokenizer.xml", "tokenizer.bin", "detokenizer.xml", "detokenizer.bin"):
             if not (folder / f"openvino_{name}").is_file():
                 raise GateError(f"{folder} has no openvino_{name}; export the model again")
         try:
-            self.tokenizer = openvino_genai.Tokenizer(folder)
-            self._raw = {token: text for text, token in self.tokenizer.get_vocab().items()}
+            self.genai = openvino_genai.Tokenizer(folder)
+            self._raw = {token: text for text, token in self.genai.get_vocab().items()}
         except RuntimeError as error:
             raise GateError(f"OpenVINO cannot load the tokenizer in {folder}: {error}") from error
         self.size = max(self._raw) + 1
         self.longest_token_bytes = max(map(len, self._raw.values()))
-        self.stop_ids = _stop_ids(folder, self.tokenizer)
-        self.chat_format = _chat_format(folder, self.tokenizer)
+        self.stop_ids = _stop_ids(folder, self.genai)
+        self.chat_format = _chat_format(folder, self.genai)
         # Behind another token, a token keeps the leading space that a detokenizer would strip.
         self._anchor = self.encode("a", add_special=False)
         self._anchor_length = len(self.decode(self._anchor))
@@ -36,11 +36,11 @@ class IrVocabulary(Vocabulary):
         self._special: dict[int, bool] = {}
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special).input_ids
+        ids = self.genai.encode(text, add_special_tokens=add_special).input_ids
         return list(ids.data[0].tolist())
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=False)) if ids else ""
+        return str(self.genai.decode(ids, skip_special_tokens=False)) if ids else ""
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
@@ -49,7 +49,7 @@ class IrVocabulary(Vocabulary):
 
     def is_special(self, token: int) -> bool:
         if token not in self._special:
-            self._special[token] = not self.tokenizer.decode([*self._anchor, token])[
+            self._special[token] = not self.genai.decode([*self._anchor, token])[
                 self._anchor_length :
             ]
         return self._special[token]
@@ -72,13 +72,13 @@ def _read_json(path: Path) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def _stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
+def _stop_ids(folder: Path, genai: Any) -> frozenset[int]:
     named = _read_json(folder / "generation_config.json").get("eos_token_id")
-    ids = [tokenizer.get_eos_token_id(), *(named if isinstance(named, list) else [named])]
+    ids = [genai.get_eos_token_id(), *(named if isinstance(named, list) else [named])]
     return frozenset(token for token in ids if isinstance(token, int) and token >= 0)
 
 
-def _chat_format(folder: Path, tokenizer: Any) -> ChatFormat:
+def _chat_format(folder: Path, genai: Any) -> ChatFormat:
     """Files come before the IR, where GenAI may have rewritten the template for its own engine."""
     config = _read_json(folder / "tokenizer_config.json")
     listed = config.get("chat_template")
@@ -91,12 +91,12 @@ def _chat_format(folder: Path, tokenizer: Any) -> ChatFormat:
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
     templates |= {name: path.read_text("utf-8") for name, path in files.items() if path.is_file()}
-    tokens = {"bos_token": tokenizer.get_bos_token(), "eos_token": tokenizer.get_eos_token()}
+    tokens = {"bos_token": genai.get_bos_token(), "eos_token": genai.get_eos_token()}
     for name in _NAMED_TOKENS:
         if value := config.get(name):
             tokens[name] = value["content"] if isinstance(value, dict) else value
     return ChatFormat(
-        templates.get("default") or tokenizer.get_original_chat_template() or None,
+        templates.get("default") or genai.get_original_chat_template() or None,
         templates.get("tool_use"),
         {name: text for name, text in tokens.items() if text},
     )

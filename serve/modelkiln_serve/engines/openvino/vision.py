@@ -45,7 +45,7 @@ class VisionEngine(BatchingEngine):
 
     def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
         first, *others = prompt.texts
-        ids = _TextPrompt(self.vocabulary.start_ids(first) + self._text_ids(first))
+        ids = _TextPrompt(self.tokenizer.start_ids(first) + self._text_ids(first))
         ids.text, ids.images = self._without_start(first), prompt.images
         for index, (image, text) in enumerate(zip(prompt.images, others, strict=True)):
             ids += [-1] * self._count(image.width, image.height)
@@ -80,7 +80,7 @@ class VisionEngine(BatchingEngine):
         handle.cancel()
         self._pipeline.step()
         count: int = handle.get_perf_metrics().get_num_input_tokens()
-        return count - len(self.vocabulary.start_ids(""))
+        return count - len(self.tokenizer.start_ids(""))
 
     def _add(self, request: int, text: str, images: list[Image], config: Any) -> Any:
         arrays = (
@@ -95,22 +95,22 @@ class VisionEngine(BatchingEngine):
             raise RefusedError(f"OpenVINO GenAI cannot read this prompt: {reason}") from error
 
     def _text_ids(self, text: str) -> list[int]:
-        ids = self.vocabulary.encode(text, add_special=False) if text else []
+        ids = self.tokenizer.encode(text, add_special=False) if text else []
         reserved = self._reserved.intersection(ids)
         if reserved or _TAG in text:
-            found = self.vocabulary.decode([min(reserved)]) if reserved else _TAG
+            found = self.tokenizer.decode([min(reserved)]) if reserved else _TAG
             raise RefusedError(f"The text holds {found}, which this model reserves for images.")
         return ids
 
     def _without_start(self, text: str) -> str:
         """GenAI adds BOS if the tokenizer does, even after a template has written it."""
-        bos = self.vocabulary.chat_format.special_tokens.get("bos_token", "")
-        return text.removeprefix(bos) if self.vocabulary.start_ids("") else text
+        bos = self.tokenizer.chat_format.special_tokens.get("bos_token", "")
+        return text.removeprefix(bos) if self.tokenizer.start_ids("") else text
 
     def _as_text(self, ids: list[int]) -> _TextPrompt:
         prompt = _TextPrompt(ids)
-        prompt.text, prompt.images = self._without_start(self.vocabulary.decode(ids)), []
-        if self.vocabulary.start_ids("") + self._text_ids(prompt.text) != ids:
+        prompt.text, prompt.images = self._without_start(self.tokenizer.decode(ids)), []
+        if self.tokenizer.start_ids("") + self._text_ids(prompt.text) != ids:
             raise RefusedError(
                 "OpenVINO GenAI takes a vision model's prompt as text, and no text gives exactly "
                 "these tokens. Send the prompt as text, or use /v1/chat/completions.",
