@@ -37,7 +37,7 @@ def write_artifact(root: Path, size: int) -> None:
             file.write(os.urandom(min(2**24, size - start)))
     artifact.manifest.files = describe_files(artifact.folder)
     artifact.manifest.gated_digest = ""
-    seal(artifact)
+    artifact = seal(artifact)
 
 
 @contextmanager

@@ -10,12 +10,14 @@ import pytest
 import modelkiln
 from modelkiln.stages.cache import cache_dir, cached_folder
 from modelkiln.stages.cache.pruning import TOOLCHAINS
+from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 from tests.support.tiny import CROSS_ENCODER, MINILM, SMOL, SMOLVLM, make_tiny_model
 from tests.support.tiny_vision import make_tiny_llava, make_tiny_qwen_vl
 
 
 def pytest_configure(config):
     """Each parallel worker gets cores of its own: an engine's threads crawl on shared ones."""
+    os.environ.update(TELEMETRY_OFF)
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])

@@ -11,6 +11,7 @@ import numpy as np
 from modelkiln.common.progress import SILENT
 from modelkiln.formats.gguf import toolchain
 from modelkiln.recipe.loading import load_recipe
+from modelkiln.source.fetch import fetch_source
 from modelkiln.source.resolve import open_source
 from modelkiln.stages.run import start_run
 
@@ -22,8 +23,7 @@ def write_calibration(source: Path, tokens: int, folder: Path) -> None:
 
     # Under the export's own fingerprint, so that both read one cache entry.
     with start_run(SILENT) as run, open_source(load_recipe(source), run) as opened:
-        opened.fetch_weights(run)
-        calibration = Calibration(source, opened.fingerprint, tokens=tokens)
+        calibration = Calibration(source, fetch_source(opened, run).fingerprint, tokens=tokens)
     windows = calibration_windows(calibration, Decoder(source)).tolist()
     text = "".join(map(load_tokenizer(calibration).decode, windows))
     (folder / "windows.json").write_text(json.dumps(windows), encoding="utf-8")

@@ -5,7 +5,8 @@ import ipaddress
 import logging
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import uvicorn
@@ -29,8 +30,12 @@ def run(
 ) -> None:
     """Serves until SIGTERM or Ctrl-C. `on_listening` is given the port."""
     _check(specs)
-    _log_to_stderr()
-    with _listen(options) as listener:
+    with (
+        _logged_to_stderr("modelkiln.serve", logging.INFO),
+        _logged_to_stderr("modelkiln.access", logging.INFO),
+        _logged_to_stderr("uvicorn.error", logging.WARNING),
+        _listen(options) as listener,
+    ):
         address, port = listener.getsockname()[:2]
         host = f"[{address}]" if ":" in address else address
         names = ", ".join(name for spec in specs for name in spec.names)
@@ -115,16 +120,19 @@ def _listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
+@contextmanager
+def _logged_to_stderr(name: str, level: int) -> Iterator[None]:
+    """Unless the calling program has given this logger a handler of its own."""
+    logger, handler = logging.getLogger(name), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    for name, level in (
-        ("modelkiln.serve", logging.INFO),
-        ("modelkiln.access", logging.INFO),
-        ("uvicorn.error", logging.WARNING),
-    ):
-        logger = logging.getLogger(name)
-        if not logger.handlers:
-            logger.addHandler(handler)
-            logger.setLevel(level)
-            logger.propagate = False
+    earlier_level, propagated = logger.level, logger.propagate
+    if not logger.handlers:
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(earlier_level)
+        logger.propagate = propagated

@@ -56,7 +56,7 @@ def test_a_second_openvino_variant_is_refused_before_it_is_made(hub, models):
     add_artifact(models, "int4")
     publish(models, hub.url)
     with pytest.raises(InputError, match=r"acme/bot:int8 cannot go.*one OpenVINO variant"):
-        check_destination(hub.url, manifests=[manifest_for("int8")])
+        check_destination(hub.url, coming=[manifest_for("int8")])
 
 
 def test_a_checkpoint_is_not_overwritten(hub, models):

@@ -79,7 +79,7 @@ def test_a_dry_run_and_a_check_leave_nothing(destination, models, pulled, tmp_pa
     assert set(entry.plan["upload"]) == set(contents(artifact.folder))
     assert entry.published == []
     assert not destination.proxy or not any(r.writes for r in destination.proxy.requests)
-    check_destination(destination.url, manifests=[artifact.manifest])
+    check_destination(destination.url, coming=[artifact.manifest])
     with pytest.raises(InputError, match=r"does not exist|holds no artifact"):
         pull(destination.url, pulled)
     assert not pulled.exists() and not (tmp_path / "published").exists()

@@ -92,7 +92,6 @@ def test_twin_tensors_are_not_cast(traced, tiny_source, source_copy, tmp_path):
 @pytest.mark.parametrize("quant", ["int4", "int8"])
 def test_compression_gives_the_bytes_of_unpatched_nncf(quant, tmp_path, monkeypatch):
     """Its matrices are large enough for NNCF to compile kernels, and several share a shape."""
-    from contextlib import nullcontext
 
     import openvino
     from openvino import opset13 as ops
@@ -106,6 +105,6 @@ def test_compression_gives_the_bytes_of_unpatched_nncf(quant, tmp_path, monkeypa
     openvino.save_model(openvino.Model([value], [source]), tmp_path / "floats.xml", False)
     target = Target(quant=quant, **({"group_size": 64, "ratio": 1} if quant == "int4" else {}))
     compress.compress(tmp_path / "floats.xml", tmp_path / "ours.xml", target, None)
-    monkeypatch.setattr(compress, "_kernels_compiled_once", nullcontext)
+    monkeypatch.delattr("nncf.openvino.optimized_functions.models.OV_MODEL_CACHE")
     compress.compress(tmp_path / "floats.xml", tmp_path / "stock.xml", target, None)
     assert (tmp_path / "ours.bin").read_bytes() == (tmp_path / "stock.bin").read_bytes()

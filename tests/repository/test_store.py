@@ -25,9 +25,7 @@ def add_variant(root, like, variant, **changes):
         artifact = Artifact.open(shutil.copytree(root / "tiny" / like, stage / "new"))
         later = artifact.manifest.created + timedelta(days=1)
         changes |= {"variant": variant, "created": later, "first_created": later}
-        artifact.manifest = artifact.manifest.model_copy(update=changes)
-        seal(artifact)
-        repository.add(artifact)
+        repository.add(seal(artifact.updated(**changes)))
 
 
 def configured(root):
@@ -140,7 +138,7 @@ def count(event, arguments):
 with Repository(root).staging() as stage:
     artifact = Artifact.open(shutil.copytree(root / "tiny/Q8_0", stage / "new"))
     artifact.manifest.serving = artifact.manifest.serving.model_copy(update={"parallel": 2})
-    seal(artifact)
+    artifact = seal(artifact)
     sys.addaudithook(count)
     Repository(root).add(artifact)
 """

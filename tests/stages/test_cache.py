@@ -160,7 +160,7 @@ def test_the_cache_command_shows_and_prunes(own_cache):
 
 def test_what_a_running_command_uses_is_not_pruned(own_cache):
     with start_run(SILENT) as run:
-        used = run.stage("weights", 1, lambda folder: (folder / "file").write_text("result"))
+        used = run.stage("weights", 1, lambda folder: (folder / "file").write_text("result")).folder
         modelkiln.cache(prune=True)
         assert used.exists() and run.folder.exists()
     modelkiln.cache(prune=True)

@@ -75,8 +75,7 @@ def add_artifact(root, variant="Q4_K_M", *, seed=0, files=None, **changes):
             data = noise(content, f"{seed} {variant} {path}") if type(content) is int else content
             (folder / path).write_bytes(data)
         manifest.files = describe_files(folder)
-        seal(Artifact(folder, manifest))
-        return repository.add(Artifact(folder, manifest))
+        return repository.add(seal(Artifact(folder, manifest)))
 
 
 def contents(folder):

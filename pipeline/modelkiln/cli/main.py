@@ -1,14 +1,18 @@
 """The `modelkiln` command."""
 
+import os
+
 import click
 
 from modelkiln.cli import checks, export, manage, publish, serve
+from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="modelkiln")
 def main() -> None:
     """Turn a Hugging Face model into an OpenVINO IR or a GGUF that is proven to serve."""
+    os.environ.update(TELEMETRY_OFF)
 
 
 for command in (

@@ -1,7 +1,6 @@
 """Plans here, runs each target as Ray tasks, and alone writes what comes back to the repository."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,17 +13,18 @@ from typing import Any
 from modelkiln.cluster import ray_tasks
 from modelkiln.cluster.exchange import Exchange, exchange_at
 from modelkiln.cluster.portable import portable_recipe
-from modelkiln.flow.export import ExportOptions, check_destinations, sign_and_publish
-from modelkiln.flow.plan import Plan, artifact_stub, planned
+from modelkiln.flow.options import ExportOptions
+from modelkiln.flow.plan import Plan, planned
+from modelkiln.flow.preflight import check_destinations
+from modelkiln.flow.release import sign_and_publish, store
 from modelkiln.flow.resources import disk_shortages
 from modelkiln.recipe.model import Recipe, Target
-from modelkiln.reports.describe import describe
 from modelkiln.reports.report import ArtifactReport, Report
-from modelkiln.repository.admission import admit
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.store import WORK_FOLDER, Repository
 from modelkiln.stages.run import start_run
 from modelkiln_serve.common.errors import KilnError, MachineError
+from modelkiln_serve.common.telemetry import telemetry_off
 
 try:
     import ray
@@ -75,7 +75,7 @@ class Cluster:
     ) -> _Pending:
         own = portable_recipe(recipe, plan, target)
         args = ray_tasks.TaskArgs(own, self.exchange, self.export.reuse, version("modelkiln"))
-        pending = _Pending(artifact_stub(plan.name, target), [])
+        pending = _Pending(plan.stub(target), [])
         for task, request in zip((ray_tasks.build, ray_tasks.prove), requests, strict=False):
             name = f"{task.__name__} {pending.stub.served_name}"
             remote = ray.remote(task).options(name=name, max_retries=_RETRIES, **request.options())
@@ -107,8 +107,7 @@ class Cluster:
         repository = Repository(self.export.out)
         with repository.staging() as root:
             self.exchange.get(result.listing, folder := root / stub.name / stub.variant)
-            report = describe(admit(Artifact.open(folder), repository))
-        return report.model_copy(update={"reused": result.report.reused})
+            return store(Artifact.open(folder), repository, result.report.reused)
 
 
 def _wait(pending: _Pending) -> ray_tasks.TaskResult:
@@ -137,8 +136,7 @@ def connect(address: str, place: str | None, export: ExportOptions) -> Iterator[
     exchange = exchange_at(place or str(Path(export.out, WORK_FOLDER, "exchange")))
     connects = not ray.is_initialized()
     if connects:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        with export.progress.stage(f"Connecting to Ray at {address}"):
+        with telemetry_off(), export.progress.stage(f"Connecting to Ray at {address}"):
             try:
                 ray.init(address.strip(), logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:

@@ -9,7 +9,8 @@ from modelkiln.commands.arguments import Place, Settings
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.signing import Signer
 from modelkiln.flow.batch import Start, expand, export_each
-from modelkiln.flow.export import ExportOptions, export_recipe
+from modelkiln.flow.export import export_recipe
+from modelkiln.flow.options import ExportOptions
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Recipe
 from modelkiln.reports.report import Report

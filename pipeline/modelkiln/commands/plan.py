@@ -7,13 +7,12 @@ from modelkiln.commands.arguments import Place, Settings
 from modelkiln.common.devices import has_device
 from modelkiln.common.disks import free_bytes
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.flow.plan import Plan, artifact_stub, planned
-from modelkiln.flow.resources import shortages
+from modelkiln.flow.plan import Plan, planned
+from modelkiln.flow.resources import check_resources
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Target
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.stages.run import start_run
-from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.common.sizes import format_size
 
 
@@ -34,8 +33,8 @@ def plan(
     recipe = load_recipe(fspath(source), overrides)
     with start_run(progress) as run, planned(recipe, run) as plan:
         report = Report(artifacts=[_describe(plan, target, Path(out)) for target in plan.targets])
-        if lacking := shortages(plan, Path(out), deferred=False):
-            raise report.failed_with(MachineError("\n".join(lacking)))
+        with report.kept_on_failure():
+            check_resources(plan, Path(out), deferred=False)
         return report
 
 
@@ -59,8 +58,7 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
     ]
     if not present:
         lines.append(f"{target.device} is absent here: export with --defer-smoke")
-    return artifact_stub(
-        plan.name,
+    return plan.stub(
         target,
         bytes=fit.estimate.weights,
         tensors=len(info.untied(info.saved_tensors)),

@@ -5,7 +5,7 @@ from pathlib import Path
 from modelkiln.commands.arguments import Place, Settings
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.probe_url import smoke_url
-from modelkiln.flow.prove import smoke_path
+from modelkiln.flow.smoke import smoke_path
 from modelkiln.gates.find_models import CheckOptions
 from modelkiln.reports.report import Report
 from modelkiln_serve.common.errors import InputError

@@ -13,6 +13,7 @@ from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.model.manifest import (
     MANIFEST_FILE,
     MAX_MANIFEST_BYTES,
+    ArtifactId,
     Manifest,
     parse_manifest,
 )
@@ -147,6 +148,10 @@ class Destination(ABC):
     @abstractmethod
     def check_access(self) -> None:
         """Raises unless this process may publish here. Leaves nothing behind."""
+
+    @abstractmethod
+    def check_names(self, coming: Sequence[ArtifactId]) -> None:
+        """Raises if their names alone show that they cannot go here together."""
 
     @abstractmethod
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:

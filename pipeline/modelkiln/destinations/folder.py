@@ -18,7 +18,7 @@ from modelkiln.destinations.receiving import receive
 from modelkiln.repository.artifact import SIGNATURE_FILE, content_files
 from modelkiln.repository.store import Repository, find_artifacts
 from modelkiln_serve.common.errors import InputError, MachineError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 
 def open_repository(root: Path) -> Repository:
@@ -49,11 +49,13 @@ class FolderDestination(Destination):
                 f"cannot write to {nearest}: {error.strerror}; choose another folder"
             ) from error
 
+    def check_names(self, coming: Sequence[ArtifactId]) -> None:
+        for artifact in coming:
+            open_repository(self._root).check_name_is_free(artifact)
+
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
-        repository = open_repository(self._root)
-        for manifest in manifests:
-            repository.check_name_is_free(manifest)
-        return [_remote(self._root / m.name / m.variant, self.url) for m in manifests]
+        self.check_names(manifests)
+        return [_remote(self._root / manifest.location, self.url) for manifest in manifests]
 
     def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
         repository = Repository(self._root)

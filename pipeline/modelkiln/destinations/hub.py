@@ -11,7 +11,7 @@ from modelkiln.destinations.hub_repo import HubRepo, Snapshot
 from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln.repository.artifact import CARD_FILE, LICENCE_FILE
 from modelkiln_serve.common.errors import GateError, InputError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _ADDRESS = re.compile(
@@ -40,11 +40,14 @@ class HubDestination(Destination):
     def check_access(self) -> None:
         self._repo.check_write()
 
-    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
+    def check_names(self, coming: Sequence[ArtifactId]) -> None:
         self._seen = self._repo.snapshot()
-        others = set(layout.variants_in(self._seen.files)) - {m.variant for m in manifests}
+        others = set(layout.variants_in(self._seen.files)) - {m.variant for m in coming}
         self._staying = [self._manifest(variant) for variant in sorted(others)]
-        layout.check_shared(self.url, manifests, self._staying, self._seen.files)
+        layout.check_shared(self.url, coming, self._staying, self._seen.files)
+
+    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
+        self.check_names(manifests)
         return [self._remote(self._claims(manifest)) for manifest in manifests]
 
     def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:

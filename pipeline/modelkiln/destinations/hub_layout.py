@@ -5,11 +5,13 @@ rest, which every variant has under the same names, is in `modelkiln/<variant>/`
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from modelkiln.repository.artifact import CARD_FILE, SIGNATURE_FILE
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
+from modelkiln_serve.model.settings import Format
 
 RECORDS = "modelkiln"
 _SHARD = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
@@ -30,14 +32,42 @@ def answers_to(file: str, variant: str) -> bool:
     return bool(re.search(rf"(^|[-./]){re.escape(variant)}[.-]", file, re.IGNORECASE))
 
 
-def place(manifest: Manifest, path: str) -> str:
-    """The path in the repo. Published repos depend on this rule: never change it."""
-    own_folder = f"{records_folder(manifest.variant)}/{path}"
-    if manifest.format == "openvino":
-        return own_folder if path in (CARD_FILE, SIGNATURE_FILE, MANIFEST_FILE) else path
+def _ir_place(variant: str, path: str) -> str | None:
+    return None if path in (CARD_FILE, SIGNATURE_FILE, MANIFEST_FILE) else path
+
+
+def _gguf_place(variant: str, path: str) -> str | None:
     if not path.endswith(".gguf"):
-        return own_folder
-    return path if answers_to(path, manifest.variant) else f"{manifest.variant}-{path}"
+        return None
+    return path if answers_to(path, variant) else f"{variant}-{path}"
+
+
+def _is_ir_weights(manifest: Manifest, path: str) -> bool:
+    return bool(re.fullmatch(r"openvino_[^/]*\.(xml|bin)", path))
+
+
+def _is_gguf_weights(manifest: Manifest, path: str) -> bool:
+    stem = _SHARD.sub("", place(manifest, manifest.entrypoint))
+    return path.endswith(".gguf") and _SHARD.sub("", path) == stem
+
+
+class _Layout(NamedTuple):
+    at_root: Callable[[str, str], str | None]
+    """The path of a variant's file, if it lies at the root. Published repos depend on it."""
+    is_weights: Callable[[Manifest, str], bool]
+    fills_root: bool
+    """Whether its files have fixed names, so that a repo holds one variant of it."""
+
+
+_LAYOUTS: dict[Format, _Layout] = {
+    "openvino": _Layout(_ir_place, _is_ir_weights, fills_root=True),
+    "gguf": _Layout(_gguf_place, _is_gguf_weights, fills_root=False),
+}
+
+
+def place(manifest: Manifest, path: str) -> str:
+    at_root = _LAYOUTS[manifest.format].at_root(manifest.variant, path)
+    return at_root or f"{records_folder(manifest.variant)}/{path}"
 
 
 def places(manifest: Manifest) -> dict[str, str]:
@@ -47,25 +77,22 @@ def places(manifest: Manifest) -> dict[str, str]:
 
 def leftovers(manifest: Manifest, repo_paths: Collection[str]) -> set[str]:
     """Files that a runtime could take for this variant's, whether or not a manifest lists them."""
-    own = {p for p in repo_paths if p.startswith(f"{records_folder(manifest.variant)}/")}
-    if manifest.format == "openvino":
-        return own | {p for p in repo_paths if re.fullmatch(r"openvino_[^/]*\.(xml|bin)", p)}
-    stem = _SHARD.sub("", place(manifest, manifest.entrypoint))
-    return own | {p for p in repo_paths if p.endswith(".gguf") and _SHARD.sub("", p) == stem}
+    own, is_weights = f"{records_folder(manifest.variant)}/", _LAYOUTS[manifest.format].is_weights
+    return {path for path in repo_paths if path.startswith(own) or is_weights(manifest, path)}
 
 
 def check_shared(
-    url: str, coming: Sequence[Manifest], staying: Sequence[Manifest], repo_paths: Collection[str]
+    url: str, coming: Sequence[ArtifactId], staying: Sequence[Manifest], repo_paths: Collection[str]
 ) -> None:
     """Raises unless these variants can share one repo."""
     remedy = "publish it to a repo of its own, picking it with --variant"
-    owners: dict[str, Manifest] = {}
+    owners: dict[str, ArtifactId] = {}
     for manifest in [*staying, *coming]:
         claims = [f"the variant {manifest.variant}"]
-        if manifest.format == "openvino":
+        if _LAYOUTS[manifest.format].fills_root:
             claims.append("the repo's root, which holds one OpenVINO variant")
-        else:
-            claims += [path for path in places(manifest).values() if path.endswith(".gguf")]
+        elif isinstance(manifest, Manifest):
+            claims += places(manifest).values()
         for claim in claims:
             if (owner := owners.setdefault(claim, manifest)) is not manifest:
                 raise InputError(
@@ -73,7 +100,7 @@ def check_shared(
                     f"{claim} too; {remedy}"
                 )
     weights = next(filter(_SOURCE_WEIGHTS.fullmatch, repo_paths), None)
-    if weights and any(manifest.format == "openvino" for manifest in coming):
+    if weights and any(_LAYOUTS[manifest.format].fills_root for manifest in coming):
         raise InputError(
             f"{url} holds a checkpoint ({weights}), whose config and tokenizer an OpenVINO "
             "variant would overwrite; publish to another repo"

@@ -38,7 +38,7 @@ def _scrub(record: logging.LogRecord) -> bool:
 
 
 # The client's retry warnings quote signed upload URLs.
-logging.getLogger("huggingface_hub.utils._http").addFilter(_scrub)
+_RETRY_LOG = logging.getLogger("huggingface_hub.utils._http")
 
 
 class HubRepo:
@@ -49,16 +49,18 @@ class HubRepo:
 
     @contextmanager
     def translate_errors(self) -> Iterator[None]:
-        """Also sets a timeout, as the client would wait for ever, and hides its own bars."""
+        """For the block, it also sets a timeout, which the client lacks, and hides its bars."""
         session, bars_were_off = hub.get_session(), utils.are_progress_bars_disabled()
         timeout, session.timeout = session.timeout, TIMEOUT
         if not bars_were_off:
             utils.disable_progress_bars()
+        _RETRY_LOG.addFilter(_scrub)
         try:
             yield
         except (httpx.HTTPError, errors.OfflineModeIsEnabled, RuntimeError, ValueError) as error:
             raise self._explained(error) from None
         finally:
+            _RETRY_LOG.removeFilter(_scrub)
             session.timeout = timeout
             if not bars_were_off:
                 utils.enable_progress_bars()

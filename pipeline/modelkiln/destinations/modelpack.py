@@ -11,11 +11,11 @@ from modelkiln.destinations.base import LocalFile
 from modelkiln.destinations.registry import MANIFEST_TYPE, digest_of
 from modelkiln.repository.artifact import CARD_FILE, LICENCE_FILE
 from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.task import TASKS
 
 ARTIFACT_TYPE = "application/vnd.cncf.model.manifest.v1+json"
 CONFIG_TYPE = "application/vnd.cncf.model.config.v1+json"
 PATH_ANNOTATION = "org.cncf.model.filepath"
-_OUTPUTS = {"embeddings": "embedding", "rerank": "other"}
 _SPDX = {"apache-2.0": "Apache-2.0", "mit": "MIT", "bsd-3-clause": "BSD-3-Clause"}
 _SPDX |= {name.lower(): name for name in ("CC-BY-4.0", "CC-BY-SA-4.0", "CC-BY-NC-4.0")}
 
@@ -104,8 +104,8 @@ def _model_config(manifest: Manifest) -> dict[str, Any]:
         "paramSize": _parameter_size(manifest.source.parameters),
         "quantization": manifest.quant,
         "capabilities": {
-            "inputTypes": ["text", "image"] if manifest.task == "vision" else ["text"],
-            "outputTypes": [_OUTPUTS.get(manifest.task, "text")],
+            "inputTypes": TASKS[manifest.task].inputs,
+            "outputTypes": [TASKS[manifest.task].output],
         },
     }
     return {key: value for key, value in known.items() if value}

@@ -21,7 +21,7 @@ from modelkiln.destinations.base import (
 from modelkiln.destinations.registry import Registry, digest_of
 from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln_serve.common.errors import InputError, MachineError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 _COMPONENT = r"[a-z0-9]++(?:(?:\.|__|_|-++)[a-z0-9]++)*"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
@@ -79,7 +79,13 @@ class OciDestination(Destination):
         self._refuse_digest()
         self._registry.check_push()
 
+    def check_names(self, coming: Sequence[ArtifactId]) -> None:
+        self._tags(coming)
+
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
+        return [self._remote(tag) for tag in self._tags(manifests)]
+
+    def _tags(self, manifests: Sequence[ArtifactId]) -> list[str]:
         self._refuse_digest()
         alone = self._tag if len(manifests) == 1 else None
         tags = [alone or self._own_tag(manifest.variant) for manifest in manifests]
@@ -91,7 +97,7 @@ class OciDestination(Destination):
                     f"{manifest.served_name} and another model would share the tag {tag}; give "
                     "each model its own repo, and pick it with --variant NAME:VARIANT"
                 )
-        return [self._remote(tag) for tag in tags]
+        return tags
 
     def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
         changed = [sync for sync in syncs if sync.changes_anything]

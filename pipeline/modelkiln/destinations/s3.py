@@ -9,26 +9,21 @@ import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 from modelkiln.destinations.base import Destination, RemoteArtifact, Sent, StoredFile, SyncPlan
 from modelkiln.destinations.bucket import Bucket
 from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln.repository.artifact import SIGNATURE_FILE
-from modelkiln.repository.consumers import render_configs
+from modelkiln.repository.consumers import ROOT_CONFIGS, render_configs
 from modelkiln.repository.store import WORK_FOLDER
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.configs.llama_server import PRESETS_FILE
-from modelkiln_serve.configs.ovms import CONFIG_FILE
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 PENDING = f"{WORK_FOLDER}/pending"
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 _CONFIG_ROUNDS = 5
-
-
-def _location(manifest: Manifest) -> str:
-    return f"{manifest.name}/{manifest.variant}"
 
 
 def _is_visible(path: str) -> bool:
@@ -67,17 +62,33 @@ class S3Destination(Destination):
     def check_access(self) -> None:
         self._bucket.check_write(f"{WORK_FOLDER}/write-check")
 
-    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
+    def check_names(self, coming: Sequence[ArtifactId]) -> None:
         files = self._bucket.files()
-        remotes = [self._remote(files, _location(manifest)) for manifest in manifests]
+        for artifact, other in product(coming, map(PurePosixPath, _locations(files))):
+            if other in (own := PurePosixPath(artifact.location)).parents or own in other.parents:
+                raise InputError(
+                    f"{self.url}/{own} and the artifact {self.url}/{other} would lie inside one "
+                    "another; choose another name or prefix"
+                )
+        self._outdated_configs(files, coming)
+
+    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
+        self.check_names(manifests)
+        files = self._bucket.files()
+        remotes = [self._remote(files, manifest.location) for manifest in manifests]
         for manifest, remote in zip(manifests, remotes, strict=True):
-            self._check_place(files, manifest, remote)
-        self._outdated_configs(files, manifests)
+            # What lies in an artifact's folder and is not its own gets deleted, so be sure of it.
+            own = {entry.path for entry in manifest.files} | {SIGNATURE_FILE}
+            if (foreign := remote.files.keys() - own) and MANIFEST_FILE not in remote.files:
+                raise InputError(
+                    f"{remote.address} holds {min(foreign)} and is not an artifact; move it away, "
+                    "or choose another prefix"
+                )
         return remotes
 
     def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
         for sync in syncs:
-            location = sync.artifact.location
+            location = sync.artifact.manifest.location
             self._finish(location)
             if sync.changes_anything:
                 self._upload(sync, sent)
@@ -98,27 +109,8 @@ class S3Destination(Destination):
             held |= pending
         return RemoteArtifact(f"{self.url}/{location}".rstrip("/"), held)
 
-    def _check_place(
-        self, files: dict[str, StoredFile], manifest: Manifest, remote: RemoteArtifact
-    ) -> None:
-        """What lies in an artifact's folder and is not its own gets deleted, so be sure of it."""
-        location = PurePosixPath(_location(manifest))
-        for other in map(PurePosixPath, _locations(files)):
-            if other in location.parents or location in other.parents:
-                raise InputError(
-                    f"{remote.address} and the artifact {self.url}/{other} would lie inside one "
-                    "another; choose another name or prefix"
-                )
-        own = {entry.path for entry in manifest.files} | {SIGNATURE_FILE}
-        foreign = sorted(remote.files.keys() - own)
-        if manifest.files and foreign and MANIFEST_FILE not in remote.files:
-            raise InputError(
-                f"{remote.address} holds {foreign[0]} and is not an artifact; move it away, or "
-                "choose another prefix"
-            )
-
     def _upload(self, sync: SyncPlan, sent: Sent) -> None:
-        location, (*files, manifest) = sync.artifact.location, sync.parts
+        location, (*files, manifest) = sync.artifact.manifest.location, sync.parts
         folder = f"{PENDING}/{location}" if MANIFEST_FILE in sync.remote.files else location
         parts = [part for part in files if part in sync.upload or part.path == SIGNATURE_FILE]
         arrived = RemoteArtifact(folder, self._bucket.files(folder))
@@ -161,19 +153,19 @@ class S3Destination(Destination):
         raise Transient(f"reading {self.url} back shows that {', '.join(outdated)} differs")
 
     def _outdated_configs(
-        self, files: dict[str, StoredFile], coming: Sequence[Manifest]
+        self, files: dict[str, StoredFile], coming: Sequence[ArtifactId]
     ) -> dict[str, bytes]:
-        manifests = {_location(manifest): manifest for manifest in coming}
-        for location in set(_locations(files)) - manifests.keys():
+        manifests = []
+        for location in set(_locations(files)) - {artifact.location for artifact in coming}:
             manifest = self._remote(files, location).manifest()[0]
-            if manifest.verified and _location(manifest) == location:
-                manifests[location] = manifest
-        names = [name for name in (CONFIG_FILE, PRESETS_FILE) if name in files]
+            if manifest.verified and manifest.location == location:
+                manifests.append(manifest)
+        names = [name for name in ROOT_CONFIGS if name in files]
         current = {name: files[name].content(f"{self.url}/{name}") for name in names}
         with tempfile.TemporaryDirectory() as scratch:
             _sketch(Path(scratch), files, current)
             try:
-                wanted = render_configs(Path(scratch), list(manifests.values()))
+                wanted = render_configs(Path(scratch), manifests, coming)
             except InputError as error:
                 raise InputError(str(error).replace(scratch, self.url)) from error
         return {name: data for name, data in wanted.items() if data != current.get(name)}

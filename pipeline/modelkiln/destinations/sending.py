@@ -13,17 +13,17 @@ from modelkiln.destinations.retry import Transient, retrying
 from modelkiln.destinations.signing import Signer
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.manifest import ArtifactId
 
 
 def check_destination(
-    address: str | Path, *, plain_http: bool = False, manifests: Sequence[Manifest] = ()
+    address: str | Path, *, plain_http: bool = False, coming: Sequence[ArtifactId] = ()
 ) -> None:
-    """Raises unless this process may publish there, and `manifests` would find room."""
+    """Raises unless this process may publish there, and the `coming` names are free."""
     destination = open_destination(address, plain_http=plain_http)
     retrying(destination, destination.check_access, SILENT)
-    if manifests:
-        retrying(destination, lambda: destination.remotes(manifests), SILENT)
+    if coming:
+        retrying(destination, lambda: destination.check_names(coming), SILENT)
 
 
 def publish_artifacts(

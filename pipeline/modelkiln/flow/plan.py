@@ -11,17 +11,18 @@ from modelkiln.formats import BACKENDS
 from modelkiln.quantize.overlap import check_calibration_text
 from modelkiln.recipe.model import Recipe, Target
 from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.source.describe import get_model_info
 from modelkiln.source.headers import check_headers
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source, open_source
-from modelkiln.source.stages import get_model_info, quality_texts
+from modelkiln.source.stages import quality_texts
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.engines import require_library
 from modelkiln_serve.engines.memory import Fit
-from modelkiln_serve.model.manifest import GateResult
+from modelkiln_serve.model.manifest import ArtifactId, GateResult
 from modelkiln_serve.model.names import name_from
 
 # Tokenizer files, the graph's XML and the reference results.
@@ -40,6 +41,12 @@ class Plan:
     info: ModelInfo
     targets: list[Target]
     """With every unset key chosen."""
+
+    def id_of(self, target: Target) -> ArtifactId:
+        return ArtifactId(name=self.name, variant=target.variant_name, format=target.format)
+
+    def stub(self, target: Target, **known: object) -> ArtifactReport:
+        return _stub(self.name, target, **known)
 
     def fit(self, target: Target) -> Fit:
         weights = BACKENDS[target.format].estimate_bytes(target, self.info)
@@ -110,7 +117,7 @@ class Plan:
         return _LIBRARIES_BYTES + least, _LIBRARIES_BYTES + full
 
 
-def artifact_stub(name: str, target: Target, **known: object) -> ArtifactReport:
+def _stub(name: str, target: Target, **known: object) -> ArtifactReport:
     return ArtifactReport.model_validate(
         {"name": name, "variant": target.variant_name, "path": None}
         | {"served_name": f"{name}:{target.variant_name}"}
@@ -137,7 +144,7 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
             yield Plan(name, source, info, fitted)
     except SourceError as error:
         gates = [GateResult(gate="source", status="failed", message=str(error))]
-        stubs = [artifact_stub(name, target, gates=gates, kept=run.folder) for target in targets]
+        stubs = [_stub(name, target, gates=gates, kept=run.folder) for target in targets]
         failure = SourceError(f"{options.model} failed the source gate: {error}")
         raise Report(artifacts=stubs).failed_with(failure) from error
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from modelkiln.common.disks import disk_of, free_bytes
 from modelkiln.flow.plan import Plan
 from modelkiln.stages.cache import cache_dir, pruning
+from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
 
 
-def shortages(plan: Plan, out: Path, *, deferred: bool) -> list[str]:
-    """What the disks, the memory and the devices lack for this plan."""
+def check_resources(plan: Plan, out: Path, *, deferred: bool) -> None:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     found = [
@@ -29,11 +29,13 @@ def shortages(plan: Plan, out: Path, *, deferred: bool) -> list[str]:
         if (needed := plan.least_memory(target)) > host_memory()
         if "fit" not in target.gates.skip
     ]
-    return found + disk_shortages(
+    found += disk_shortages(
         (Path(HF_HUB_CACHE), plan.download_bytes),
         (cache_dir(), plan.cache_bytes(plan.targets)),
         (out, plan.output_bytes),
     )
+    if found:
+        raise MachineError("\n".join(found))
 
 
 def disk_shortages(*writes: tuple[Path, int]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from modelkiln.common.findings import Findings
 from modelkiln.quantize.kl import WindowLogits
 from modelkiln.recipe.model import Target
+from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.reference import ModelInfo, Reference
 from modelkiln.source.resolve import Source
 from modelkiln.stages.run import Run
@@ -18,12 +19,23 @@ from modelkiln_serve.model.settings import Format
 IMATRIX_FILE = "imatrix.gguf"
 
 
+class Converted(NamedTuple):
+    folder: Path
+    reused: list[str]
+    """The stages that came from the cache."""
+
+
+class Quantized(NamedTuple):
+    entrypoint: str
+    notices: list[str]
+    """What the quantizer wants said; they become warnings of the `tensors` gate."""
+
+
 @dataclass(frozen=True)
 class Build:
     """One target's conversion."""
 
-    source: Source
-    info: ModelInfo
+    source: Checkpoint
     target: Target
     name: str
     folder: Path
@@ -33,21 +45,12 @@ class Build:
     extras: Path
     """For what the user asked to have besides the artifact: `IMATRIX_FILE`."""
     run: Run
-    reused: list[str] = field(default_factory=list)
-    """The stages that came from the cache."""
-    notices: list[str] = field(default_factory=list)
-    """What the quantizer wants said; they become warnings of the `tensors` gate."""
 
-    def conversion(self, inputs: object, fill: Callable[[Path], object]) -> Path:
-        """The source in this format at full precision, made once for all its variants."""
-
-        def convert(folder: Path) -> None:
-            self.reused.remove("conversion")
-            fill(folder)
-
-        self.reused.append("conversion")
+    def conversion(self, inputs: object, fill: Callable[[Path], list[str] | None]) -> Converted:
+        """Made once for all variants of a format. `fill` may name the stages that it reused."""
         known = self.target.format, self.source.identity, inputs
-        return self.run.stage("conversions", known, convert)
+        stage = self.run.stage("conversions", known, fill)
+        return Converted(stage.folder, ["conversion"] if stage.hit else stage.result or [])
 
 
 @dataclass
@@ -106,20 +109,24 @@ class Backend(ABC):
 
     @abstractmethod
     def converter_identity(self) -> object:
-        """Changes with any tool that `build` uses."""
+        """Changes with any tool that `convert` or `quantize` uses."""
 
     @abstractmethod
-    def build(self, build: Build) -> str:
-        """Converts and quantizes into `build.folder`, and returns the entrypoint's name."""
+    def convert(self, build: Build) -> Converted:
+        """The source in this format, unquantized."""
+
+    @abstractmethod
+    def quantize(self, build: Build, converted: Path) -> Quantized:
+        """Writes the model's files into `build.folder`."""
 
     @abstractmethod
     def tools(self, build: Build) -> dict[str, str]:
-        """The versions of what `build` used."""
+        """The versions of what made the files."""
 
     # Looking at an artifact, whichever tool made it. Damage is a GateError.
 
     @abstractmethod
-    def check_layout(self, path: Path, findings: Findings) -> None: ...
+    def check_layout(self, path: Path, findings: Findings, /) -> None: ...
 
     @abstractmethod
     def inventory(self, path: Path) -> list[TensorEntry]: ...
@@ -129,18 +136,23 @@ class Backend(ABC):
         """Whether the tensors agree with the artifact's own description of the model."""
 
     @abstractmethod
-    def stated_quants(self, path: Path) -> list[str]:
+    def stated_quants(self, path: Path, /) -> list[str]:
         """The precisions that the file's own metadata and name claim."""
 
     @abstractmethod
     def check_precision(
-        self, quant: str, ratio: float | None, tensors: list[TensorEntry], findings: Findings
+        self,
+        quant: str,
+        ratio: float | None,
+        tensors: list[TensorEntry],
+        bits: float,
+        findings: Findings,
     ) -> None: ...
 
     @abstractmethod
-    def check_against_source(self, path: Path, reference: Reference, findings: Findings) -> None:
+    def check_against_source(self, path: Path, reference: Reference, findings: Findings, /) -> None:
         """Tensors by name and shape, and the RoPE settings."""
 
     @abstractmethod
-    def samples(self, path: Path, info: ModelInfo) -> dict[str, list[float]]:
+    def samples(self, path: Path, info: ModelInfo, /) -> dict[str, list[float]]:
         """The first values of each matrix, up to scale and offset, by the source's names."""

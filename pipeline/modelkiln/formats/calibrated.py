@@ -11,7 +11,7 @@ from modelkiln.formats.base import Build, RuntimeJobs
 from modelkiln.quantize import jobs
 from modelkiln.quantize.inputs import Calibration, Rewrite, Windows
 from modelkiln.source.reference import ModelInfo
-from modelkiln.source.stages import compute_source_outputs
+from modelkiln.source.stages import compute_outputs, quality_texts
 from modelkiln_serve.common.errors import InputError
 
 SEARCH_TEXTS = Path(__file__).with_name("texts")
@@ -24,16 +24,14 @@ def calibration_of(build: Build) -> Calibration:
     )
 
 
-def calibration_windows(build: Build) -> Windows:
+def calibration_windows(build: Build) -> tuple[Windows, list[str]]:
+    """With a notice if the user's text is short."""
     calibration = calibration_of(build)
     label = "Reading the calibration text" if calibration.text else "Sampling calibration text"
     windows = build.run.job(jobs.steps.windows, "making calibration text", label)(calibration)
     tokens = sum(map(len, windows))
-    if tokens < calibration.tokens / 2:
-        build.notices.append(
-            f"the calibration text gave {tokens} tokens of the {calibration.tokens} asked for"
-        )
-    return windows
+    notice = f"the calibration text gave {tokens} tokens of the {calibration.tokens} asked for"
+    return windows, [notice] if tokens < calibration.tokens / 2 else []
 
 
 def _hessians_folder(build: Build) -> Path:
@@ -43,9 +41,8 @@ def _hessians_folder(build: Build) -> Path:
     return build.source.folder.parent / f"sensitivity-{key}"
 
 
-def _collect_hessians(build: Build) -> None:
-    windows, folder = calibration_windows(build), _hessians_folder(build)
-    if folder.is_dir():
+def _collect_hessians(build: Build, windows: Windows) -> None:
+    if (folder := _hessians_folder(build)).is_dir():
         return
     partial = build.scratch / folder.name
     partial.mkdir()
@@ -55,36 +52,30 @@ def _collect_hessians(build: Build) -> None:
 
 
 def solver_applies(build: Build) -> bool:
-    if build.target.effort == "best" and not build.info.is_text_decoder:
-        build.notices.append(
-            "the stock quantizer did every tensor: `best` takes text decoders only"
-        )
-        return False
-    return build.target.effort == "best"
+    return build.target.effort == "best" and build.source.info.is_text_decoder
 
 
 def quantize_accurately(
     build: Build, rewrite: Rewrite, kind: Callable[[Rewrite], Any], runtime: RuntimeJobs
-) -> None:
-    """`effort: best`, from a full-precision file to the finished one."""
+) -> list[str]:
+    """`effort: best`, from a full-precision file to the finished one. Returns notices."""
     run, target = build.run, build.target
     arguments = calibration_of(build), rewrite, kind, _hessians_folder(build)
     if target.max_size:
         check = run.job(jobs.steps.check_budget, "the solver", "Checking the budget")
         check(*arguments, target.max_size)
-    _collect_hessians(build)
-    scores = (
-        compute_source_outputs(build.source, build.info, None, run, SEARCH_TEXTS)
-        if target.max_kl
-        else None
-    )
+    windows, notices = calibration_windows(build)
+    _collect_hessians(build, windows)
+    texts = quality_texts(None, SEARCH_TEXTS)
+    scores = compute_outputs(build.source, texts, run) if target.max_kl else None
     solve = run.job(jobs.steps.solve, "the solver", f"Solving for {target.quant}")
     left = solve(*arguments, runtime.window_logits, scores)
     for reason in dict.fromkeys(left.values()):
         names = [name for name in left if left[name] == reason]
-        build.notices.append(
+        notices.append(
             f"the stock quantizer did {len(names)} tensors, since {reason}: {grouped(names)}"
         )
+    return notices
 
 
 def check_model_calibrates(info: ModelInfo, calibrates: bool) -> None:

@@ -1,6 +1,7 @@
 """What the gates look at: an artifact of ours, or a model that another tool made."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln.formats import BACKENDS
@@ -15,7 +16,16 @@ from modelkiln_serve.model.names import name_from
 from modelkiln_serve.model.settings import Format, ServeOptions
 
 
-@dataclass
+@dataclass(frozen=True)
+class SourceOutputs:
+    """What the source gave, for the gates to compare with."""
+
+    reference: Reference
+    scores: Path | None = None
+    notices: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class GateContext:
     run: Run
     format: Format
@@ -33,14 +43,12 @@ class GateContext:
     """For another tool's model, what its config says."""
     client_name: str | None = None
     """The name that the user says clients will ask for."""
-    reference: Reference | None = None
-    scores: Path | None = None
-    source_notices: list[str] = field(default_factory=list)
-    build_notices: list[str] = field(default_factory=list)
-    reused: list[str] | None = None
-    """With a list, gates may take earlier results, and name themselves in it when they do."""
-    overlap: bool = False
-    """Whether there is memory to run two gates at once."""
+    source: SourceOutputs | None = None
+    build_notices: Sequence[str] = ()
+
+    @property
+    def reference(self) -> Reference | None:
+        return self.source.reference if self.source else None
 
     @property
     def backend(self) -> Backend:

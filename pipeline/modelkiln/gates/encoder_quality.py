@@ -1,30 +1,35 @@
-"""`quality` for an embedding model or a reranker: cosine, or in_order on the order."""
+"""`quality` for an embedding model or a reranker: cosine, or agreement on the order."""
+
+from pathlib import Path
 
 from modelkiln.common.findings import Findings
 from modelkiln.gates import agreement
 from modelkiln.gates.context import GateContext
+from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.catalog import resolve
 from modelkiln_serve.configs.entry import ConfigEntry
-from modelkiln_serve.model.task import TaskConfig
 
 # The least cosine and rank agreement, with 8 bits or more, and with fewer.
 _WIDE_LIMITS, _NARROW_LIMITS = (0.99, 0.98), (0.85, 0.9)
 _LENGTH_TOLERANCE = 0.2
 
 
-def check_encoder(ctx: GateContext, source: TaskConfig, bits: float, findings: Findings) -> None:
+def check_encoder(
+    ctx: GateContext, info: ModelInfo, scores: Path, bits: float, findings: Findings
+) -> None:
+    source = info.task_config
     entry = ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path)
     spec = resolve(entry, ctx.serve, ctx.device)
     if spec.task != source.task:
         findings.fail(f"the source is for {source.task}, and this serves {spec.task}: no head?")
         return
-    longest = {"context": ctx.reference.info.shape.max_context} if ctx.reference else {}
+    longest = {"context": info.shape.max_context}
     spec = spec.model_copy(update={"serving": spec.serving.model_copy(update=longest)})
     findings.device = ctx.device
     what, timeout = "the runtime, encoding the text,", ctx.options.timeout
-    assert ctx.scores
+
     measure = ctx.run.job(agreement.measure, what, fresh=True, timeout=timeout)
-    findings.figures = figures = measure(spec, ctx.scores)
+    findings.figures = figures = measure(spec, scores)
     cosine, in_order = _WIDE_LIMITS if bits >= 8 else _NARROW_LIMITS
     if source.task == "rerank":
         key, limit = "min_rank_agreement", ctx.options.min_rank_agreement or in_order

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from modelkiln.formats import BACKENDS
-from modelkiln.gates.context import GateContext
+from modelkiln.gates.context import GateContext, SourceOutputs
 from modelkiln.recipe.errors import validated
 from modelkiln.recipe.keys import AUTO, GateOptions
+from modelkiln.recipe.recorded import UNRECORDED_GATE_KEYS
 from modelkiln.reports.report import ArtifactReport
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.store import Repository
@@ -24,7 +27,11 @@ from modelkiln_serve.model.manifest import MANIFEST_FILE, GateResult
 from modelkiln_serve.model.settings import ServeOptions
 
 # What a manifest may say about its gates. It never gets to name a file or a command.
-_RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - {"text", "server_command"}
+_RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - UNRECORDED_GATE_KEYS
+
+
+Found = list[GateContext | ArtifactReport]
+"""A report stands in for a model that is too broken to be looked at."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,7 @@ def _artifact_folders(path: Path) -> list[Path]:
     return Repository(path).artifact_folders() or of_one_name
 
 
-def find_models(path: Path, asked: CheckOptions, run: Run) -> list[GateContext | ArtifactReport]:
-    """A report stands in for what is too broken to be looked at."""
+def find_models(path: Path, asked: CheckOptions, run: Run) -> Found:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     folders = _artifact_folders(path)
@@ -107,25 +113,25 @@ def _broken(path: Path, gate: str, error: KilnError) -> ArtifactReport:
 
 
 def _own_model(folder: Path, asked: CheckOptions, run: Run) -> GateContext | ArtifactReport:
+    damaged = GateError(f"{folder / MANIFEST_FILE} is damaged in its quant or recipe")
     try:
         artifact = Artifact.open(folder)
-        manifest = artifact.manifest
-        sections = [manifest.recipe.get(key, {}) for key in ("gates", "serve", "target")]
-        known = manifest.quant in (AUTO, *BACKENDS[manifest.format].quants)
-        if not known or not all(isinstance(section, dict) for section in sections):
-            raise GateError(f"{folder / MANIFEST_FILE} is damaged in its quant or recipe")
-        options, serve = asked.gates(sections[0]), asked.serve(sections[1])
+        manifest, recipe = artifact.manifest, artifact.recipe
+        if manifest.quant not in (AUTO, *BACKENDS[manifest.format].quants):
+            raise damaged
+        options, serve = asked.gates(recipe.gates), asked.serve(recipe.serve)
+    except ValidationError:
+        return _broken(folder, "layout", damaged)
     except (GateError, InputError) as error:
         return _broken(folder, "layout", error)
-    repository = Repository.holding(artifact)
-    if repository:
+    if repository := Repository.holding(artifact):
         repository.recover()
-    ctx = GateContext(run, manifest.format, artifact.model_path, manifest.device, options, serve)
-    ctx.artifact, ctx.client_name = artifact, asked.name
-    ctx.root = repository.root if repository else None
+    source = None
     with suppress(GateError):  # The layout gate reports the file.
-        ctx.reference = Reference.read(folder / REFERENCE_FILE)
-    return ctx
+        source = SourceOutputs(Reference.read(folder / REFERENCE_FILE))
+    model = manifest.format, artifact.model_path, manifest.device, options, serve, artifact
+    root = repository.root if repository else None
+    return GateContext(run, *model, root=root, client_name=asked.name, source=source)
 
 
 def _foreign_models(
@@ -156,6 +162,5 @@ def _foreign_model(
     limits = entry.limits if "context" in entry.limits else {}
     ctx = GateContext(run, entry.format, entry.path, device, asked.gates({}), asked.serve(limits))
     if root or entry.device or entry.fault:
-        ctx.entry, ctx.root = entry, root
-        ctx.client_name = asked.name if root else None
+        return replace(ctx, entry=entry, root=root, client_name=asked.name if root else None)
     return ctx

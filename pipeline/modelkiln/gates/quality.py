@@ -19,22 +19,22 @@ def default_max_kl(bits: float) -> float:
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    if not ctx.reference or not ctx.scores:
+    if not ctx.source or not (scores := ctx.source.scores):
         raise NotApplicableError("no source was given")
-    backend, options, info = ctx.backend, ctx.options, ctx.reference.info
+    backend, options, info = ctx.backend, ctx.options, ctx.source.reference.info
     samples = backend.samples(ctx.path, info.language_part())
-    if misplaced := misplaced_tensors(ctx.reference.samples, samples):
+    if misplaced := misplaced_tensors(ctx.source.reference.samples, samples):
         findings.fail(f"weights are in the wrong place: {truncated_list(misplaced)}")
     # A mix is held to the limit of 4 bits, or of fewer if that is all it has.
     mixed = min(4, ctx.manifest.bits_per_weight) if ctx.manifest else 4
     bits = min((backend.quants.get(quant, mixed) for quant in ctx.quants), default=4)
     if info.task_config.is_encoder:
-        check_encoder(ctx, info.task_config, bits, findings)
+        check_encoder(ctx, info, scores, bits, findings)
         return
     findings.device = device = backend.logits_device(ctx.device)
     what, logits = "the runtime, scoring the text,", backend.runtime_jobs.window_logits
     measure = ctx.run.job(measure_kl, what, fresh=True, timeout=options.timeout * 4)
-    findings.figures = figures = measure(logits, ctx.path, device, ctx.scores)
+    findings.figures = figures = measure(logits, ctx.path, device, scores)
     figures["max_kl"] = limit = options.max_kl or default_max_kl(bits)
     kl, top1, ratio = figures["kl"], figures["top1"], figures["perplexity_ratio"]
     measured = f"top-1 agreement {top1:.1%}, perplexity x{ratio:.3f}"

@@ -2,7 +2,6 @@
 
 import os
 import platform
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -10,44 +9,42 @@ from pathlib import Path
 import psutil
 
 from modelkiln.gates.context import GateContext
+from modelkiln.gates.table import GATES, GateName
 from modelkiln.repository.admission import comparable_fields
 from modelkiln.stages.cache import installed
+from modelkiln.stages.run import Run
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.engines import require_device
 from modelkiln_serve.model.manifest import GateResult
 
-_SLOW_GATES = ("tensors", "tokenizer", "quality", "smoke")
-_ON_THE_DEVICE = ("quality", "smoke")
 _SERVER_PACKAGES = ("fastapi", "starlette", "uvicorn", "jinja2", "numpy", "pillow")
 _RUNTIME_SETTINGS = ("GGML_", "LLAMA_", "OV_", "OPENVINO_", "ONEDNN_", "DNNL_", "LD_", "DYLD_")
 _FILE = "result.json"
 
 
-def earlier_or_new(name: str, ctx: GateContext, run_gate: Callable[[], GateResult]) -> GateResult:
+def earlier_pass(key: object, run: Run) -> GateResult | None:
+    entry = run.lookup("gates", key)
+    return GateResult.model_validate_json((entry / _FILE).read_bytes()) if entry else None
+
+
+def keep_pass(key: object, result: GateResult, run: Run) -> None:
+    saved = result.model_dump_json().encode()
+    run.stage("gates", key, lambda folder: (folder / _FILE).write_bytes(saved))
+
+
+def result_key(name: GateName, ctx: GateContext) -> object | None:
+    """All that the result depends on; None if it cannot be reused."""
+    gate = GATES[name]
     # Nothing here can tell whether the user's own server has changed.
-    own_server = name == "smoke" and ctx.options.server_command
-    if ctx.reused is None or name not in _SLOW_GATES or own_server:
-        return run_gate()
-    inputs = _inputs(name, ctx)
-    if entry := ctx.run.lookup("gates", inputs):
-        ctx.reused.append(f"gate {name}")
-        return GateResult.model_validate_json((entry / _FILE).read_bytes())
-    result = run_gate()
-    if result.status == "passed":
-        saved = result.model_dump_json().encode()
-        ctx.run.stage("gates", inputs, lambda folder: (folder / _FILE).write_bytes(saved))
-    return result
-
-
-def _inputs(name: str, ctx: GateContext) -> object:
-    assert ctx.manifest
-    device = ctx.device if name in _ON_THE_DEVICE else "CPU"
+    if not ctx.manifest or not gate.cached or (name == "smoke" and ctx.options.server_command):
+        return None
+    device = ctx.device if gate.on_device else "CPU"
     return (
         name,
         comparable_fields(ctx.manifest, "gates"),
         ctx.options.model_dump(exclude={"text"}),
-        ctx.scores if name == "quality" else None,
+        ctx.source.scores if ctx.source and gate.compares else None,
         ctx.build_notices,
         installed(*ctx.backend.runtime_packages, *_SERVER_PACKAGES),
         {key: value for key, value in os.environ.items() if key.startswith(_RUNTIME_SETTINGS)},

@@ -1,79 +1,88 @@
 """Runs gates in order, and turns their findings into results."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
+from typing import NamedTuple
 
 from modelkiln.common.findings import Findings, NotApplicableError, UnusableError
 from modelkiln.common.wording import truncated_list
-from modelkiln.gates import config, fit, layout, quality, smoke, source, tensors, tokenizer
 from modelkiln.gates.context import GateContext
-from modelkiln.gates.reuse import earlier_or_new
+from modelkiln.gates.reuse import earlier_pass, keep_pass, result_key
+from modelkiln.gates.table import GATES, GateName
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.manifest import GateResult, GateStatus
 
-GATES: dict[str, Callable[[GateContext, Findings], None]] = {
-    "source": source.check,
-    "layout": layout.check,
-    "tensors": tensors.check,
-    "tokenizer": tokenizer.check,
-    "config": config.check,
-    "fit": fit.check,
-    "quality": quality.check,
-    "smoke": smoke.check,
-}
-DEVICE_GATES = ("fit", "quality", "smoke")
-NOT_RUN = "not run"
 
-# Running a model is pointless, and can exhaust the machine, once one of these has failed.
-_NEEDED_FIRST = {"quality": ("tensors",), "smoke": ("layout", "tensors", "fit")}
-# These take one core each. `quality` beside `smoke` is slower than one after the other.
-_AT_ONCE = ["tensors", "tokenizer"]
+class Verdict(NamedTuple):
+    result: GateResult
+    reused: bool = False
+    blocked: bool = False
+    """An earlier gate's failure kept it from running."""
+    unusable: bool = False
+    """The files cannot be opened."""
 
 
 def run_gates(
-    ctx: GateContext, names: Iterable[str], deferred: Collection[str] = ()
-) -> list[GateResult]:
-    results: list[GateResult] = []
-    unusable: list[str] = []
+    ctx: GateContext,
+    names: Iterable[GateName],
+    deferred: Collection[GateName] = (),
+    *,
+    reuse: bool = False,
+    overlap: bool = False,
+) -> list[Verdict]:
+    """With `reuse` an earlier pass stands. `overlap` says that two gates fit in memory."""
+    verdicts: dict[GateName, Verdict] = {}
 
-    def result_of(name: str) -> GateResult:
-        needed = (*_NEEDED_FIRST.get(name, ()), *(unusable if name != "config" else ()))
-        blocker = next((r.gate for r in results if r.status == "failed" and r.gate in needed), None)
+    def verdict_of(name: GateName) -> Verdict:
         if name in ctx.options.skip:
-            return _bare(name, "skipped", "switched off by the recipe")
-        if blocker:
-            return _bare(name, "skipped", f"{NOT_RUN}, since {blocker} failed")
+            return _without_running(name, "skipped", "switched off by the recipe")
+        for other, earlier in verdicts.items():
+            needed = other in GATES[name].needs or (earlier.unusable and GATES[name].opens_model)
+            if needed and earlier.result.status == "failed":
+                verdict = _without_running(name, "skipped", f"not run, since {other} failed")
+                return verdict._replace(blocked=True)
         if name in deferred:
             where = f"run `modelkiln smoke` on a machine that has the device {ctx.device}"
-            return _bare(name, "deferred", where)
-        return earlier_or_new(name, ctx, lambda: _run_gate(name, ctx, unusable))
+            return _without_running(name, "deferred", where)
+        key = result_key(name, ctx) if reuse else None
+        if key and (result := earlier_pass(key, ctx.run)):
+            return Verdict(result, reused=True)
+        verdict = _run_gate(name, ctx)
+        if key and verdict.result.status == "passed":
+            keep_pass(key, verdict.result, ctx.run)
+        return verdict
 
     waiting = list(names)
     while waiting:
-        if ctx.overlap and waiting[:2] == _AT_ONCE:
-            first, second = (partial(result_of, waiting.pop(0)) for _ in _AT_ONCE)
-            results += ctx.run.run_in_parallel(first, second)
+        name = waiting.pop(0)
+        if overlap and waiting and GATES[name].one_core and GATES[waiting[0]].one_core:
+            steps = partial(verdict_of, name), partial(verdict_of, second := waiting.pop(0))
+            verdicts[name], verdicts[second] = ctx.run.run_in_parallel(*steps)
         else:
-            results.append(result_of(waiting.pop(0)))
-    return results
+            verdicts[name] = verdict_of(name)
+    return list(verdicts.values())
 
 
-def _bare(name: str, status: GateStatus, message: str) -> GateResult:
-    return GateResult(gate=name, status=status, message=message)
+def reused_gates(verdicts: list[Verdict]) -> list[str]:
+    return [f"gate {verdict.result.gate}" for verdict in verdicts if verdict.reused]
 
 
-def _run_gate(name: str, ctx: GateContext, unusable: list[str]) -> GateResult:
-    findings = Findings()
+def _without_running(name: GateName, status: GateStatus, message: str) -> Verdict:
+    return Verdict(GateResult(gate=name, status=status, message=message))
+
+
+def _run_gate(name: GateName, ctx: GateContext) -> Verdict:
+    findings, unusable = Findings(), False
     try:
         with ctx.run.progress.stage(f"Gate {name}"):
-            GATES[name](ctx, findings)
+            GATES[name].check(ctx, findings)
     except NotApplicableError as reason:
-        return _bare(name, "skipped", str(reason))
+        return _without_running(name, "skipped", str(reason))
     except UnusableError:
-        unusable.append(name)
+        unusable = True
     except (GateError, InputError) as error:
         findings.fail(str(error))
-    return as_result(name, findings, ctx.options.strict)
+    return Verdict(as_result(name, findings, ctx.options.strict), unusable=unusable)
 
 
 def as_result(name: str, findings: Findings, strict: bool) -> GateResult:

@@ -10,10 +10,10 @@ from modelkiln.gates.context import GateContext
 
 def check(ctx: GateContext, findings: Findings) -> None:
     """Reports on a source that has come through; only one that does yields a reference."""
-    if not ctx.reference:
+    if not ctx.source:
         raise NotApplicableError("no source was given")
-    info = ctx.reference.info
-    findings.warnings += ctx.source_notices
+    info = ctx.source.reference.info
+    findings.warnings += ctx.source.notices
     if token := info.tokenizer.unlisted_end_of_turn:
         findings.warn(
             f"the chat template ends a turn with {token}, which the source does not list as a "

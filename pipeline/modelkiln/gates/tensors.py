@@ -8,6 +8,7 @@ from modelkiln.common.findings import Findings
 from modelkiln.common.wording import grouped
 from modelkiln.gates.context import GateContext
 from modelkiln.recipe.keys import AUTO
+from modelkiln.recipe.recorded import RecordedTarget
 from modelkiln_serve.engines import require_library
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.manifest import TensorEntry
@@ -31,25 +32,20 @@ def check(ctx: GateContext, findings: Findings) -> None:
     if ctx.reference:
         backend.check_against_source(path, ctx.reference, findings)
     _check_runtime(ctx, findings)
-    findings.figures = precision_figures(tensors, read_facts(ctx.format, path).stored_bytes)
-    ratio = ctx.manifest.recipe.get("target", {}).get("ratio") if ctx.manifest else None
+    facts = read_facts(ctx.format, path)
+    findings.figures = precision_figures(tensors, facts.stored_bytes)
+    target = ctx.artifact.recipe.target if ctx.artifact else RecordedTarget()
+    bits = findings.figures["bits_per_weight"]
     for quant in ctx.quants:
-        if quant == AUTO:
-            _check_budget(ctx, findings)
-        else:
-            backend.check_precision(quant, ratio, tensors, findings)
+        if quant != AUTO:
+            backend.check_precision(quant, target.ratio, tensors, bits, findings)
+        elif target.max_size and (size := facts.weight_bytes) > target.max_size:
+            findings.fail(
+                f"its weight files take {size} bytes, over its max_size of {target.max_size}"
+            )
     findings.warnings += ctx.build_notices
     against = "the source and the runtime" if ctx.reference else "the runtime (no source given)"
-    bits = findings.figures["bits_per_weight"]
     findings.summary = f"{len(tensors)} tensors reconcile with {against}; {bits} bits per weight"
-
-
-def _check_budget(ctx: GateContext, findings: Findings) -> None:
-    """`auto` promises no precision, only a size."""
-    budget = ctx.manifest and ctx.manifest.recipe.get("target", {}).get("max_size")
-    size = read_facts(ctx.format, ctx.path).weight_bytes
-    if isinstance(budget, int) and size > budget:
-        findings.fail(f"its weight files take {size} bytes, over its max_size of {budget}")
 
 
 def _check_runtime(ctx: GateContext, findings: Findings) -> None:

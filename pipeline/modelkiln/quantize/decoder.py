@@ -23,7 +23,9 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get(
+            "avx512_bf16"
+        )
     return torch.bfloat16 if native else torch.float32
 
 

@@ -48,7 +48,7 @@ class Search:
             self.fixed_size = size - total_size(allocation)
 
     def for_kl(self, max_kl: float, max_size: int | None, measure: Callable[[], float]) -> None:
-        """Expected losses rank the allocations; `measure` gives the real KL of the one just written."""
+        """Expected losses rank the allocations; `measure` gives the last written one's real KL."""
         room, goal = max_size and max_size - self.fixed_size, max_kl * _MARGIN
         trials: list[tuple[Allocation, float]] = []
         expected = goal
@@ -63,7 +63,7 @@ class Search:
                 continue
             self.write(allocation)
             trials.append((allocation, kl := measure()))
-            print(f"KL {kl}, expected {total_loss(allocation)}, at {total_size(allocation)} bytes")
+            print(f"KL {kl}, expected {total_loss(allocation)}")
             if goal * _CLOSE_ENOUGH <= kl <= goal:
                 break
             expected = _aim(trials, goal * (1 + _CLOSE_ENOUGH) / 2)

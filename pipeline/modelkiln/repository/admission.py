@@ -18,17 +18,16 @@ def comparable_fields(manifest: Manifest, *without: str) -> dict[str, object]:
 
 def admit(staged: Artifact, repository: Repository) -> Artifact:
     """An equal artifact that is there already stays, and so keeps its date and signature."""
-    folder = repository.root / staged.location
+    folder = repository.root / staged.manifest.location
     with repository.locked():
         if (folder / MANIFEST_FILE).is_file():
             with suppress(KilnError):  # Exporting again is the remedy for a damaged manifest.
                 earlier = Artifact.open(folder)
-                staged.manifest.first_created = earlier.manifest.first_created
+                staged = staged.updated(first_created=earlier.manifest.first_created)
                 if _can_stay(earlier, staged.manifest, repository):
                     repository.rewrite(earlier, {})
                     return earlier
-        seal(staged)
-        return repository.add(staged)
+        return repository.add(seal(staged))
 
 
 def _can_stay(earlier: Artifact, new: Manifest, repository: Repository) -> bool:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from modelkiln.common.digests import file_sha256
+from modelkiln.recipe.recorded import RecordedRecipe
 from modelkiln.repository import transaction
 from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.model.files import engine_path
@@ -36,7 +37,7 @@ def describe_files(folder: Path, known: Mapping[str, str] | None = None) -> list
     ]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Artifact:
     folder: Path
     manifest: Manifest
@@ -47,10 +48,13 @@ class Artifact:
             transaction.finish(folder)
         return cls(folder, read_manifest(folder))
 
+    def updated(self, **changes: object) -> Self:
+        """With these keys of its manifest changed. Nothing is written."""
+        return replace(self, manifest=self.manifest.model_copy(update=changes))
+
     @property
-    def location(self) -> str:
-        """Its place in a repository."""
-        return f"{self.manifest.name}/{self.manifest.variant}"
+    def recipe(self) -> RecordedRecipe:
+        return RecordedRecipe.model_validate(self.manifest.recipe)
 
     @property
     def model_path(self) -> Path:

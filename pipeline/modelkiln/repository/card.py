@@ -12,16 +12,13 @@ from modelkiln.repository.consumers import consumers_of
 from modelkiln.repository.figures import measurements
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.manifest import GateResult, Manifest, SourceRecord
+from modelkiln_serve.model.settings import Format
+from modelkiln_serve.model.task import TASKS
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+_-]*")
 _LICENCE_LINK = re.compile(r"https?://[^\s<>\"]+|(?:\./)?\w[\w.-]*")
-_PIPELINE_TAGS = {
-    "vision": "image-text-to-text",
-    "embeddings": "feature-extraction",
-    "rerank": "text-ranking",
-}
-_FORMAT_NAMES = {"openvino": "OpenVINO IR", "gguf": "GGUF"}
+FORMAT_TITLES: dict[Format, str] = {"openvino": "OpenVINO IR", "gguf": "GGUF"}
 
 
 def render_card(manifest: Manifest) -> str:
@@ -46,10 +43,10 @@ def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
         keys["base_model"] = bases[0] if len(bases) == 1 else bases
         keys["base_model_relation"] = "quantized"
     tags = {"modelkiln", *formats, *(manifest.quant for manifest in manifests)}
-    if any(manifest.task in ("chat", "vision") for manifest in manifests):
+    if any(TASKS[manifest.task].routes[0] == "chat/completions" for manifest in manifests):
         tags.add("conversational")
-    library = "openvino" if "openvino" in formats else "gguf"
-    task = _PIPELINE_TAGS.get(manifests[0].task, "text-generation")
+    library = next(name for name in FORMAT_TITLES if name in formats)
+    task = TASKS[manifests[0].task].hub_tag
     return keys | {"library_name": library, "pipeline_tag": task, "tags": sorted(tags)}
 
 
@@ -115,7 +112,7 @@ def _overview_row(manifest: Manifest) -> list[str]:
     size = manifest.weight_bytes or max((entry.size for entry in manifest.files), default=0)
     return [
         manifest.variant,
-        f"{_FORMAT_NAMES[manifest.format]} {manifest.quant}",
+        f"{FORMAT_TITLES[manifest.format]} {manifest.quant}",
         format_size(size),
         f"{manifest.bits_per_weight:.2f}" if manifest.bits_per_weight else "not measured",
         f"{kl:.3g}" if isinstance(kl, int | float) else no_kl,

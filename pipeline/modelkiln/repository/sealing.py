@@ -14,7 +14,7 @@ def seal(
     artifact: Artifact,
     rewritten: Mapping[str, bytes | None] | None = None,
     repository: Repository | None = None,
-) -> None:
+) -> Artifact:
     """Writes the card, the manifest and any `rewritten` files (None deletes), all at once.
 
     For an artifact that lies in `repository`, the configs change in the same commit.
@@ -28,12 +28,13 @@ def seal(
         for path, data in changes.items()
         if data is not None
     ]
-    manifest.files = sorted(entries, key=lambda entry: entry.path)
+    sealed = artifact.updated(files=sorted(entries, key=lambda entry: entry.path))
     if bound:
-        manifest.gated_digest = manifest.files_digest()
+        sealed = sealed.updated(gated_digest=sealed.manifest.files_digest())
     # A signature covers the manifest, so it cannot outlive it.
-    changes |= {SIGNATURE_FILE: None, MANIFEST_FILE: manifest.to_bytes()}
+    changes |= {SIGNATURE_FILE: None, MANIFEST_FILE: sealed.manifest.to_bytes()}
     if repository:
-        repository.rewrite(artifact, changes)
+        repository.rewrite(sealed, changes)
     else:
         commit(artifact.folder, changes)
+    return sealed

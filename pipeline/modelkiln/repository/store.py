@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 
 from modelkiln.repository import transaction
 from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.consumers import CONSUMERS, render_configs
+from modelkiln.repository.consumers import ROOT_CONFIGS, render_configs
 from modelkiln.repository.transaction import Change
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 WORK_FOLDER = ".modelkiln"
 
@@ -26,11 +26,11 @@ class Repository:
     @classmethod
     def holding(cls, artifact: Artifact) -> "Repository | None":
         """The repository that an artifact folder lies in, if it does."""
-        folder, location = artifact.folder.resolve(), Path(artifact.location)
+        folder, location = artifact.folder.resolve(), Path(artifact.manifest.location)
         if folder.parts[-len(location.parts) :] != location.parts:
             return None
         root = folder.parents[len(location.parts) - 1]
-        marks = (WORK_FOLDER, *filter(None, (consumer.root_config for consumer in CONSUMERS)))
+        marks = (WORK_FOLDER, *ROOT_CONFIGS)
         return cls(root) if any((root / mark).exists() for mark in marks) else None
 
     @contextmanager
@@ -73,18 +73,17 @@ class Repository:
             in_use.release()
             shutil.rmtree(folder, ignore_errors=True)
 
-    def check_name_is_free(self, manifest: Manifest) -> None:
+    def check_name_is_free(self, coming: ArtifactId) -> None:
         """Raises if `add` would refuse such an artifact, so that no work is wasted on it."""
-        location = f"{manifest.name}/{manifest.variant}"
-        self._check_place(location)
-        render_configs(self.root, [*self._served(without=location), manifest])
+        self._check_place(coming.location)
+        render_configs(self.root, self._served(without=coming.location), [coming])
 
     def add(self, staged: Artifact) -> Artifact:
         """Moves in a sealed artifact from `staging`, in place of any with its name and variant."""
-        manifest, folder = staged.manifest, self.root / staged.location
+        manifest, folder = staged.manifest, self.root / staged.manifest.location
         with self.locked():
-            self._check_place(staged.location)
-            changes: dict[str, Change] = {staged.location: staged.folder}
+            self._check_place(staged.manifest.location)
+            changes: dict[str, Change] = {staged.manifest.location: staged.folder}
             transaction.commit(self.root, changes | self._configs_with(staged))
         return Artifact(folder, manifest)
 
@@ -99,19 +98,19 @@ class Repository:
 
     def rewrite(self, artifact: Artifact, files: Mapping[str, Change]) -> None:
         """Changes files of an artifact that is here, whose new manifest is `artifact`'s."""
-        changes = {f"{artifact.location}/{name}": change for name, change in files.items()}
+        changes = {f"{artifact.manifest.location}/{name}": change for name, change in files.items()}
         with self.locked():
             transaction.commit(self.root, changes | self._configs_with(artifact))
 
     def _configs_with(self, artifact: Artifact) -> dict[str, bytes]:
         own = [artifact.manifest] if artifact.manifest.verified else []
-        return render_configs(self.root, self._served(without=artifact.location) + own)
+        return render_configs(self.root, self._served(without=artifact.manifest.location) + own)
 
     def _served(self, without: str) -> list[Manifest]:
         folders = [f for f in self.artifact_folders() if f != self.root / without]
         artifacts = map(Artifact.open, folders)
         # A copy that someone made under another folder name is not served.
-        placed = (a.manifest for a in artifacts if a.folder == self.root / a.location)
+        placed = (a.manifest for a in artifacts if a.folder == self.root / a.manifest.location)
         return [manifest for manifest in placed if manifest.verified]
 
     def _check_place(self, location: str) -> None:

@@ -65,4 +65,4 @@ class Adapter:
             except JobError as error:
                 raise SourceError(f"the adapter does not fit its base: {error}") from error
 
-        return run.stage("merged", inputs, merge)
+        return run.stage("merged", inputs, merge).folder

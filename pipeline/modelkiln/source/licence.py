@@ -1,25 +1,29 @@
-"""The source's licence, as its card states it."""
+"""A model card's front matter, and the licence that it states."""
 
-import re
+from contextlib import suppress
 from pathlib import Path
-
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from typing import Any
 
 from modelkiln_serve.common.documents import read_text
 from modelkiln_serve.common.errors import InputError
 
-_FRONT_MATTER = re.compile(r"\s*---\n(.{0,200000}?)\n---", re.DOTALL)
+
+def split_card(text: str) -> tuple[dict[str, Any], str]:
+    """Its keys and its body. Front matter that cannot be read is a part of the body."""
+    from huggingface_hub import RepoCard
+
+    if text.lstrip().startswith("---"):
+        with suppress(Exception):  # PyYAML's errors, and the card's own.
+            card: Any = RepoCard(text)
+            return card.data.to_dict(), card.text
+    return {}, text
 
 
 def read_licence(folder: Path) -> dict[str, str]:
     """The keys `license`, `license_name` and `license_link`, where the card has them."""
     try:
-        match = _FRONT_MATTER.match(read_text(folder / "README.md"))
-        card = YAML(typ="safe", pure=True).load(match[1]) if match else None
-    except (InputError, YAMLError, RecursionError, ValueError):
-        return {}
-    if not isinstance(card, dict):
+        card, _ = split_card(read_text(folder / "README.md"))
+    except InputError:
         return {}
     values = {key: card.get(key) for key in ("license", "license_name", "license_link")}
     first = {key: v[0] if isinstance(v, list) and v else v for key, v in values.items()}

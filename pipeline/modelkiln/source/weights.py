@@ -4,13 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers.modeling_utils  # noqa: F401  (imported here once, not in every forked job)
+import transformers.modeling_utils  # Imported here once, not in every forked job.
+import transformers.models.auto.modeling_auto
 from safetensors import safe_open
 from transformers import (
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForSequenceClassification,
     GenerationConfig,
 )
 
@@ -26,7 +23,7 @@ from modelkiln.source.reference import (
 )
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.children import report_progress
-from modelkiln_serve.model.task import TaskConfig, detect_task
+from modelkiln_serve.model.task import TASKS, TaskConfig, detect_task
 
 _F16_MAX = 65504
 _REPLY_TOKENS = 24
@@ -34,8 +31,7 @@ _SURE = 0.5
 
 
 def model_class(task_config: TaskConfig) -> Any:
-    classes = {"vision": AutoModelForImageTextToText, "rerank": AutoModelForSequenceClassification}
-    return (classes | {"embeddings": AutoModel}).get(task_config.task, AutoModelForCausalLM)
+    return getattr(transformers, TASKS[task_config.task].transformers_class)
 
 
 def load_model(folder: Path, trust_remote_code: bool) -> Any:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpack
 
 from modelkiln.common.progress import Progress
 from modelkiln.reports.report import Report
@@ -24,6 +24,13 @@ A = TypeVar("A")
 B = TypeVar("B")
 P = ParamSpec("P")
 _KEPT_RUNS = 200
+
+
+class Stage(NamedTuple, Generic[A]):
+    folder: Path
+    hit: bool
+    result: A | None
+    """What `fill` returned, if it ran."""
 
 
 class JobOptions(TypedDict, total=False):
@@ -41,9 +48,13 @@ class Run:
     reuse_after: float = 0
     """Results older than this are made again."""
 
-    def stage(self, kind: str, inputs: object, fill: Callable[[Path], object]) -> Path:
+    def stage(self, kind: str, inputs: object, fill: Callable[[Path], A]) -> Stage[A]:
         """The folder that `fill` makes of these inputs; it must not be changed afterwards."""
-        return cached_folder(kind, key_of(inputs), fill, self.reuse_after)
+        results: list[A] = []
+        folder = cached_folder(
+            kind, key_of(inputs), lambda new: results.append(fill(new)), self.reuse_after
+        )
+        return Stage(folder, not results, next(iter(results), None))
 
     def lookup(self, kind: str, inputs: object) -> Path | None:
         """That folder, only if it has been made."""
@@ -52,7 +63,7 @@ class Run:
     def cached_json(self, inputs: object, ask: Callable[[], Any]) -> Any:
         """A small JSON value that it takes a converter's start-up to learn."""
         entry = self.stage("answers", inputs, lambda f: (f / "json").write_text(json.dumps(ask())))
-        return json.loads((entry / "json").read_text())
+        return json.loads((entry.folder / "json").read_text())
 
     def job(
         self,

@@ -16,13 +16,14 @@ from modelkiln_serve.api.openai.encoders import EmbeddingsRequest, RerankRequest
 from modelkiln_serve.api.openai.images import load_images
 from modelkiln_serve.api.openai.replies import ChatReply, CompletionReply
 from modelkiln_serve.api.openai.requests import Body, ChatRequest, CompletionRequest, parse_body
-from modelkiln_serve.api.openai.routes import require_route
 from modelkiln_serve.api.openai.translate import from_chat, from_completion
 from modelkiln_serve.api.options import ServerOptions
 from modelkiln_serve.api.responses import CLIENT_GONE, GenerationResponse, encode
 from modelkiln_serve.api.supervisor import Supervisor
 from modelkiln_serve.api.wire import json_response
 from modelkiln_serve.engines.base import RefusedError
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.task import TASKS
 
 _NO_TELEMETRY: Any = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
 
@@ -102,7 +103,7 @@ class Routes:
         body = parse_body(kind, await _read_body(request, self._options))
         supervisor = self._find(body.model)
         request.scope["access"].model = supervisor.name
-        require_route(body.model, supervisor.spec.task, request.scope["path"])
+        _require_route(body.model, supervisor.spec.task, request.scope["path"])
         return body, supervisor
 
 
@@ -173,3 +174,11 @@ def create_app(supervisors: list[Supervisor], options: ServerOptions, metrics: M
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(AccessMiddleware, api_key=options.api_key, metrics=metrics)
     return app
+
+
+def _require_route(name: str, task: Task, path: str) -> None:
+    _, prefix, route = path.split("/", 2)
+    does, routes = TASKS[task].does, TASKS[task].routes
+    if route not in routes:
+        message = f"The model {name} {does}, so it has no {path}. Use /{prefix}/{routes[0]}."
+        raise ApiError(400, message, "model", "wrong_route")

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from modelkiln_serve.api.errors import ApiError
 from modelkiln_serve.api.metrics import Metrics
 from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 from modelkiln_serve.engines.base import ChatFormat
 from modelkiln_serve.model.spec import ModelSpec
 from modelkiln_serve.worker.messages import (
@@ -187,7 +188,7 @@ class Supervisor:
 
 
 async def _spawn() -> asyncio.subprocess.Process:
-    environment = dict(os.environ)
+    environment = os.environ | TELEMETRY_OFF
     environment.pop("MODELKILN_API_KEY", None)
     # NumPy's BLAS threads would only take memory: the engines multiply no matrices with it.
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")

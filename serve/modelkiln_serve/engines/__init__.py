@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from modelkiln_serve.common.errors import MachineError
+from modelkiln_serve.common.telemetry import telemetry_off
 from modelkiln_serve.engines.base import Engine, Tokenizer
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.spec import ModelSpec
@@ -53,7 +54,8 @@ def require_library(format: Format) -> None:
 
 def _runtime(format: Format) -> Runtime:
     require_library(format)
-    return cast(Runtime, import_module(_RUNTIMES[format].module))
+    with telemetry_off():
+        return cast(Runtime, import_module(_RUNTIMES[format].module))
 
 
 def list_devices(format: Format) -> dict[str, str]:

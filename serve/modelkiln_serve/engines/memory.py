@@ -8,8 +8,9 @@ from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.engines import device_memory
 from modelkiln_serve.engines.footprint import FOOTPRINTS
-from modelkiln_serve.model.settings import ENCODER_TASKS, MAX_PARALLEL, Format, ServeOptions
+from modelkiln_serve.model.settings import MAX_PARALLEL, Format, ServeOptions
 from modelkiln_serve.model.shape import ModelShape
+from modelkiln_serve.model.task import TASKS
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_PARALLEL = 8
@@ -36,12 +37,12 @@ class MemoryEstimate:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        if self.shape.task in ENCODER_TASKS:
+        if TASKS[self.shape.task].is_encoder:
             return 0
         return self.shape.layers * FOOTPRINTS[self.format].token_bytes(self.shape, self.device)
 
     def kv_cache(self, context: int, parallel: int) -> int:
-        if self.shape.task in ENCODER_TASKS:
+        if TASKS[self.shape.task].is_encoder:
             return 0
         footprint = FOOTPRINTS[self.format]
         slots = footprint.cache_slots(self.shape, context) * parallel
@@ -50,7 +51,7 @@ class MemoryEstimate:
     def working(self, context: int, parallel: int) -> int:
         shape = self.shape
         engine = FOOTPRINTS[self.format].working_bytes(shape, self.weights, context, parallel)
-        if shape.task in ENCODER_TASKS:
+        if TASKS[shape.task].is_encoder:
             # An encoder holds a layer's activations for its whole batch at once.
             return engine + 4 * context * parallel * (shape.feed_forward + 6 * shape.hidden)
         return engine + (_IMAGE_WORKING_BYTES if shape.task == "vision" else 0)

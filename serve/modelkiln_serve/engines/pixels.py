@@ -12,9 +12,6 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 # Vision encoders scale the short side up, so a thin line would become an enormous image.
 MAX_ASPECT_RATIO = 100
 
-# `read_image` has the limit, and says more than Pillow's own check would.
-PIL.Image.MAX_IMAGE_PIXELS = None
-
 
 def read_image(data: bytes, max_pixels: int, what: str) -> Image:
     """Checks the size in the header first, and only then that the whole file decodes."""
@@ -29,6 +26,8 @@ def read_image(data: bytes, max_pixels: int, what: str) -> Image:
         return Image(data, *_upright_rgb(picture).size)
     except RefusedError:
         raise
+    except PIL.Image.DecompressionBombError:
+        raise _refuse(f"{what} has far more pixels than Pillow decodes; scale it down.") from None
     except PIL.UnidentifiedImageError:
         raise _refuse(f"{what} is not a PNG, JPEG, WebP or GIF file.") from None
     except Exception as error:  # Decoders fail in many ways.

@@ -1,7 +1,7 @@
 """Recognises a GGUF file or an IR folder made by any tool, and reads what serving it needs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,10 +81,6 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in values.items() if isinstance(value, int | float)}
 
 
-def read_facts(format: Format, path: Path) -> ModelFacts:
-    return _ir_facts(path) if format == "openvino" else _gguf_facts(path)
-
-
 def _asks_for_a_wide_cache(xml: Path) -> bool:
     """The options that an IR sets for the runtime stand at its end."""
     if not xml.is_file():
@@ -129,3 +125,13 @@ def _gguf_facts(path: Path) -> ModelFacts:
         task_config,
         projector,
     )
+
+
+FACT_READERS: dict[Format, Callable[[Path], ModelFacts]] = {
+    "openvino": _ir_facts,
+    "gguf": _gguf_facts,
+}
+
+
+def read_facts(format: Format, path: Path) -> ModelFacts:
+    return FACT_READERS[format](path)

@@ -71,12 +71,26 @@ class SourceRecord(Record):
     license_link: str | None = None
 
 
-class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+class ArtifactId(Record):
+    """What is known of an artifact before it is made."""
+
     name: Name
     variant: Variant
-    default: bool = False
     format: Format
+
+    @property
+    def served_name(self) -> str:
+        return f"{self.name}:{self.variant}"
+
+    @property
+    def location(self) -> str:
+        """Its place in a repository."""
+        return f"{self.name}/{self.variant}"
+
+
+class Manifest(ArtifactId):
+    format_version: int = FORMAT_VERSION
+    default: bool = False
     quant: str
     device: str
     task: Task
@@ -99,15 +113,6 @@ class Manifest(Record):
     """`files_digest()` at the time of the gates: it binds their results to those bytes."""
     gates: list[GateResult] = []
     tensors: list[TensorEntry] = []
-
-    @property
-    def served_name(self) -> str:
-        return f"{self.name}:{self.variant}"
-
-    @property
-    def location(self) -> str:
-        """Its place in a repository."""
-        return f"{self.name}/{self.variant}"
 
     @property
     def total_bytes(self) -> int:

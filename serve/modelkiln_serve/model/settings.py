@@ -8,7 +8,6 @@ from modelkiln_serve.common.sizes import Size
 
 Format = Literal["openvino", "gguf"]
 Task = Literal["chat", "completion", "vision", "embeddings", "rerank"]
-ENCODER_TASKS = ("embeddings", "rerank")
 Pooling = Literal["mean", "cls", "last"]
 
 # llama.cpp decodes at most this many sequences together.

@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.gguf_header import GgufHeader
-from modelkiln_serve.model.settings import ENCODER_TASKS, Task
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.task import TASKS
 
 _ASSUMED_CONTEXT = 2048
 
@@ -57,7 +58,7 @@ def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelSh
     """From a Hugging Face `config.json`."""
     config = config.get("text_config") or config
     positions = _first(config, "max_position_embeddings", "n_positions", "seq_length", "n_ctx")
-    if task in ENCODER_TASKS and isinstance(positions, int) and positions % 64 == 2:
+    if TASKS[task].is_encoder and isinstance(positions, int) and positions % 64 == 2:
         positions -= 2  # RoBERTa's family keeps its first two positions for padding.
     layer_types = config.get("layer_types") or []
     return _checked(

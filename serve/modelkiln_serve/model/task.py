@@ -2,14 +2,63 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln_serve.common.documents import read_json, read_json_value, read_optional_json
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.settings import ENCODER_TASKS, Pooling, Task
+from modelkiln_serve.model.settings import Pooling, Task
 
 MODULES_FILE = "modules.json"
 LENGTH_FILE = "sentence_bert_config.json"
+
+
+class TaskInfo(NamedTuple):
+    """What a task means here, and what other programs call it."""
+
+    routes: tuple[str, ...]
+    """The first suits it best."""
+    does: str = "generates text"
+    is_encoder: bool = False
+    inputs: tuple[str, ...] = ("text",)
+    output: str = "text"
+    hub_tag: str = "text-generation"
+    transformers_class: str = "AutoModelForCausalLM"
+    optimum_class: str = "OVModelForCausalLM"
+    optimum_task: str = "text-generation-with-past"
+
+
+TASKS: dict[Task, TaskInfo] = {
+    "chat": TaskInfo(("chat/completions", "completions")),
+    "completion": TaskInfo(("completions", "chat/completions")),
+    "vision": TaskInfo(
+        ("chat/completions", "completions"),
+        inputs=("text", "image"),
+        hub_tag="image-text-to-text",
+        transformers_class="AutoModelForImageTextToText",
+        optimum_class="OVModelForVisualCausalLM",
+        optimum_task="image-text-to-text",
+    ),
+    "embeddings": TaskInfo(
+        ("embeddings",),
+        "makes embeddings",
+        is_encoder=True,
+        output="embedding",
+        hub_tag="feature-extraction",
+        transformers_class="AutoModel",
+        optimum_class="OVModelForFeatureExtraction",
+        optimum_task="feature-extraction",
+    ),
+    "rerank": TaskInfo(
+        ("rerank",),
+        "reranks documents",
+        is_encoder=True,
+        output="other",
+        hub_tag="text-ranking",
+        transformers_class="AutoModelForSequenceClassification",
+        optimum_class="OVModelForSequenceClassification",
+        optimum_task="text-classification",
+    ),
+}
 
 _POOLINGS: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
 _GENERATES_TEXT = ("ForCausalLM", "LMHeadModel")
@@ -27,7 +76,7 @@ class TaskConfig:
 
     @property
     def is_encoder(self) -> bool:
-        return self.task in ENCODER_TASKS
+        return TASKS[self.task].is_encoder
 
 
 def detect_task(folder: Path) -> TaskConfig:

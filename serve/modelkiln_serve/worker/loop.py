@@ -8,7 +8,7 @@ from dataclasses import replace
 from modelkiln_serve.common.errors import GateError, KilnError
 from modelkiln_serve.engines import load_encoder, load_engine
 from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
-from modelkiln_serve.model.settings import ENCODER_TASKS
+from modelkiln_serve.model.task import TASKS
 from modelkiln_serve.worker.channel import Channel
 from modelkiln_serve.worker.encoder_scheduler import EncoderScheduler
 from modelkiln_serve.worker.messages import (
@@ -58,7 +58,7 @@ def report_interval(streams: int, stream_interval: float) -> float:
 def start(load: LoadModel) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
     """Loads the model, and queues the request that proves it."""
     spec = load.spec
-    if spec.task in ENCODER_TASKS:
+    if TASKS[spec.task].is_encoder:
         encoding = EncoderScheduler(load_encoder(spec, load.threads))
         encoding.submit(-1, EncoderRequest(["Hello"], "Hello" if spec.task == "rerank" else None))
         return encoding, ChatFormat(None)

@@ -86,7 +86,8 @@ def test_images_are_seen_as_a_viewer_shows_them():
 @pytest.mark.parametrize(
     ("items", "words"),
     [
-        ([RED, claiming(60_000, 60_000)], "Image 2 is 60000 x 60000 pixels, over the limit"),
+        ([RED, claiming(6000, 6000)], "Image 2 is 6000 x 6000 pixels, over the limit"),
+        ([claiming(60_000, 60_000)], "far more pixels"),
         ([claiming(5000, 2)], "at most 100 times"),
         ([RED[:200]], "is damaged"),
         ([b"plain text"], "not a PNG, JPEG, WebP or GIF"),

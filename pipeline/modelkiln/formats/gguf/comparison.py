@@ -1,4 +1,4 @@
-"""Compares a GGUF with its source: tensors, block count and RoPE."""
+"""Looks into a GGUF: its layout, and its tensors and RoPE beside the source's."""
 
 import math
 from pathlib import Path
@@ -9,9 +9,10 @@ import numpy as np
 from modelkiln.common.findings import Findings
 from modelkiln.common.gguf_types import block_of
 from modelkiln.formats.reconcile import check_vision_weights, reconcile
-from modelkiln.source.reference import SAMPLE_VALUES, ModelInfo
-from modelkiln_serve.model.files import projector_of
+from modelkiln.source.reference import SAMPLE_VALUES, ModelInfo, Reference
+from modelkiln_serve.model.files import PROJECTOR_PREFIX, projector_of, read_facts
 from modelkiln_serve.model.gguf_header import GgufHeader, GgufTensor, read_gguf
+from modelkiln_serve.model.manifest import TensorEntry
 
 # The converter computes these from the config.
 _GENERATED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -36,8 +37,8 @@ def gguf_names(header: GgufHeader, info: ModelInfo) -> dict[str, str]:
     return names
 
 
-def check_against_source(path: Path, info: ModelInfo, findings: Findings) -> None:
-    if info.task == "vision":
+def check_against_source(path: Path, reference: Reference, findings: Findings) -> None:
+    if (info := reference.info).task == "vision":
         _check_projector(path, info, findings)
     header, info = read_gguf(path), info.language_part()
     artifact = {t.name: t.shape for t in header.tensors if t.name not in _GENERATED}
@@ -58,7 +59,8 @@ def _check_projector(path: Path, info: ModelInfo, findings: Findings) -> None:
         )
 
 
-def check_block_count(header: GgufHeader, findings: Findings) -> None:
+def check_block_count(path: Path, findings: Findings) -> None:
+    header = read_gguf(path)
     blocks = {t.name.split(".")[1] for t in header.tensors if t.name.startswith("blk.")}
     if (stated := header.setting("block_count")) != len(blocks):
         findings.fail(f"its block_count is {stated}, and it has tensors for {len(blocks)} blocks")
@@ -119,3 +121,27 @@ def samples(path: Path, info: ModelInfo) -> dict[str, list[float]]:
         if tensor and comparable and len(tensor.shape) == 2 and (values := _first_values(tensor)):
             found[name] = values
     return found
+
+
+def check_layout(path: Path, findings: Findings) -> None:
+    header = read_gguf(path)
+    if not header.tensors:
+        findings.fail(f"{path.name} holds no tensors")
+    if (projector := projector_of(path)) and not read_gguf(projector).tensors:
+        findings.fail(f"the projector {projector.name} holds no tensors")
+    if not projector and str(header.metadata.get("general.architecture")).endswith("vl"):
+        findings.fail(f"it is a vision model, and no {PROJECTOR_PREFIX}*.gguf lies beside it")
+    for key in ("general.architecture", "tokenizer.ggml.model", "tokenizer.ggml.tokens"):
+        if key not in header.metadata:
+            findings.fail(f"{path.name} has no {key} in its metadata")
+    if (stated := header.metadata.get("split.tensors.count")) not in (
+        None,
+        len(header.tensors),
+    ):
+        findings.fail(f"its parts should hold {stated} tensors, and hold {len(header.tensors)}")
+
+
+def inventory(path: Path) -> list[TensorEntry]:
+    files = filter(None, (path, read_facts("gguf", path).projector))
+    tensors = (tensor for file in files for tensor in read_gguf(file).tensors)
+    return [TensorEntry(name=t.name, shape=list(t.shape), dtype=t.type) for t in tensors]

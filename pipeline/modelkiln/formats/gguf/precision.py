@@ -21,7 +21,9 @@ def stated_quants(path: Path) -> list[str]:
     return [label for label, kind in FILE_TYPES.items() if kind.number == number or label in words]
 
 
-def check_precision(quant: str, tensors: list[TensorEntry], findings: Findings) -> None:
+def check_precision(
+    quant: str, ratio: float | None, tensors: list[TensorEntry], bits: float, findings: Findings
+) -> None:
     main = FILE_TYPES[quant].main
     matrices = [t for t in tensors if len(t.shape) > 1 and t.name.startswith("blk.")]
     weights: Counter[str] = Counter()
@@ -38,5 +40,5 @@ def check_precision(quant: str, tensors: list[TensorEntry], findings: Findings) 
     elif fallen_back / total > _NOTABLE_FALLBACK:
         findings.warn(
             f"rows do not divide into {main}'s blocks, so this {quant} file's layers are really "
-            f"{mix}, at {findings.figures['bits_per_weight']:.2f} bits per weight overall"
+            f"{mix}, at {bits:.2f} bits per weight overall"
         )

@@ -18,7 +18,7 @@ from modelkiln.formats.openvino.weights import (
 )
 from modelkiln.formats.reconcile import check_vision_weights, reconcile
 from modelkiln.source.reference import SAMPLE_VALUES, ModelInfo, Reference
-from modelkiln_serve.model.files import model_irs
+from modelkiln_serve.model.files import main_ir, model_irs
 
 # These compute their frequencies inside the graph, from the prompt's length.
 _COMPUTED_ROPE = ("dynamic", "longrope")
@@ -83,7 +83,8 @@ def _check_rope(graph: Graph, info: ModelInfo, findings: Findings) -> None:
             )
 
 
-def samples(graph: Graph, info: ModelInfo) -> dict[str, list[float]]:
+def samples(folder: Path, info: ModelInfo) -> dict[str, list[float]]:
+    graph = read_graph(main_ir(folder))
     found, names = {}, _source_names(graph, info)
     for constant in filter(is_weight, graph.constants):
         name, shape = names.get(source_name(constant) or ""), logical_shape(constant)

@@ -1,15 +1,14 @@
 """A job: NNCF's weight compression."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import nncf
 import numpy as np
 import openvino
-from nncf.openvino.optimized_functions import models as kernels
 
 from modelkiln.quantize.inputs import Windows
 from modelkiln.recipe.model import Target
@@ -37,18 +36,26 @@ def _kernels_compiled_once() -> Iterator[None]:
     """NNCF compiles the same small model again for each tensor, which takes half of its time.
 
     It does so because a result shares memory with its request; a new request is remedy enough.
+    These names are private, so an NNCF without them runs as it is.
     """
-    infer = kernels._infer_ov_model
+    kernels: Any = None
+    with suppress(ImportError):
+        kernels = import_module("nncf.openvino.optimized_functions.models")
+    infer, cache = (getattr(kernels, name, None) for name in ("_infer_ov_model", "OV_MODEL_CACHE"))
+    if not (infer and cache):
+        yield
+        return
 
     def infer_on_a_new_request(parameters: Any, compiled: Any, inputs: Any) -> Any:
         compiled._infer_request = None
         return infer(parameters, compiled, inputs)
 
-    with (
-        patch.object(kernels, "_infer_ov_model", infer_on_a_new_request),
-        patch.object(kernels.OV_MODEL_CACHE, "disable", lambda: None),
-    ):
+    kernels._infer_ov_model, cache.disable = infer_on_a_new_request, lambda: None
+    try:
         yield
+    finally:
+        kernels._infer_ov_model = infer
+        del cache.disable
 
 
 def compressed(source: Path, target: Target, windows: Windows | None = None) -> Any:

@@ -4,7 +4,7 @@ import shutil
 from importlib.metadata import version
 from pathlib import Path
 
-from modelkiln.formats.base import Build
+from modelkiln.formats.base import Build, Converted
 from modelkiln.formats.openvino import jobs, toolchain
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
@@ -32,24 +32,25 @@ def transformers_range(source: Source, info: ModelInfo, run: Run) -> list[str | 
 
 
 def transformers_version(build: Build) -> str:
-    bounds = transformers_range(build.source, build.info, build.run) or [None, None]
+    bounds = transformers_range(build.source, build.source.info, build.run) or [None, None]
     return toolchain.suitable_version(*bounds) or version("transformers")
 
 
-def converted(build: Build) -> Path:
+def converted(build: Build) -> Converted:
     """The folder of the IRs, with their tokenizer and configs."""
     fp16 = build.target.quant == "fp16"
 
-    def fill(folder: Path) -> None:
+    def fill(folder: Path) -> list[str]:
         with build.run.progress.stage("Converting to OpenVINO IR"):
-            if not build.info.is_text_decoder:
+            if not build.source.info.is_text_decoder:
                 _trace(build, folder, fp16)
                 _export_tokenizer(build, folder)
-                return
-            build.run.run_in_parallel(
+                return []
+            reused, _ = build.run.run_in_parallel(
                 lambda: _decoder_graph(build, folder, fp16),
                 lambda: _export_tokenizer(build, folder),
             )
+            return ["graph"] if reused else []
 
     return build.conversion((fp16, identity()), fill)
 
@@ -57,30 +58,29 @@ def converted(build: Build) -> Path:
 def _trace(build: Build, output: Path, fp16: bool) -> None:
     source, paths = build.source, toolchain.module_paths(transformers_version(build))
     trace = build.run.job(jobs.exporter.trace, "optimum-intel", paths=paths)
-    trace(source.folder, output, build.info, source.trust_remote_code, fp16)
+    trace(source.folder, output, build.source.info, source.trust_remote_code, fp16)
 
 
 def _export_tokenizer(build: Build, output: Path) -> None:
     source, paths = build.source, toolchain.module_paths(transformers_version(build))
     write = build.run.job(jobs.exporter.export_tokenizer_and_configs, "optimum-intel", paths=paths)
-    write(source.folder, output, build.info, source.trust_remote_code)
+    write(source.folder, output, build.source.info, source.trust_remote_code)
 
 
-def _decoder_graph(build: Build, folder: Path, fp16: bool) -> None:
-    """Fills the graph template of an earlier model of this shape, or else traces the graph."""
+def _decoder_graph(build: Build, folder: Path, fp16: bool) -> bool:
+    """Whether it filled the graph template of an earlier model of this shape; else it traces."""
     run, source = build.run, build.source
     # Rounding to f16 depends on the values, and a model's own code can do anything.
     reusable = not fp16 and not (source.trust_remote_code and "auto_map" in source.config)
     config = {key: value for key, value in source.config.items() if key not in _NOT_IN_THE_GRAPH}
-    tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors or ())
+    tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors)
     inputs = config, tensors, identity()
 
     template = run.lookup("graphs", inputs) if reusable else None
     if template:
         fill_template = run.job(jobs.graph_template.fill_template, "the graph", fresh=True)
-        if not (obstacle := fill_template(template, source.folder, build.info, folder)):
-            build.reused.append("graph")
-            return
+        if not (obstacle := fill_template(template, source.folder, build.source.info, folder)):
+            return True
         run.progress.note(f"Tracing the graph anew, since {obstacle}")
     _trace(build, traced := build.scratch / "traced", fp16)
     for file in traced.glob("openvino_model.*"):
@@ -89,5 +89,10 @@ def _decoder_graph(build: Build, folder: Path, fp16: bool) -> None:
         run.job(jobs.graph_template.extract_template, "the graph", fresh=True),
         build.scratch / "template",
     )
-    if reusable and not template and not extract_template(made, source.folder, build.info, folder):
+    if (
+        reusable
+        and not template
+        and not extract_template(made, source.folder, build.source.info, folder)
+    ):
         run.stage("graphs", inputs, lambda entry: shutil.copytree(made, entry, dirs_exist_ok=True))
+    return False

@@ -17,11 +17,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.model.settings import Task
-from modelkiln_serve.model.task import LENGTH_FILE, MODULES_FILE
-
-_TASKS = {"embeddings": "feature-extraction", "rerank": "text-classification"}
-_TASKS |= {"vision": "image-text-to-text"}
-_TEXT_TASK = "text-generation-with-past"
+from modelkiln_serve.model.task import LENGTH_FILE, MODULES_FILE, TASKS
 
 
 def transformers_range(model_type: str, task: Task) -> tuple[str | None, str | None] | None:
@@ -30,7 +26,7 @@ def transformers_range(model_type: str, task: Task) -> tuple[str | None, str | N
         config = TasksManager.get_exporter_config_constructor(
             exporter="openvino",
             model_type=model_type,
-            task=_TASKS.get(task, _TEXT_TASK),
+            task=TASKS[task].optimum_task,
             library_name="transformers",
         ).func
     except (KeyError, ValueError):
@@ -45,7 +41,7 @@ def trace(folder: Path, output: Path, info: ModelInfo, trust_remote_code: bool, 
     main_export(
         str(folder),
         output,
-        task=_TASKS.get(info.task_config.task, _TEXT_TASK),
+        task=TASKS[info.task_config.task].optimum_task,
         # Without a config, a model over 1B parameters would be compressed to int8 unasked.
         ov_config=OVConfig(dtype="fp16" if fp16 else "auto"),
         stateful=not info.task_config.is_encoder,
@@ -70,7 +66,7 @@ def export_tokenizer_and_configs(
         implied = GenerationConfig.from_model_config(config).to_diff_dict()
         stated = read_optional_json(folder / "generation_config.json")
         _edit(output / "generation_config.json", **stated or implied)
-    task = _TASKS.get(task_config.task, _TEXT_TASK)
+    task = TASKS[task_config.task].optimum_task
     maybe_convert_tokenizers("transformers", output, preprocessors=preprocessors, task=task)
     _edit(output / "config.json")
     # OpenVINO Model Server before 2025.3 looks for the template only here.

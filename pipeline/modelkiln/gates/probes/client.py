@@ -11,6 +11,7 @@ import httpx
 
 from modelkiln_serve.common.errors import GateError
 
+Sample = dict[str, str | None]
 Prompt = str | list[int] | list[dict[str, Any]]
 
 
@@ -41,6 +42,9 @@ class ProbeReply:
             part = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
             self.text += (part.get("reasoning_content") or "") + (part.get("content") or "")
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
+
+    def as_sample(self, prompt: str) -> Sample:
+        return {"prompt": prompt, "reply": self.text, "finish_reason": self.finish_reason}
 
     def count(self, key: str) -> int:
         value = (self.usage or {}).get(key)

@@ -5,7 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from modelkiln.common.findings import Findings
-from modelkiln.gates.probes.client import ProbeError, ProbeReply, Prompt, Server, StatusError
+from modelkiln.gates.probes.client import (
+    ProbeError,
+    ProbeReply,
+    Prompt,
+    Sample,
+    Server,
+    StatusError,
+)
 from modelkiln.gates.probes.expectations import (
     Expectations,
     first_answer,
@@ -34,7 +41,7 @@ class TextProbes:
     def __init__(self, server: Server, expected: Expectations, findings: Findings) -> None:
         self.server, self.expected, self.findings = server, expected, findings
         self.name, self.chat = expected.names[0], expected.task != "completion"
-        self.samples = findings.figures["samples"] = []
+        self.samples: list[Sample] = []
 
     def run(self) -> None:
         for name in self.expected.names:
@@ -90,8 +97,7 @@ class TextProbes:
         for question in (SHORT_QUESTION if self.chat else PLAIN_PROMPT, _LONG_QUESTION):
             prompt = self._prompt(question)
             reply = self._checked(self.server.stream(self.name, prompt, _ENOUGH_CHARACTERS), what)
-            sample = {"prompt": question, "reply": reply.text, "finish_reason": reply.finish_reason}
-            self.samples.append(sample)
+            self.samples.append(reply.as_sample(question))
             if question != _LONG_QUESTION and turn and len(turn.reply.strip()) > 1:
                 self._compare_with_source(reply, turn)
             if not reply.hung_up:

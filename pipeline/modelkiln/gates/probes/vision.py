@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from modelkiln.common.findings import Findings
-from modelkiln.gates.probes.client import ProbeReply, Prompt, Server, StatusError
+from modelkiln.gates.probes.client import ProbeReply, Prompt, Sample, Server, StatusError
 from modelkiln.gates.probes.expectations import Expectations
 
 _QUESTION = "What color is this? Answer in one word."
@@ -28,7 +28,7 @@ def _chat(text: str, *pictures: dict[str, Any]) -> Prompt:
     return [{"role": "user", "content": [*pictures, {"type": "text", "text": text}]}]
 
 
-def probe_vision(server: Server, expected: Expectations, findings: Findings) -> None:
+def probe_vision(server: Server, expected: Expectations, findings: Findings) -> list[Sample]:
     def ask(prompt: Prompt) -> ProbeReply:
         return server.ask(expected.names[0], prompt, max_tokens=12)
 
@@ -36,9 +36,9 @@ def probe_vision(server: Server, expected: Expectations, findings: Findings) -> 
     prompts = [_chat(_QUESTION, oval), _chat(_QUESTION, bar), _chat(_QUESTION)]
     with ThreadPoolExecutor(len(prompts)) as pool:
         first, second, blind = pool.map(ask, prompts)
+    samples = []
     for shown, reply in (("a red oval", first), ("a blue bar", second)):
-        sample = {"prompt": f"[{shown}] {_QUESTION}", "reply": reply.text}
-        findings.figures["samples"].append(sample | {"finish_reason": reply.finish_reason})
+        samples.append(reply.as_sample(f"[{shown}] {_QUESTION}"))
         if not reply.finish_reason or not reply.usage:
             findings.fail(f"a request with an image got an incomplete success: {reply}")
     if first.text == second.text:
@@ -58,3 +58,4 @@ def probe_vision(server: Server, expected: Expectations, findings: Findings) -> 
         else:
             findings.fail("an image that overfills the context must get 400, and got 200")
     findings.summary += "; the image changes the reply"
+    return samples

@@ -1,7 +1,6 @@
 """The contract of a consumer: another program's server, whose config modelkiln writes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln.common.findings import Findings
@@ -34,6 +33,6 @@ class Consumer(ABC):
     def check_artifact_files(self, folder: Path, manifest: Manifest, findings: Findings) -> None:
         return
 
-    def render_root_config(self, path: Path, manifests: Sequence[Manifest]) -> bytes:
-        """The new `root_config`. What a user added to the one at `path` survives."""
+    def render_root_config(self, path: Path, manifests: list[Manifest], needed: list[str]) -> bytes:
+        """The new `root_config`. Entries added by hand survive, unless a name is `needed`."""
         raise NotImplementedError

@@ -1,7 +1,6 @@
 """Writes llama-server's presets."""
 
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln.common.markdown import code_block
@@ -93,7 +92,7 @@ class LlamaServer(Consumer):
         command = ["llama-server", "--model", manifest.entrypoint, *llama_server_flags(manifest)]
         return ["With llama-server:", code_block(shlex.join(command), "sh")]
 
-    def render_root_config(self, path: Path, manifests: Sequence[Manifest]) -> bytes:
+    def render_root_config(self, path: Path, manifests: list[Manifest], needed: list[str]) -> bytes:
         by_hand, additions = [], {}
         for section in load_sections(path) if path.exists() else [Section(None, _PREAMBLE)]:
             folder = section.settings.get("model", "").rpartition("/")[0]
@@ -108,7 +107,7 @@ class LlamaServer(Consumer):
         refuse_clashes(
             path,
             (name for section in by_hand for name in section_names(section)),
-            (name for section in derived for name in section_names(section)),
+            [*(name for section in derived for name in section_names(section)), *needed],
         )
         blocks = ("\n".join(section.lines).strip() for section in by_hand + derived)
         return ("\n\n".join(filter(None, blocks)) + "\n").encode()

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from modelkiln.common.findings import Findings
@@ -54,7 +53,7 @@ class OpenVinoModelServer(Consumer):
         elif entry.device != manifest.device:
             findings.fail(f"{GRAPH_FILE} names {entry.device}, not {manifest.device}")
 
-    def render_root_config(self, path: Path, manifests: Sequence[Manifest]) -> bytes:
+    def render_root_config(self, path: Path, manifests: list[Manifest], needed: list[str]) -> bytes:
         config = load_config(path) if path.exists() else {MODEL_LIST: []}
         config[GRAPH_LIST] = [
             item
@@ -66,6 +65,6 @@ class OpenVinoModelServer(Consumer):
         derived = {
             m.name if m.served_name in holders else m.served_name: m.location for m in manifests
         }
-        refuse_clashes(path, (item["name"] for item in listed_items(config)), derived)
+        refuse_clashes(path, (item["name"] for item in listed_items(config)), [*derived, *needed])
         config[GRAPH_LIST] += [{"name": name, "base_path": base} for name, base in derived.items()]
         return (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from modelkiln_serve.model.manifest import Manifest
-from modelkiln_serve.model.settings import ENCODER_TASKS
+from modelkiln_serve.model.task import TASKS
 
 _GRAPH = """\
 # Written by modelkiln from modelkiln.json. Needs OpenVINO Model Server {release} or later.
@@ -60,7 +60,7 @@ node {{
 
 
 def minimum_release(manifest: Manifest) -> str:
-    if manifest.task in ENCODER_TASKS:
+    if TASKS[manifest.task].is_encoder:
         return {None: "2025.2", "mean": "2025.4"}.get(manifest.serving.pooling, "2025.3")
     if manifest.serving.parsers:
         return "2025.3"
@@ -94,7 +94,7 @@ def _encoder_options(manifest: Manifest) -> dict[str, Any]:
 
 
 def render_graph(manifest: Manifest) -> bytes:
-    task, is_encoder = manifest.task, manifest.task in ENCODER_TASKS
+    task, is_encoder = manifest.task, TASKS[manifest.task].is_encoder
     options = _encoder_options(manifest) if is_encoder else _graph_options(manifest)
     lines = (
         f"      {key}: {value.upper() if key == 'pooling' else json.dumps(value)}"

@@ -19,6 +19,7 @@ from modelkiln.stages.children.connection import Host
 from modelkiln.stages.children.host import Request
 from modelkiln.stages.children.lifetime import describe_exit
 from modelkiln_serve.common.errors import GateError, MachineError
+from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 R = TypeVar("R")
 _FORKS = sys.platform == "linux"
@@ -91,7 +92,7 @@ class JobRunner:
         else, as suits a runtime that is being put to the test. `threads` limits torch's.
         """
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
-            environment, forks = dict(os.environ) | _JOB_ENVIRONMENT, _FORKS and not fresh
+            environment, forks = os.environ | TELEMETRY_OFF | _JOB_ENVIRONMENT, _FORKS and not fresh
             log, result = Path(folder) / "log", Path(folder) / "result"
             log.touch()
             name = job.func.__module__, job.func.__name__

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from modelkiln.common.packages import PACKAGE_FOLDERS
+from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 _PARENT = "MODELKILN_PARENT_PID"
 
@@ -29,7 +30,8 @@ def start_module(module: str, *arguments: str, **options: Any) -> "subprocess.Po
         f"import sys; sys.path[:0] = [root for root in {roots!a} if root not in sys.path]; "
         f"import {module} as module; sys.exit(module.main())"
     )
-    environment = options.pop("env", os.environ) | {_PARENT: str(os.getpid()), "PYTHONUTF8": "1"}
+    environment = options.pop("env", os.environ) | TELEMETRY_OFF
+    environment |= {_PARENT: str(os.getpid()), "PYTHONUTF8": "1"}
     command = [sys.executable, "-P", "-c", code, *arguments]
     return subprocess.Popen(command, env=environment, start_new_session=True, **options)
 

@@ -14,15 +14,6 @@ from modelkiln_serve.engines.llamacpp.loading import load_model
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
-__all__ = [
-    "device_memory",
-    "list_devices",
-    "load_encoder",
-    "load_engine",
-    "load_tokenizer",
-    "require_device",
-]
-
 
 def load_tokenizer(path: Path) -> Tokenizer:
     model = load_model(path, "CPU", vocab_only=True)

@@ -11,15 +11,6 @@ from modelkiln_serve.engines.openvino.sequential import SequentialEngine
 from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
 from modelkiln_serve.model.spec import ModelSpec
 
-__all__ = [
-    "device_memory",
-    "list_devices",
-    "load_encoder",
-    "load_engine",
-    "load_tokenizer",
-    "require_device",
-]
-
 
 def load_tokenizer(path: Path) -> Tokenizer:
     can_decode = (path / "openvino_detokenizer.xml").is_file()

@@ -1,0 +1,34 @@
+"""Refuses an export that the machine or a destination would refuse, before any work is done."""
+
+from modelkiln.common.devices import check_device
+from modelkiln.destinations.sending import check_destination
+from modelkiln.flow.options import ExportOptions
+from modelkiln.flow.plan import Plan
+from modelkiln.recipe.model import Recipe
+from modelkiln.repository.store import Repository
+from modelkiln_serve.common.errors import InputError, MachineError
+
+
+def check_machine(recipe: Recipe, defer_smoke: bool) -> None:
+    for target in recipe.targets:
+        check_device(target.format, "CPU")
+        try:
+            check_device(target.format, "CPU" if defer_smoke else target.device)
+        except MachineError as error:
+            remedy = "to convert here and prove it on another machine, add --defer-smoke"
+            raise MachineError(f"{error}; {remedy}") from error
+
+
+def check_destinations(recipe: Recipe, plan: Plan, options: ExportOptions) -> None:
+    if options.out.is_file():
+        raise InputError(f"--out {options.out.absolute()} is a file, not a folder")
+    coming = list(map(plan.id_of, plan.targets))
+    for artifact in coming:
+        if artifact.served_name.lower() in options.claimed:
+            raise InputError(
+                f"an earlier recipe also makes {artifact.served_name}; set `name` or `variant`"
+            )
+        Repository(options.out).check_name_is_free(artifact)
+    options.claimed.update(artifact.served_name.lower() for artifact in coming)
+    for address in [] if options.defer_smoke else recipe.publish:
+        check_destination(address, plain_http=options.plain_http, coming=coming)

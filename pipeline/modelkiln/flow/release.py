@@ -1,0 +1,37 @@
+"""The end of an export: into the repository, then to the destinations."""
+
+from modelkiln.destinations.sending import publish_artifacts
+from modelkiln.flow.options import ExportOptions
+from modelkiln.recipe.model import Recipe
+from modelkiln.reports.describe import describe
+from modelkiln.reports.report import ArtifactReport, Report, combined
+from modelkiln.repository.admission import admit
+from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.store import Repository
+from modelkiln_serve.common.errors import KilnError
+
+
+def store(artifact: Artifact, repository: Repository, reused: list[str]) -> ArtifactReport:
+    return describe(admit(artifact, repository)).model_copy(update={"reused": sorted(reused)})
+
+
+def sign_and_publish(
+    recipe: Recipe, report: Report, errors: list[KilnError], options: ExportOptions
+) -> None:
+    """Raises unless every target came through; then signs and publishes them."""
+    if failures := errors + report.gate_failures():
+        raise report.failed_with(combined(failures))
+    if options.defer_smoke:
+        if recipe.publish:
+            options.progress.note("Not published: run `modelkiln smoke`, then `modelkiln publish`")
+        return
+    artifacts = [Artifact.open(made.path) for made in report.artifacts if made.path]
+    if options.signer:
+        for artifact in artifacts:
+            options.signer.sign(artifact.folder)
+    for place in recipe.publish:
+        syncs = publish_artifacts(
+            artifacts, place, plain_http=options.plain_http, progress=options.progress
+        )
+        for made, sync in zip(report.artifacts, syncs, strict=True):
+            made.published.append(sync.address)

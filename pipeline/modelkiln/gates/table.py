@@ -1,0 +1,44 @@
+"""Every gate, in the order that they run. A gate is a file with a `check`, and a line here."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from modelkiln.common.findings import Findings
+from modelkiln.gates import config, fit, layout, quality, smoke, source, tensors, tokenizer
+from modelkiln.gates.context import GateContext
+from modelkiln.recipe.keys import OptionalGate
+
+GateName = OptionalGate | Literal["smoke"]
+
+
+class Gate(NamedTuple):
+    check: Callable[[GateContext, Findings], None]
+    needs: tuple[GateName, ...] = ()
+    """Once one of these has failed, running it is pointless, or could exhaust the machine."""
+    opens_model: bool = True
+    """It is not run if `layout` could not open the files."""
+    compares: bool = False
+    """It needs the source's outputs, which a proven artifact no longer holds."""
+    on_device: bool = False
+    """`--defer-smoke` leaves it to `modelkiln smoke`."""
+    serves: bool = False
+    """It starts a server, so `validate` leaves it out."""
+    cached: bool = False
+    """It is slow, so its pass is reused."""
+    one_core: bool = False
+    """Two neighbours of this kind can run at once."""
+
+
+GATES: dict[GateName, Gate] = {
+    "source": Gate(source.check),
+    "layout": Gate(layout.check),
+    "tensors": Gate(tensors.check, cached=True, one_core=True),
+    "tokenizer": Gate(tokenizer.check, cached=True, one_core=True),
+    "config": Gate(config.check, opens_model=False),
+    "fit": Gate(fit.check, on_device=True),
+    "quality": Gate(quality.check, ("tensors",), compares=True, on_device=True, cached=True),
+    "smoke": Gate(
+        smoke.check, ("layout", "tensors", "fit"), on_device=True, serves=True, cached=True
+    ),
+}
+DEVICE_GATES = [name for name, gate in GATES.items() if gate.on_device]
