@@ -5,6 +5,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
+STEP := sh .ci/step $(VENV)/install.log
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 LISTS := pyproject.toml constraints.txt $(wildcard requirements/*.txt)
 
 # These reach the shell as variables, never as code, so any text is safe in them.
@@ -12,7 +14,7 @@ PASSED := MODEL RECIPE FORMAT QUANT DEVICE OUT PUBLISH
 $(foreach name,$(PASSED),$(eval override $(name) := $$(value $(name))))
 export $(PASSED) CMAKE_ARGS
 
-.PHONY: help export install install-serve test lint bench
+.PHONY: help export install install-serve test test-all lint schema bench
 .NOTPARALLEL:
 
 help:
@@ -20,7 +22,7 @@ help:
 	@echo "    also: FORMAT=gguf QUANT=... DEVICE=... OUT=... PUBLISH=..."
 	@echo "make install         everything, into $(VENV); CMAKE_ARGS builds llama.cpp for a GPU"
 	@echo "make install-serve   only what serving and smoke need, without torch"
-	@echo "make test | lint | bench"
+	@echo "make test | test-all | lint | bench"
 
 export:
 	@test -n "$$MODEL$$RECIPE" || { echo "error: give MODEL=org/model or RECIPE=file" >&2; exit 2; }
@@ -39,13 +41,19 @@ install: $(VENV)/.export llama-cpp $(VENV)/.dev
 install-serve: $(VENV)/.serve $(if $(filter openvino,$(FORMAT)),,llama-cpp)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schema: install
+	$(BIN)/python -c "from modelkiln.recipe.loading import recipe_schema as s; print(s(), end='')" > recipes/schema.json
 
 bench: install
 	$(BIN)/python -m benchmarks.export
@@ -55,29 +63,32 @@ bench: install
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: modelkiln needs Python 3.11 or later; set PYTHON")'
-	$(PYTHON) -m venv $(VENV)
+	@mkdir -p $(VENV)
+	@$(STEP) "Making $(VENV) (seconds)" $(PYTHON) -m venv $(VENV)
 
 $(VENV)/.serve: $(LISTS) | $(BIN)/python
-	$(PIP) --requirement requirements/serve.txt --requirement requirements/publish.txt
-	$(PIP) --no-deps --editable .
+	@$(STEP) "Installing the server's packages (under a minute)" \
+		$(PIP) --requirement requirements/serve.txt --requirement requirements/publish.txt
+	@$(STEP) "Installing modelkiln (seconds)" $(PIP) --no-deps --editable .
 	@touch $@
 
 $(VENV)/.export: $(LISTS) | $(BIN)/python
-	$(PIP) --editable .
+	@$(STEP) "Installing modelkiln, torch and the converters (2 to 5 minutes)" $(PIP) --editable .
 	@touch $@
 
 $(VENV)/.dev: $(LISTS) | $(VENV)/.export
-	$(PIP) --editable ".[dev]"
+	@$(STEP) "Installing the test and lint tools (about a minute)" $(PIP) --editable ".[dev]"
 	@touch $@
 
 # pip's cached wheel knows nothing of CMAKE_ARGS, so new arguments force a new build.
 .PHONY: llama-cpp
 llama-cpp: $(VENV)/.gguf
 	@if [ -n "$$CMAKE_ARGS" ] && [ "$$CMAKE_ARGS" != "$$(cat $<)" ]; then \
+		$(STEP) "Building llama.cpp with the new CMAKE_ARGS (8 minutes or more on 2 cores)" \
 		$(PIP) --no-deps --no-cache-dir --force-reinstall --requirement requirements/gguf.txt \
 		&& printf %s "$$CMAKE_ARGS" > $<; fi
 
 $(VENV)/.gguf: requirements/gguf.txt | $(BIN)/python
-	@echo "Installing llama-cpp-python. A first build takes some minutes."
-	$(PIP) $${CMAKE_ARGS:+--no-cache-dir} --requirement requirements/gguf.txt
+	@$(STEP) "Installing llama.cpp (a first build takes about 8 minutes on 2 cores)" \
+		$(PIP) $${CMAKE_ARGS:+--no-cache-dir} --requirement requirements/gguf.txt
 	@printf %s "$$CMAKE_ARGS" > $@

@@ -4,7 +4,6 @@ import json
 import sys
 import sysconfig
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -53,8 +52,8 @@ class Scorer:
             return [each[UNSCORED:].log_softmax(-1) for each in logits]
 
     def score(self, path: Path) -> dict[str, float]:
-        backend = BACKENDS("openvino" if path.is_dir() else "gguf")
-        run = import_module(backend.logits_module).window_logits
+        backend = BACKENDS["openvino" if path.is_dir() else "gguf"]
+        run = backend.runtime_jobs.window_logits
         all_logits = run(path, "CPU", [window for _, window in self.flat])
         divergences: dict[str, list[torch.Tensor]] = {kind: [] for kind in KINDS}
         for (kind, _), source, logits in zip(self.flat, self.reference, all_logits, strict=True):

@@ -35,7 +35,7 @@ def load(tmp_path):
 
 
 def test_the_schema_file_is_current():
-    """To renew it, write `pipeline.recipe.loading.recipe_schema()` to recipes/schema.json."""
+    """`make schema` renews it."""
     assert json.loads((RECIPES / "schema.json").read_text()) == json.loads(recipe_schema())
 
 
