@@ -60,6 +60,7 @@ bench: install
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.defaults
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: modelkiln needs Python 3.11 or later; set PYTHON")'

@@ -68,7 +68,7 @@ def main() -> None:
     for (size, quant), settings in CASES.items():
         model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         if not (folder := repository / model / quant).exists():
-            modelkiln.export(model, quant=quant, out=repository)
+            modelkiln.export(model, quant=quant, effort="fast", out=repository)
         (spec,) = discover(folder)
         facts = read_facts(spec.format, spec.path)
         for context, parallel in settings:

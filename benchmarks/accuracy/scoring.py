@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from modelkiln.formats import BACKENDS
-from modelkiln.formats.calibrated import SEARCH_TEXTS
-from modelkiln.source.stages import quality_texts
+from modelkiln.quantize.inputs import SEARCH_TEXTS
+from modelkiln.source.precision import compute_in_float32
+from modelkiln.source.prompts import quality_texts
+from modelkiln.source.weights import load_model
 from modelkiln_serve.common.documents import read_text
 
 KINDS = ("prose", "code", "chat")
@@ -46,7 +48,7 @@ class Scorer:
 
     @cached_property
     def reference(self) -> list[torch.Tensor]:
-        model = AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32)
+        compute_in_float32(model := load_model(self.source, False))
         with torch.no_grad():
             logits = (model(torch.tensor([window])).logits[0] for _, window in self.flat)
             return [each[UNSCORED:].log_softmax(-1) for each in logits]
@@ -54,7 +56,7 @@ class Scorer:
     def score(self, path: Path) -> dict[str, float]:
         backend = BACKENDS["openvino" if path.is_dir() else "gguf"]
         run = backend.runtime_jobs.window_logits
-        all_logits = run(path, "CPU", [window for _, window in self.flat])
+        all_logits = run(path, "CPU", [window for _, window in self.flat], None)
         divergences: dict[str, list[torch.Tensor]] = {kind: [] for kind in KINDS}
         for (kind, _), source, logits in zip(self.flat, self.reference, all_logits, strict=True):
             artifact = torch.from_numpy(logits[UNSCORED:]).log_softmax(-1)

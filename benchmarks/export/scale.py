@@ -23,7 +23,9 @@ def _row(source: Path, format: str, work: Path) -> list[str]:
     checkpoint = sum(file.stat().st_size for file in source.glob("*.safetensors"))
     plan = machine.run("plan", source, "--format", format)[1]["plan"]
     machine, peaks, steal = Machine(machine.folder), Peaks(machine.folder), Steal()
-    seconds, made = machine.run("export", source, "--format", format, watch=peaks)
+    seconds, made = machine.run(
+        "export", source, "--format", format, "--effort", "fast", watch=peaks
+    )
     weights = read_manifest(Path(made["path"])).weight_bytes
     memory = peaks.memory, plan["export_memory_bytes"], 1.5 * checkpoint + 2e9
     memory += peaks.unmapped, plan["least_memory_bytes"]

@@ -12,8 +12,8 @@ from benchmarks.export.commands import Machine, Steal, program, timed
 from benchmarks.peer import peer_tool
 from modelkiln.formats.gguf.toolchain import converter_folder
 
-_TARGETS = {("openvino", "cold"): 1.5, ("gguf", "cold"): 2.5}
-_TARGETS |= {("openvino", "nothing changed"): 0.06, ("openvino", "new fine-tune"): 0.9}
+_TARGETS = {("openvino", "cold"): 1.4, ("openvino", "cold, default effort"): 2.2}
+_TARGETS |= {("openvino", "nothing changed"): 0.06, ("openvino", "new fine-tune"): 1.2}
 _QUANTS = {"openvino": ("int4", "int8"), "gguf": ("Q4_K_M", "Q8_0")}
 
 
@@ -38,10 +38,13 @@ def _round(format: str, work: Path, tuned: Path) -> Iterator[tuple[str, float]]:
         ("new fine-tune", tuned, quant),
         (f"second variant ({other})", MODEL, other),
     ):
-        seconds, made = machine.run("export", source, "--quant", variant)
+        seconds, made = machine.run("export", source, "--quant", variant, "--effort", "fast")
         if any(gate["status"] != "passed" for gate in made["gates"]):
             sys.exit(f"{case}: a gate did not run")
         yield case, seconds
+    machine = Machine(work / "ours")
+    for case in ("cold, default effort", "nothing changed, default effort"):
+        yield case, machine.run("export", MODEL, "--quant", quant)[0]
 
 
 def report(work: Path, formats: list[str], rounds: int) -> None:

@@ -44,7 +44,7 @@ def artifact(model: str, format: Format) -> ModelSpec:
     repository = cache_dir() / "benchmarks" / "serving"
     folder = repository / model / QUANTS[format]
     if not folder.is_dir():
-        modelkiln.export(model, format=format, quant=QUANTS[format], out=repository)
+        modelkiln.export(model, format=format, quant=QUANTS[format], effort="fast", out=repository)
     return discover(folder, options=SIZES)[0]
 
 

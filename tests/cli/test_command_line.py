@@ -81,7 +81,7 @@ def test_doctor():
 
 def test_the_parent_process_loads_no_heavy_library(tiny_repository):
     code = (
-        "import sys, modelkiln, modelkiln.main; assert 'pydantic' not in sys.modules; "
+        "import sys, modelkiln, modelkiln.cli.main; assert 'pydantic' not in sys.modules; "
         "modelkiln.validate(sys.argv[1]); "
         "assert not {'torch', 'transformers', 'openvino', 'llama_cpp'} & set(sys.modules)"
     )

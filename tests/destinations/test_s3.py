@@ -49,7 +49,7 @@ def test_an_etag_of_another_kind_is_settled_by_the_bytes(s3, models):
     weights = (add_artifact(models).folder / GGUF).read_bytes()
     publish(models, s3.url)
     upload = s3.backend.Object(FOLDER + GGUF).initiate_multipart_upload()
-    piece = {"PartNumber": 1, "ETag": upload.LocalFile(1).upload(Body=weights)["ETag"]}
+    piece = {"PartNumber": 1, "ETag": upload.Part(1).upload(Body=weights)["ETag"]}
     upload.complete(MultipartUpload={"Parts": [piece]})
     assert publish(models, s3.url).artifacts[0].plan["upload"] == []
     assert len(list(filter(downloads_weights, s3.proxy.requests))) == 1

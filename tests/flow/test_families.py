@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import modelkiln
 from modelkiln.formats.gguf import logits as gguf_logits
 from modelkiln.formats.openvino import logits as openvino_logits
-from modelkiln.source.stages import quality_texts
+from modelkiln.source.prompts import quality_texts
 from tests.support.gguf_files import gguf_parts
 from tests.support.tiny import TOKENIZER_FILES, make_tiny_model
 from tests.support.verdicts import assert_fails, statuses, verdict

@@ -105,6 +105,7 @@ def test_compression_gives_the_bytes_of_unpatched_nncf(quant, tmp_path, monkeypa
     openvino.save_model(openvino.Model([value], [source]), tmp_path / "floats.xml", False)
     target = Target(quant=quant, **({"group_size": 64, "ratio": 1} if quant == "int4" else {}))
     compress.compress(tmp_path / "floats.xml", tmp_path / "ours.xml", target, None)
-    monkeypatch.delattr("nncf.openvino.optimized_functions.models.OV_MODEL_CACHE")
+    # As if a later NNCF had moved its private names.
+    monkeypatch.setattr(compress, "import_module", lambda name: None)
     compress.compress(tmp_path / "floats.xml", tmp_path / "stock.xml", target, None)
     assert (tmp_path / "ours.bin").read_bytes() == (tmp_path / "stock.bin").read_bytes()

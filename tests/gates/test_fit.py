@@ -35,8 +35,8 @@ def fit(format="gguf", config=None, **options):
     ],
 )
 def test_kv_bytes_per_token(config, expected):
-    assert fit(config=config).load.kv_bytes_per_token == expected
-    assert fit("openvino", config).load.kv_bytes_per_token == expected
+    assert fit(config=config).estimate.kv_bytes_per_token == expected
+    assert fit("openvino", config).estimate.kv_bytes_per_token == expected
 
 
 def test_an_irs_own_cache_precision_counts(bare_ir):

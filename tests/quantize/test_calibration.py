@@ -4,13 +4,12 @@ import pytest
 import torch
 
 import modelkiln
-from modelkiln.formats.calibrated import SEARCH_TEXTS
 from modelkiln.quantize import calibration, sampling
 from modelkiln.quantize.calibration import calibration_windows, load_tokenizer
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.inputs import Calibration
+from modelkiln.quantize.inputs import SEARCH_TEXTS, Calibration
 from modelkiln.recipe.keys import WINDOW
-from modelkiln.source.stages import quality_texts
+from modelkiln.source.prompts import quality_texts
 from modelkiln_serve.common.errors import InputError
 
 PROSE = "".join(f"Lamp number {n} stands at the corner of street {n * 7}.\n" for n in range(200))

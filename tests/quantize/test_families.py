@@ -1,7 +1,6 @@
 """Each family is converted for real, solved, and scored through its runtime."""
 
 from functools import partial
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -59,8 +58,8 @@ def rewriter_for(quant, source, folder):
 def divergence(decoder, rewriter):
     with torch.no_grad(), decoder.streaming():
         source = decoder.model(SCORED.to(decoder.device)).logits.float().log_softmax(-1).cpu()
-    module = import_module(BACKENDS[rewriter.target.format].logits_module)
-    logits = np.stack(list(module.window_logits(rewriter.runtime_path, "CPU", SCORED.tolist())))
+    window_logits = BACKENDS[rewriter.target.format].runtime_jobs.window_logits
+    logits = np.stack(list(window_logits(rewriter.runtime_path, "CPU", SCORED.tolist())))
     return (source.exp() * (source - torch.from_numpy(logits).log_softmax(-1))).sum(-1).mean()
 
 

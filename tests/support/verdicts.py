@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import modelkiln
+from modelkiln.gates.table import GATES
 
-STATIC_GATES = ("source", "layout", "tensors", "tokenizer", "config", "fit", "quality")
+STATIC_GATES = [name for name, gate in GATES.items() if not gate.serves]
 COMMAND = [sys.executable, "-m", "modelkiln"]
 
 

@@ -30,7 +30,7 @@ def recipe_options(function: Function) -> Function:
             "--out", type=PATH, default="models", help="The repository. [default: models]"
         ),
         click.option("--name", help='What clients send as "model". [default: the source\'s]'),
-        click.option("--effort", metavar="fast|best", help="[default: fast]"),
+        click.option("--effort", metavar="auto|fast|best", help="[default: auto]"),
         click.option("--device", help="The device that must serve it. [default: CPU]"),
         click.option("--quant", help="[default: int4, or Q4_K_M for GGUF]"),
         click.option("--format", metavar="openvino|gguf", help="[default: openvino]"),

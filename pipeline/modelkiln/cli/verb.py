@@ -69,7 +69,8 @@ def verb(name: str) -> Callable[[Callable[..., "Report"]], click.Command]:
 def _run(
     name: str, call: Callable[..., "Report"], as_json: bool, debug: bool, files: "ReportFiles"
 ) -> NoReturn:
-    from modelkiln.cli.console import ConsoleProgress, print_error, print_overview, print_report
+    from modelkiln.cli.console import print_error, print_overview, print_report
+    from modelkiln.cli.progress import ConsoleProgress
     from modelkiln.reports.report import Report
 
     # CI runners cancel a job with SIGTERM; it must clean up as Ctrl-C does.

@@ -50,21 +50,21 @@ class _Pending:
 @dataclass(frozen=True)
 class Cluster:
     exchange: Exchange
-    export: ExportOptions
+    options: ExportOptions
 
     def start(self, recipe: Recipe) -> Callable[[], Report]:
         """Submits the recipe's targets, and gives what waits for them."""
-        with start_run(self.export.progress) as run, planned(recipe, run) as plan:
-            check_destinations(recipe, plan, self.export)
+        with start_run(self.options.progress) as run, planned(recipe, run) as plan:
+            check_destinations(recipe, plan, self.options)
             requests = [self._requests(plan, target) for target in plan.targets]
-            if lacking := disk_shortages((self.export.out, plan.output_bytes)):
+            if lacking := disk_shortages((self.options.out, plan.output_bytes)):
                 raise MachineError("\n".join(lacking))
             submit = partial(self._submit, recipe, plan)
             return partial(self._collect, recipe, list(map(submit, plan.targets, requests)))
 
     def _requests(self, plan: Plan, target: Target) -> list[ResourceRequest]:
         requests = [ResourceRequest(plan.export_memory(target))]
-        if not self.export.defer_smoke:
+        if not self.options.defer_smoke:
             requests.append(ResourceRequest.on_device(target.device, *plan.proving_memory(target)))
         for reason in filter(None, map(ResourceRequest.unschedulable_reason, requests)):
             raise MachineError(f"cannot place {plan.name}:{target.variant_name}: {reason}")
@@ -74,7 +74,7 @@ class Cluster:
         self, recipe: Recipe, plan: Plan, target: Target, requests: list[ResourceRequest]
     ) -> _Pending:
         own = portable_recipe(recipe, plan, target)
-        args = ray_tasks.TaskArgs(own, self.exchange, self.export.reuse, version("modelkiln"))
+        args = ray_tasks.TaskArgs(own, self.exchange, self.options.reuse, version("modelkiln"))
         pending = _Pending(plan.stub(target), [])
         for task, request in zip((ray_tasks.build, ray_tasks.prove), requests, strict=False):
             name = f"{task.__name__} {pending.stub.served_name}"
@@ -87,7 +87,7 @@ class Cluster:
         report = Report()
         errors: list[KilnError] = []
         for pending in targets:
-            with self.export.progress.stage(f"Waiting for {pending.stub.served_name}"):
+            with self.options.progress.stage(f"Waiting for {pending.stub.served_name}"):
                 result = _wait(pending)
             try:
                 if result.error:
@@ -99,12 +99,12 @@ class Cluster:
                 failed = {"gates": gates, "error": str(error)}
                 report.artifacts.append(pending.stub.model_copy(update=failed))
         with report.kept_on_failure():
-            sign_and_publish(recipe, report, errors, self.export)
+            sign_and_publish(recipe, report, errors, self.options)
         return report
 
     def _receive(self, result: ray_tasks.TaskResult, stub: ArtifactReport) -> ArtifactReport:
         assert result.listing and result.report
-        repository = Repository(self.export.out)
+        repository = Repository(self.options.out)
         with repository.staging() as root:
             self.exchange.get(result.listing, folder := root / stub.name / stub.variant)
             return store(Artifact.open(folder), repository, result.report.reused)
@@ -131,19 +131,19 @@ def _wait(pending: _Pending) -> ray_tasks.TaskResult:
 
 
 @contextmanager
-def connect(address: str, place: str | None, export: ExportOptions) -> Iterator[Cluster]:
+def connect(address: str, place: str | None, options: ExportOptions) -> Iterator[Cluster]:
     """A program that has connected to Ray by itself keeps that connection."""
-    exchange = exchange_at(place or str(Path(export.out, WORK_FOLDER, "exchange")))
+    exchange = exchange_at(place or str(Path(options.out, WORK_FOLDER, "exchange")))
     connects = not ray.is_initialized()
     if connects:
-        with telemetry_off(), export.progress.stage(f"Connecting to Ray at {address}"):
+        with telemetry_off(), options.progress.stage(f"Connecting to Ray at {address}"):
             try:
                 ray.init(address.strip(), logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
                 raise MachineError(f"cannot use Ray at {address}: {error}") from error
     try:
         exchange.open()
-        yield Cluster(exchange, export)
+        yield Cluster(exchange, options)
     finally:
         if connects:
             ray.shutdown()

@@ -6,7 +6,8 @@ from pathlib import Path
 from modelkiln.commands.arguments import Place, Settings
 from modelkiln.common.devices import has_device
 from modelkiln.common.disks import free_bytes
-from modelkiln.common.progress import SILENT, Progress
+from modelkiln.common.progress import SILENT, Progress, duration
+from modelkiln.flow.effort import CLOSE_KL, plan_work
 from modelkiln.flow.plan import Plan, planned
 from modelkiln.flow.resources import check_resources
 from modelkiln.recipe.loading import Overrides, load_recipe
@@ -47,7 +48,7 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
     settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
     lines = [
         f"{info.architecture} for {info.task}, "
-        f"{plan.parameters / 1e6:,.1f}M parameters (from its {basis})",
+        f"{plan.info.parameters / 1e6:,.1f}M parameters (from its {basis})",
         f"Disk: {format_size(plan.download_bytes)} to download, {format_size(plan.output_bytes)} "
         f"to write, {format_size(cached)} in the cache, {format_size(free)} free",
         f"Memory to export: {format_size(memory)}, and at least {format_size(least)}",
@@ -56,6 +57,15 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         f"that fits is {figures['largest_context']}, or {figures['largest_parallel']} parallel at "
         f"{fit.context}",
     ]
+    work = plan_work(plan, target)
+    if work.method == "stock":
+        lines.append(f"Calibration: none added, since {work.reason}")
+    else:
+        needed = f", if the stock file's KL is over {CLOSE_KL}" if target.effort == "auto" else ""
+        lines.append(
+            f"Calibration: {work.method}{needed}; about {duration(work.cost.seconds)}, and "
+            f"{format_size(work.cost.disk_bytes)} of disk while it runs"
+        )
     if not present:
         lines.append(f"{target.device} is absent here: export with --defer-smoke")
     return plan.stub(
@@ -65,7 +75,7 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         lines=lines,
         plan=figures
         | {
-            "parameters": plan.parameters,
+            "parameters": plan.info.parameters,
             "basis": basis,
             "task": info.task,
             "target": settings,
@@ -73,5 +83,7 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         }
         | {"download_bytes": plan.download_bytes, "disk_bytes": plan.output_bytes}
         | {"cache_bytes": cached, "export_memory_bytes": memory, "least_memory_bytes": least}
+        | {"calibration": work.method, "calibration_seconds": round(work.cost.seconds)}
+        | {"calibration_bytes": work.cost.disk_bytes}
         | {"free_disk_bytes": free, "device_present": present},
     )

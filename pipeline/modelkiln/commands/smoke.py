@@ -22,6 +22,8 @@ def smoke(
 ) -> Report:
     """Proves the models at `path` on their devices; with `url`, probes that server instead."""
     asked = CheckOptions(name, device, settings or {})
+    if "text" in asked.gate_keys:
+        raise InputError("gates.text is scored by the source too; use `validate --source`")
     if url:
         return smoke_url(url, Path(path) if path else None, asked, progress)
     if not path:

@@ -10,7 +10,7 @@ from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.signing import Verifier
 from modelkiln.gates.context import GateContext, SourceOutputs
 from modelkiln.gates.find_models import CheckOptions, Found, find_models, report_on
-from modelkiln.gates.runner import run_gates
+from modelkiln.gates.runner import refuse_unused_keys, run_gates
 from modelkiln.gates.table import DEVICE_GATES, GATES
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Recipe
@@ -19,6 +19,7 @@ from modelkiln.source.fetch import fetch_source
 from modelkiln.source.resolve import open_source
 from modelkiln.source.stages import compute_reference, scores_for
 from modelkiln.stages.run import Run, start_run
+from modelkiln_serve.common.errors import InputError
 
 
 def validate(
@@ -35,6 +36,8 @@ def validate(
     own = {k: v for k, v in (settings or {}).items() if k.startswith("source.")}
     asked = CheckOptions(name, device, {k: v for k, v in (settings or {}).items() if k not in own})
     recipe = load_recipe(fspath(source), Overrides(settings=own)) if source else None
+    if "text" in asked.gate_keys and not source:
+        raise InputError("gates.text is scored by the source too; give --source")
     with start_run(progress) as run:
         found = find_models(Path(path), asked, run)
         models = _with_source(found, recipe, run) if recipe else found
@@ -48,6 +51,8 @@ def validate(
 def _check(ctx: GateContext, has_source: bool, verifier: Verifier | None) -> ArtifactReport:
     # Only a source that was given now has been looked at now.
     names = [n for n, gate in GATES.items() if not gate.serves and (has_source or n != "source")]
+    able = [name for name in names if ctx.can_judge_quality or not GATES[name].compares]
+    refuse_unused_keys(ctx.asked, able, "needs --source here, or is not a part of `validate`")
     elsewhere = ctx.device != "CPU" and not has_device(ctx.format, ctx.device)
     deferred = [n for n in DEVICE_GATES if elsewhere and (has_source or not GATES[n].compares)]
     folder = ctx.artifact.folder if ctx.artifact else ctx.path
@@ -61,7 +66,12 @@ def _with_source(found: Found, recipe: Recipe, run: Run) -> Found:
         reference = compute_reference(source, run)
 
         def compared(ctx: GateContext) -> GateContext:
-            scores = scores_for(source, ctx.options, run)
+            scores, context = (
+                None,
+                ctx.manifest.serving.context if ctx.manifest else ctx.serve.context,
+            )
+            if "quality" not in ctx.options.skip:
+                scores = scores_for(source, ctx.options.text, context, run)
             return replace(ctx, source=SourceOutputs(reference, scores, source.notices))
 
         return [compared(model) if isinstance(model, GateContext) else model for model in found]

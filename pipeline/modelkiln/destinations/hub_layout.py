@@ -87,20 +87,20 @@ def check_shared(
     """Raises unless these variants can share one repo."""
     remedy = "publish it to a repo of its own, picking it with --variant"
     owners: dict[str, ArtifactId] = {}
-    for manifest in [*staying, *coming]:
-        claims = [f"the variant {manifest.variant}"]
-        if _LAYOUTS[manifest.format].fills_root:
+    for artifact in [*staying, *coming]:
+        claims = [f"the variant {artifact.variant}"]
+        if _LAYOUTS[artifact.format].fills_root:
             claims.append("the repo's root, which holds one OpenVINO variant")
-        elif isinstance(manifest, Manifest):
-            claims += places(manifest).values()
+        elif isinstance(artifact, Manifest):
+            claims += places(artifact).values()
         for claim in claims:
-            if (owner := owners.setdefault(claim, manifest)) is not manifest:
+            if (owner := owners.setdefault(claim, artifact)) is not artifact:
                 raise InputError(
-                    f"{manifest.served_name} cannot go to {url}: {owner.served_name} needs "
+                    f"{artifact.served_name} cannot go to {url}: {owner.served_name} needs "
                     f"{claim} too; {remedy}"
                 )
     weights = next(filter(_SOURCE_WEIGHTS.fullmatch, repo_paths), None)
-    if weights and any(_LAYOUTS[manifest.format].fills_root for manifest in coming):
+    if weights and any(_LAYOUTS[artifact.format].fills_root for artifact in coming):
         raise InputError(
             f"{url} holds a checkpoint ({weights}), whose config and tokenizer an OpenVINO "
             "variant would overwrite; publish to another repo"

@@ -85,16 +85,16 @@ class OciDestination(Destination):
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         return [self._remote(tag) for tag in self._tags(manifests)]
 
-    def _tags(self, manifests: Sequence[ArtifactId]) -> list[str]:
+    def _tags(self, coming: Sequence[ArtifactId]) -> list[str]:
         self._refuse_digest()
-        alone = self._tag if len(manifests) == 1 else None
-        tags = [alone or self._own_tag(manifest.variant) for manifest in manifests]
-        for tag, manifest in zip(tags, manifests, strict=True):
+        alone = self._tag if len(coming) == 1 else None
+        tags = [alone or self._own_tag(artifact.variant) for artifact in coming]
+        for tag, artifact in zip(tags, coming, strict=True):
             if not re.fullmatch(_TAG, tag):
                 raise InputError(f"the tag {tag} is over 128 characters; choose a shorter one")
             if tags.count(tag) > 1:
                 raise InputError(
-                    f"{manifest.served_name} and another model would share the tag {tag}; give "
+                    f"{artifact.served_name} and another model would share the tag {tag}; give "
                     "each model its own repo, and pick it with --variant NAME:VARIANT"
                 )
         return tags

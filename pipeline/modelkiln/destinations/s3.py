@@ -63,7 +63,9 @@ class S3Destination(Destination):
         self._bucket.check_write(f"{WORK_FOLDER}/write-check")
 
     def check_names(self, coming: Sequence[ArtifactId]) -> None:
-        files = self._bucket.files()
+        self._check_names(self._bucket.files(), coming)
+
+    def _check_names(self, files: dict[str, StoredFile], coming: Sequence[ArtifactId]) -> None:
         for artifact, other in product(coming, map(PurePosixPath, _locations(files))):
             if other in (own := PurePosixPath(artifact.location)).parents or own in other.parents:
                 raise InputError(
@@ -73,8 +75,7 @@ class S3Destination(Destination):
         self._outdated_configs(files, coming)
 
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
-        self.check_names(manifests)
-        files = self._bucket.files()
+        self._check_names(files := self._bucket.files(), manifests)
         remotes = [self._remote(files, manifest.location) for manifest in manifests]
         for manifest, remote in zip(manifests, remotes, strict=True):
             # What lies in an artifact's folder and is not its own gets deleted, so be sure of it.

@@ -1,4 +1,4 @@
-"""One export, top to bottom. Each step has the file of its name."""
+"""One export, top to bottom."""
 
 from dataclasses import replace
 
@@ -34,6 +34,7 @@ def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
         check_resources(plan, options.out, deferred=options.defer_smoke)
         source = fetch_source(plan.source, run)
         plan = replace(plan, source=source, info=source.info)
+        run = replace(run, step_seconds=plan.step_seconds)
         for target in plan.targets:
             run.progress.note(f"Exporting {plan.id_of(target).served_name}")
             try:
@@ -46,7 +47,7 @@ def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
                     if any(gate.status == "failed" for gate in artifact.manifest.gates):
                         made = plan.stub(target, gates=artifact.manifest.gates, kept=run.folder)
                     else:
-                        made = store(artifact, repository, built.reused + reused)
+                        made = store(artifact, repository, built.chosen.weights.reused + reused)
             except SourceError:
                 raise
             except KilnError as error:  # The other targets may still come through.

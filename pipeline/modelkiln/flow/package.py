@@ -7,6 +7,7 @@ from typing import Any
 
 from modelkiln.common.devices import fit_here
 from modelkiln.flow.build import Built
+from modelkiln.flow.effort import Chosen
 from modelkiln.flow.plan import Plan
 from modelkiln.formats import BACKENDS
 from modelkiln.gates.tensors import precision_figures
@@ -21,6 +22,7 @@ from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.model.files import engine_path, read_facts, sampling_defaults
 from modelkiln_serve.model.manifest import (
     MANIFEST_FILE,
+    ContextLimit,
     Manifest,
     SourceRecord,
 )
@@ -30,22 +32,23 @@ from modelkiln_serve.model.settings import Format, ServeOptions, Serving
 def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool) -> Artifact:
     """Makes `root` a repository of this one artifact, which is not yet proven or sealed."""
     folder = root / plan.id_of(target).location
-    digests = built.copy_to(folder)
+    (weights := built.chosen.weights).copy_to(folder)
     for file in plan.source.folder.iterdir():
         if LICENCE_FILE.fullmatch(file.name):
             shutil.copyfile(file, folder / file.name)
     (folder / REFERENCE_FILE).write_bytes(built.source.reference.model_dump_json().encode())
     if deferred and built.source.scores:
         shutil.copyfile(built.source.scores, folder / SCORES_FILE)
-    manifest = _manifest(plan, target, built, engine_path(folder, built.record.entrypoint))
+    manifest = _manifest(plan, target, built.chosen, engine_path(folder, weights.record.entrypoint))
     for name, content in serving_files(manifest).items():
         (folder / name).write_bytes(content)
-    artifact = Artifact(folder, manifest).updated(files=describe_files(folder, digests))
+    artifact = Artifact(folder, manifest).updated(files=describe_files(folder, weights.digests))
     write_trial_configs(root, artifact)
     return artifact
 
 
-def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
+def _manifest(plan: Plan, target: Target, chosen: Chosen, path: Path) -> Manifest:
+    record = chosen.weights.record
     source, origin, info = plan.source, plan.source.origin, plan.info
     facts, tensors = read_facts(target.format, path), BACKENDS[target.format].inventory(path)
     keys = {"model": origin.model_id, "revision": origin.commit}
@@ -56,20 +59,22 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
         **dict(plan.id_of(target)),
         **target.model_dump(include={"default", "quant", "device"}),
         task=info.task,
-        entrypoint=built.record.entrypoint,
+        entrypoint=record.entrypoint,
         projector=facts.projector.name if facts.projector else None,
         source=SourceRecord(
             model=origin.model_id,
             commit=origin.commit,
             adapter=source.adapter.origin.default_name if source.adapter else None,
             architecture=info.architecture,
-            parameters=plan.parameters,
+            parameters=plan.info.parameters,
             **read_licence(source.folder),
         ),
         recipe=recipe.model_dump(exclude_unset=True),
-        tools={"modelkiln": version("modelkiln")} | built.record.tools,
+        tools={"modelkiln": version("modelkiln")} | record.tools,
+        quantization=chosen.quantization,
+        context_limit=record.context_limit,
         serving=Serving(
-            **sized_for(target.format, target.device, path, target.serve),
+            **sized_for(target.format, target.device, path, target.serve, record.context_limit),
             max_tokens=target.serve.max_tokens,
             stop_token_ids=info.tokenizer.stop_ids,
             sampling=sampling_defaults(
@@ -85,10 +90,15 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
     )
 
 
-def sized_for(format: Format, device: str, path: Path, options: ServeOptions) -> dict[str, Any]:
+def sized_for(
+    format: Format, device: str, path: Path, options: ServeOptions, limit: ContextLimit | None
+) -> dict[str, Any]:
     """The keys of `Serving` that depend on this machine's device."""
     facts = read_facts(format, path)
-    fit = fit_here(format, device, facts.shape, facts.weight_bytes, options)
+    shape = facts.shape
+    if limit and not options.context:
+        shape = shape.model_copy(update={"max_context": min(shape.max_context, limit.tokens)})
+    fit = fit_here(format, device, shape, facts.weight_bytes, options)
     return {"context": fit.context, "parallel": fit.parallel, "kv_cache_bytes": fit.kv_cache_bytes}
 
 

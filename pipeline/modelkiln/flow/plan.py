@@ -8,14 +8,15 @@ from pathlib import Path
 
 from modelkiln.common.devices import fit_here
 from modelkiln.formats import BACKENDS
+from modelkiln.quantize.cost import cost_of
 from modelkiln.quantize.overlap import check_calibration_text
 from modelkiln.recipe.model import Recipe, Target
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.source.describe import get_model_info
 from modelkiln.source.headers import check_headers
+from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source, open_source
-from modelkiln.source.stages import quality_texts
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.errors import InputError, MachineError
@@ -53,16 +54,12 @@ class Plan:
         return fit_here(target.format, target.device, self.info.shape, weights, target.serve)
 
     @property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self.info.untied(self.info.loaded_tensors).values()))
-
-    @property
     def checkpoint_bytes(self) -> int:
         """From the headers; without them, from the config."""
         if self.source.tensors:
             return sum(tensor.size for tensor in self.source.tensors)
         stated = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
-        return self.parameters * (2 if "16" in str(stated) else 4)
+        return self.info.parameters * (2 if "16" in str(stated) else 4)
 
     @property
     def download_bytes(self) -> int:
@@ -80,15 +77,18 @@ class Plan:
     def cache_bytes(self, targets: list[Target]) -> int:
         """Floats for each format, a merged or unpickled source, the artifacts, and calibration."""
         copies = len({target.format for target in targets}) + self.source.is_rewritten
-        shape = self.info.shape
-        hessians = 3 * (3 * shape.hidden**2 + shape.feed_forward**2)
         calibration = (
-            shape.layers * (hessians + 2 * shape.hidden * target.calibration.tokens)
+            cost_of("solver", self.info, target.calibration.tokens).disk_bytes
             for target in targets
             if target.effort == "best" and self.info.is_text_decoder
         )
         artifacts = sum(map(self.artifact_bytes, targets))
         return copies * self.checkpoint_bytes + artifacts + max(calibration, default=0)
+
+    @property
+    def step_seconds(self) -> float:
+        """Roughly what converting or stock quantizing takes."""
+        return 15 + 40 * self.info.parameters / 1e9
 
     @property
     def overlaps_stages(self) -> bool:

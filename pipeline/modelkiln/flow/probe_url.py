@@ -14,7 +14,7 @@ from modelkiln.gates.find_models import CheckOptions, find_models, report_on
 from modelkiln.gates.probes.by_task import probe_server
 from modelkiln.gates.probes.client import Server
 from modelkiln.gates.probes.expectations import Expectations
-from modelkiln.gates.runner import as_result
+from modelkiln.gates.runner import as_result, refuse_unused_keys
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.stages.run import start_run
 from modelkiln_serve.catalog import configured_entries
@@ -27,6 +27,7 @@ def smoke_url(
     url: str, path: Path | None, asked: CheckOptions, progress: Progress = SILENT
 ) -> Report:
     options = asked.gates({})
+    refuse_unused_keys(asked.gate_keys, ["smoke"], "does not run with --url")
     server = _connect(url, options.timeout)
     with start_run(progress) as run, closing(server.http):
         listed, report = server.listed_names(), Report()

@@ -21,7 +21,8 @@ def prove(
         sealed=False,
         root=artifact.folder.parents[artifact.manifest.location.count("/")],
         source=built.source,
-        build_notices=built.record.notices,
+        build_notices=built.chosen.weights.record.notices,
+        measured=built.chosen.measured,
     )
     later = DEVICE_GATES if deferred else ()
     verdicts = run_gates(ctx, GATES, later, reuse=True, overlap=plan.overlaps_stages)

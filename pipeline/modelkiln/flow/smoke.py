@@ -10,8 +10,8 @@ from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.package import serving_files, sized_for, write_trial_configs
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.find_models import CheckOptions, find_models, report_on
-from modelkiln.gates.runner import Verdict, reused_gates, run_gates
-from modelkiln.gates.table import GATES
+from modelkiln.gates.runner import Verdict, refuse_unused_keys, reused_gates, run_gates
+from modelkiln.gates.table import GATES, GateName
 from modelkiln.reports.describe import describe
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.artifact import Artifact
@@ -21,8 +21,10 @@ from modelkiln.source.reference import SCORES_FILE
 from modelkiln.source.small_files import link
 from modelkiln.stages.run import start_run
 from modelkiln_serve.common.errors import GateError, MachineError
-from modelkiln_serve.model.manifest import read_manifest
-from modelkiln_serve.model.settings import ServeOptions
+from modelkiln_serve.model.manifest import GateResult, Manifest, read_manifest
+from modelkiln_serve.model.settings import Serving
+
+_WITHOUT_SOURCE: list[GateName] = [name for name, gate in GATES.items() if gate.foreign]
 
 
 def smoke_path(
@@ -50,38 +52,71 @@ def smoke_path(
 
 def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     if not (stored := ctx.artifact):
-        verdicts = run_gates(ctx, ("layout", "tensors", "fit", "smoke"))
-        return report_on(ctx, [verdict.result for verdict in verdicts])
+        refuse_unused_keys(ctx.asked, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported")
+        return report_on(ctx, [verdict.result for verdict in run_gates(ctx, _WITHOUT_SOURCE)])
+    if ctx.source and (scores := stored.folder / SCORES_FILE).is_file():
+        ctx = replace(ctx, source=replace(ctx.source, scores=scores))
+    names = [name for name in GATES if _can_run(name, ctx, stored.manifest)]
+    refuse_unused_keys(
+        ctx.asked, names, "has nothing of the source's to compare with; export again"
+    )
     artifact, verdicts, rewritten = stored, run_gates(ctx, ["layout"]), {}
     if verdicts[0].result.status != "failed":
-        sizes = sized_for(ctx.format, ctx.device, ctx.path, _sizes(ctx, stored))
-        artifact = stored.updated(serving=stored.manifest.serving.model_copy(update=sizes))
+        artifact = stored.updated(serving=_serving(ctx, stored.manifest))
         rewritten = serving_files(artifact.manifest)
-        verdicts += _run_on_trial_copy(ctx, artifact, rewritten, reuse)
+        verdicts += _run_on_trial_copy(ctx, artifact, rewritten, names, reuse)
+    gates = {gate.gate: gate for gate in stored.manifest.gates}
     # A gate that was blocked has found nothing, so its earlier result stands.
-    ran = {verdict.result.gate: verdict.result for verdict in verdicts if not verdict.blocked}
-    gates = list(({gate.gate: gate for gate in stored.manifest.gates} | ran).values())
-    report = describe(_record(stored, artifact.updated(gates=gates), rewritten))
+    for result in (verdict.result for verdict in verdicts if not verdict.blocked):
+        gates[result.gate] = _latest(gates.get(result.gate), result)
+    report = describe(_record(stored, artifact.updated(gates=list(gates.values())), rewritten))
     kept = None if report.verified else ctx.run.folder
     return report.model_copy(update={"reused": reused_gates(verdicts), "kept": kept})
 
 
-def _sizes(ctx: GateContext, artifact: Artifact) -> ServeOptions:
+def _can_run(name: GateName, ctx: GateContext, manifest: Manifest) -> bool:
+    if name == "behaviour":
+        has_replies = bool(ctx.reference and ctx.reference.replies)
+        return has_replies or _is_open(manifest.gate(name))
+    if GATES[name].compares:
+        return ctx.can_judge_quality or _is_open(manifest.gate(name))
+    return name not in ("source", "layout")
+
+
+def _is_open(result: GateResult | None) -> bool:
+    return result is not None and result.status in ("deferred", "failed")
+
+
+def _latest(earlier: GateResult | None, result: GateResult) -> GateResult:
+    """Switching a gate off undoes neither its pass nor the fact that it failed."""
+    if not earlier or result.status != "skipped" or earlier.status == "deferred":
+        return result
+    if earlier.status != "failed":
+        return earlier
+    warnings = [f"it failed when it last ran: {earlier.message}"]
+    return earlier.model_copy(
+        update=result.model_dump(include={"status", "message"}) | {"warnings": warnings}
+    )
+
+
+def _serving(ctx: GateContext, manifest: Manifest) -> Serving:
     """What was proven stays; what was deferred is sized now, for the real device."""
-    fit = artifact.manifest.gate("fit")
-    if fit and fit.status in ("deferred", "failed"):
-        return ctx.serve
-    proven = artifact.manifest.serving.model_dump(include={"context", "parallel"})
-    return ctx.serve.model_copy(update=proven | ctx.serve.model_dump(exclude_none=True))
+    proven = manifest.serving.model_dump(include={"context", "parallel"})
+    settings = {} if _is_open(manifest.gate("fit")) else proven
+    options = ctx.serve.model_copy(update=settings | ctx.serve.model_dump(exclude_none=True))
+    sizes = sized_for(ctx.format, ctx.device, ctx.path, options, manifest.context_limit)
+    max_tokens = options.max_tokens or manifest.serving.max_tokens
+    return manifest.serving.model_copy(update=sizes | {"max_tokens": max_tokens})
 
 
 def _run_on_trial_copy(
-    ctx: GateContext, artifact: Artifact, rewritten: dict[str, bytes], reuse: bool
+    ctx: GateContext,
+    artifact: Artifact,
+    rewritten: dict[str, bytes],
+    names: list[GateName],
+    reuse: bool,
 ) -> list[Verdict]:
     """Links the files under new configs, so that nothing real changes before the verdict."""
-    settled = {g.gate for g in artifact.manifest.gates if g.status in ("passed", "skipped")}
-    left_out = {"source", "layout", *(n for n in GATES if GATES[n].compares and n in settled)}
-    source = ctx.source and replace(ctx.source, scores=artifact.folder / SCORES_FILE)
     with tempfile.TemporaryDirectory(dir=ctx.run.folder) as temporary:
         root = Path(temporary)
         trial = Artifact(root / artifact.manifest.location, artifact.manifest)
@@ -91,10 +126,8 @@ def _run_on_trial_copy(
         for name, content in rewritten.items():
             (trial.folder / name).write_bytes(content)
         write_trial_configs(root, trial)
-        moved = replace(
-            ctx, artifact=trial, path=trial.model_path, root=root, sealed=False, source=source
-        )
-        verdicts = run_gates(moved, [name for name in GATES if name not in left_out], reuse=reuse)
+        moved = replace(ctx, artifact=trial, path=trial.model_path, root=root, sealed=False)
+        verdicts = run_gates(moved, names, reuse=reuse)
     if artifact.recipe.own_server and not ctx.options.server_command:
         warning = (
             "the recipe's own server was not tried; give it with --set gates.server_command=..."
@@ -105,8 +138,10 @@ def _run_on_trial_copy(
 
 def _record(stored: Artifact, smoked: Artifact, rewritten: dict[str, bytes]) -> Artifact:
     repository = Repository.holding(stored)
-    # The scores may quote the user's own text, and are of no use once they have passed.
-    spent = dict.fromkeys([SCORES_FILE] if smoked.manifest.verified else [])
+    # The scores are of no use once they have passed, and must not take the user's text any further.
+    passed = any(g.gate == "quality" and g.status == "passed" for g in smoked.manifest.gates)
+    is_spent = smoked.manifest.verified and (passed or stored.recipe.own_text)
+    spent = dict.fromkeys([SCORES_FILE] if is_spent else [])
     with repository.locked() if repository else nullcontext():
         if read_manifest(stored.folder).to_bytes() != stored.manifest.to_bytes():
             raise GateError(f"{stored.folder} changed while it was smoked; run `smoke` again")

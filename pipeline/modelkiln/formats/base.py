@@ -13,7 +13,7 @@ from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.reference import ModelInfo, Reference
 from modelkiln.source.resolve import Source
 from modelkiln.stages.run import Run
-from modelkiln_serve.model.manifest import TensorEntry
+from modelkiln_serve.model.manifest import ContextLimit, TensorEntry
 from modelkiln_serve.model.settings import Format
 
 IMATRIX_FILE = "imatrix.gguf"
@@ -79,6 +79,8 @@ class Backend(ABC):
     """Each quant's label, with its nominal bits per weight."""
     runtime_packages: tuple[str, ...]
     """What a gate's result depends on."""
+    brief_methods: tuple[tuple[str, float], ...]
+    """What `effort: auto` may use, best first, each with the most seconds that it may take."""
     holds_its_output: bool
     """Whether the quantizer keeps all the weights in memory until it writes them."""
     runtime_jobs: RuntimeJobs
@@ -118,6 +120,10 @@ class Backend(ABC):
     @abstractmethod
     def quantize(self, build: Build, converted: Path) -> Quantized:
         """Writes the model's files into `build.folder`."""
+
+    def context_limit(self, build: Build, entrypoint: str) -> ContextLimit | None:
+        """The length beyond which the runtime departs from the source, if there is one."""
+        return None
 
     @abstractmethod
     def tools(self, build: Build) -> dict[str, str]:

@@ -9,12 +9,11 @@ from typing import Any
 from modelkiln.common.wording import grouped
 from modelkiln.formats.base import Build, RuntimeJobs
 from modelkiln.quantize import jobs
-from modelkiln.quantize.inputs import Calibration, Rewrite, Windows
+from modelkiln.quantize.inputs import SEARCH_TEXTS, Calibration, Rewrite, Windows
+from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import ModelInfo
-from modelkiln.source.stages import compute_outputs, quality_texts
+from modelkiln.source.stages import compute_outputs
 from modelkiln_serve.common.errors import InputError
-
-SEARCH_TEXTS = Path(__file__).with_name("texts")
 
 
 def calibration_of(build: Build) -> Calibration:

@@ -43,14 +43,18 @@ def _finders(settings: dict[str, str]) -> Iterator[Any]:
         named = settings.get("index-url"), *map(os.getenv, ("PIP_INDEX_URL", "UV_DEFAULT_INDEX"))
         first = next(filter(None, named), PackageFinder().sources[0]["url"])
         indexes = [first, *settings.get("extra-index-url", "").split()]
-    # The file is pinned by its digest, so plain HTTP is safe.
-    plain = [urlsplit(url).hostname or "" for url in links + indexes if url.startswith("http:")]
-    with PyPIClient(
-        trusted_hosts=plain + settings.get("trusted-host", "").split(),
+
+    class Client(PyPIClient):  # type: ignore[misc]
+        def iter_secure_origins(self) -> list[tuple[str, str, str]]:
+            """The file is pinned by its digest, so plain HTTP is safe."""
+            return [("*", "*", "*")]
+
+    with Client(
         verify=settings.get("cert", True),
         cert=settings.get("client-cert"),
         proxy=settings.get("proxy"),
         timeout=60,
+        follow_redirects=True,
         auth=MultiDomainBasicAuth(prompting=False, index_urls=indexes),
     ) as client:
         yield from (PackageFinder(client, find_links=[url]) for url in links)
@@ -63,10 +67,17 @@ def download_archive(project: str, file_name: str, sha256: str, destination: Pat
         # An index's address can hold a password, so only its host is ever shown.
         place = urlsplit(finder.sources[0]["url"]).hostname or "a local folder"
         try:
-            links = (package.link for package in finder.find_all_packages(project))
+            if (page := finder.sources[0]["url"]).startswith("http") and finder.sources[0][
+                "type"
+            ] == "index":
+                # The finder would take a refusal for an empty page.
+                finder.session.get(f"{page.rstrip('/')}/{project}/").raise_for_status()
+            links = (found.link for found in finder.find_all_packages(project, allow_yanked=True))
             url = {link.filename: link.normalized for link in links}[file_name]
             with finder.session.get_stream(url) as reply, destination.open("wb") as file:
                 file.writelines(reply.raise_for_status().iter_bytes())
+        except OSError:  # This machine's disk.
+            raise
         except Exception as error:  # Each kind of place fails in its own way.
             cause = "not there" if isinstance(error, KeyError) else type(error).__name__
             reasons.append(f"{place}: {cause}")

@@ -1,4 +1,4 @@
-"""Pairs a source's tensors with an artifact's, by name where one carries over and else by size."""
+"""Compares the tensor count, names and shapes of an artifact with its source's."""
 
 import math
 import re

@@ -1,11 +1,14 @@
 """What the gates look at: an artifact of ours, or a model that another tool made."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from modelkiln.common.progress import Advance
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.base import Backend
+from modelkiln.gates.probes.servers import SharedServer
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.artifact import Artifact
 from modelkiln.source.reference import Reference
@@ -14,6 +17,9 @@ from modelkiln_serve.configs.entry import ConfigEntry
 from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.names import name_from
 from modelkiln_serve.model.settings import Format, ServeOptions
+
+# The most KL for a label of at least so many bits. docs/gates.md has the measurements.
+_KL_LIMITS = ((16, 0.02), (8, 0.05), (6, 0.1), (5, 0.2), (4, 0.5), (3, 1.0), (0, 2.0))
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,12 @@ class GateContext:
     """The name that the user says clients will ask for."""
     source: SourceOutputs | None = None
     build_notices: Sequence[str] = ()
+    measured: Mapping[str, Any] | None = None
+    """What `measure_kl` gave for these very files on the CPU, if the build needed it."""
+    asked: Collection[str] = ()
+    """The `gates` keys that this command sets, over any that the manifest records."""
+    server: SharedServer = field(default_factory=SharedServer, compare=False)
+    advance: Advance | None = None
 
     @property
     def reference(self) -> Reference | None:
@@ -63,6 +75,23 @@ class GateContext:
         if self.manifest:
             return [self.manifest.served_name, self.manifest.name]
         return self.entry.names if self.entry else [name_from(self.path.name.removesuffix(".gguf"))]
+
+    @property
+    def can_judge_quality(self) -> bool:
+        """From the source's outputs, or from figures that the manifest records."""
+        earlier = self.manifest.gate("quality") if self.manifest else None
+        return bool((self.source and self.source.scores) or (earlier and earlier.figures))
+
+    @property
+    def max_kl(self) -> float:
+        """The recipe's limit, or one that suits the label."""
+        return self.options.max_kl or next(kl for least, kl in _KL_LIMITS if self.bits >= least)
+
+    @property
+    def bits(self) -> float:
+        # A mix is held to the limits of 4 bits, or of fewer if that is all it has.
+        mixed = min(4, self.manifest.bits_per_weight) if self.manifest else 4
+        return min((self.backend.quants.get(quant, mixed) for quant in self.quants), default=4)
 
     @property
     def quants(self) -> list[str]:

@@ -14,9 +14,7 @@ _WIDE_LIMITS, _NARROW_LIMITS = (0.99, 0.98), (0.85, 0.9)
 _LENGTH_TOLERANCE = 0.2
 
 
-def check_encoder(
-    ctx: GateContext, info: ModelInfo, scores: Path, bits: float, findings: Findings
-) -> None:
+def check_encoder(ctx: GateContext, info: ModelInfo, scores: Path, findings: Findings) -> None:
     source = info.task_config
     entry = ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path)
     spec = resolve(entry, ctx.serve, ctx.device)
@@ -29,9 +27,16 @@ def check_encoder(
     what, timeout = "the runtime, encoding the text,", ctx.options.timeout
 
     measure = ctx.run.job(agreement.measure, what, fresh=True, timeout=timeout)
-    findings.figures = figures = measure(spec, scores)
-    cosine, in_order = _WIDE_LIMITS if bits >= 8 else _NARROW_LIMITS
-    if source.task == "rerank":
+    findings.figures = measure(spec, scores)
+    differs = source.pooling and spec.serving.pooling != source.pooling
+    cause = f"it pools by {spec.serving.pooling}, and the source by {source.pooling}"
+    judge_encoder(ctx, findings, cause if differs else None)
+
+
+def judge_encoder(ctx: GateContext, findings: Findings, cause: str | None = None) -> None:
+    figures = findings.figures
+    cosine, in_order = _WIDE_LIMITS if ctx.bits >= 8 else _NARROW_LIMITS
+    if "rank_agreement" in figures:
         key, limit = "min_rank_agreement", ctx.options.min_rank_agreement or in_order
         worst, measured = figures["rank_agreement"], f"rank agreement {figures['rank_agreement']}"
     else:
@@ -47,9 +52,7 @@ def check_encoder(
     figures[key] = limit
     findings.summary = f"{measured} (limit {limit:g}), on {ctx.device}"
     if worst < limit:
-        differs = source.pooling and spec.serving.pooling != source.pooling
-        cause = f"it pools by {spec.serving.pooling}, and the source by {source.pooling}"
         findings.fail(
             f"{measured} is under the limit of {limit:g} (gates.{key}): "
-            f"{cause if differs else 'the weights are wrong, or this model needs more bits'}"
+            f"{cause or 'the weights are wrong, or this model needs more bits'}"
         )

@@ -54,6 +54,10 @@ class CheckOptions:
         pairs = ((key.partition("."), value) for key, value in self.settings.items())
         return {key: value for (first, _, key), value in pairs if first == section}
 
+    @property
+    def gate_keys(self) -> set[str]:
+        return set(self._under("gates"))
+
     def gates(self, recorded: Mapping[str, Any]) -> GateOptions:
         known = {key: value for key, value in recorded.items() if key in _RECORDED_GATE_KEYS}
         return validated(GateOptions, known | self._under("gates"))
@@ -131,7 +135,9 @@ def _own_model(folder: Path, asked: CheckOptions, run: Run) -> GateContext | Art
         source = SourceOutputs(Reference.read(folder / REFERENCE_FILE))
     model = manifest.format, artifact.model_path, manifest.device, options, serve, artifact
     root = repository.root if repository else None
-    return GateContext(run, *model, root=root, client_name=asked.name, source=source)
+    return GateContext(
+        run, *model, root=root, client_name=asked.name, source=source, asked=asked.gate_keys
+    )
 
 
 def _foreign_models(
@@ -160,7 +166,15 @@ def _foreign_model(
 ) -> GateContext:
     device = (asked.device or entry.device or "CPU").upper()
     limits = entry.limits if "context" in entry.limits else {}
-    ctx = GateContext(run, entry.format, entry.path, device, asked.gates({}), asked.serve(limits))
+    ctx = GateContext(
+        run,
+        entry.format,
+        entry.path,
+        device,
+        asked.gates({}),
+        asked.serve(limits),
+        asked=asked.gate_keys,
+    )
     if root or entry.device or entry.fault:
         return replace(ctx, entry=entry, root=root, client_name=asked.name if root else None)
     return ctx

@@ -5,41 +5,55 @@ import numpy as np
 from modelkiln.common.findings import Findings, NotApplicableError
 from modelkiln.common.wording import truncated_list
 from modelkiln.gates.context import GateContext
-from modelkiln.gates.encoder_quality import check_encoder
+from modelkiln.gates.depth import depth_figures, judge_depth
+from modelkiln.gates.encoder_quality import check_encoder, judge_encoder
 from modelkiln.quantize.kl import measure_kl
 from modelkiln.source.reference import SAMPLE_VALUES
 
-# The most KL for a label of at least so many bits. docs/gates.md has the measurements.
-_KL_LIMITS = ((16, 0.02), (8, 0.05), (6, 0.1), (5, 0.2), (4, 0.5), (3, 1.0), (0, 2.0))
+LIMITS = ("max_kl", "min_top1", "max_perplexity_ratio", "min_cosine", "min_rank_agreement")
 _OWN_MATCH, _OTHER_MATCH = 0.6, 0.95
-
-
-def default_max_kl(bits: float) -> float:
-    return next(limit for least, limit in _KL_LIMITS if bits >= least)
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
     if not ctx.source or not (scores := ctx.source.scores):
-        raise NotApplicableError("no source was given")
-    backend, options, info = ctx.backend, ctx.options, ctx.source.reference.info
-    samples = backend.samples(ctx.path, info.language_part())
-    if misplaced := misplaced_tensors(ctx.source.reference.samples, samples):
-        findings.fail(f"weights are in the wrong place: {truncated_list(misplaced)}")
-    # A mix is held to the limit of 4 bits, or of fewer if that is all it has.
-    mixed = min(4, ctx.manifest.bits_per_weight) if ctx.manifest else 4
-    bits = min((backend.quants.get(quant, mixed) for quant in ctx.quants), default=4)
-    if info.task_config.is_encoder:
-        check_encoder(ctx, info, scores, bits, findings)
+        _judge_recorded(ctx, findings)
         return
-    findings.device = device = backend.logits_device(ctx.device)
-    what, logits = "the runtime, scoring the text,", backend.runtime_jobs.window_logits
-    measure = ctx.run.job(measure_kl, what, fresh=True, timeout=options.timeout * 4)
-    findings.figures = figures = measure(logits, ctx.path, device, scores)
-    figures["max_kl"] = limit = options.max_kl or default_max_kl(bits)
+    reference, info = ctx.source.reference, ctx.source.reference.info
+    samples = ctx.backend.samples(ctx.path, info.language_part())
+    if misplaced := misplaced_tensors(reference.samples, samples):
+        findings.fail(f"weights are in the wrong place: {truncated_list(misplaced)}")
+    if info.task_config.is_encoder:
+        check_encoder(ctx, info, scores, findings)
+        return
+    findings.device = device = ctx.backend.logits_device(ctx.device)
+    what, logits = "the runtime, scoring the text,", ctx.backend.runtime_jobs.window_logits
+    timeout = ctx.options.timeout * 4
+    measure = ctx.run.job(measure_kl, what, advance=ctx.advance, fresh=True, timeout=timeout)
+    known = ctx.measured if device == "CPU" else None
+    figures = dict(known or measure(logits, ctx.path, device, scores))
+    deep = figures.pop("deep")
+    findings.figures = figures | depth_figures(ctx, deep)
+    _judge(ctx, findings)
+
+
+def _judge_recorded(ctx: GateContext, findings: Findings) -> None:
+    """A proven artifact no longer holds the source's outputs, but its figures meet new limits."""
+    earlier = ctx.manifest.gate("quality") if ctx.manifest else None
+    # `validate` has nothing to add to a record, unless it is given a limit.
+    wanted = not ctx.sealed or not set(LIMITS).isdisjoint(ctx.asked)
+    if not wanted or not earlier or not earlier.figures:
+        raise NotApplicableError("no source was given")
+    findings.figures, findings.device = dict(earlier.figures), earlier.device
+    (_judge if "kl" in earlier.figures else judge_encoder)(ctx, findings)
+
+
+def _judge(ctx: GateContext, findings: Findings) -> None:
+    options, figures = ctx.options, findings.figures
+    figures["max_kl"] = limit = ctx.max_kl
     kl, top1, ratio = figures["kl"], figures["top1"], figures["perplexity_ratio"]
     measured = f"top-1 agreement {top1:.1%}, perplexity x{ratio:.3f}"
-    findings.summary = f"KL {kl:.4f} (limit {limit:g}), {measured}, on {device}"
-    if device != ctx.device:
+    findings.summary = f"KL {kl:.4f} (limit {limit:g}), {measured}, on {findings.device}"
+    if findings.device != ctx.device:
         findings.summary += f", since {ctx.device} pipelines give no logits"
     if kl > limit:
         findings.fail(
@@ -50,6 +64,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
         findings.fail(f"top-1 agreement is {top1:.1%}, under gates.min_top1 {options.min_top1}")
     if options.max_perplexity_ratio and ratio > options.max_perplexity_ratio:
         findings.fail(f"perplexity is x{ratio:.3f}, over gates.max_perplexity_ratio")
+    judge_depth(ctx, findings)
 
 
 def misplaced_tensors(

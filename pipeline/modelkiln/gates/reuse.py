@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from modelkiln.formats import BACKENDS
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.table import GATES, GateName
 from modelkiln.repository.admission import comparable_fields
@@ -17,6 +18,7 @@ from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.engines import require_device
 from modelkiln_serve.model.manifest import GateResult
+from modelkiln_serve.model.settings import Format
 
 _SERVER_PACKAGES = ("fastapi", "starlette", "uvicorn", "jinja2", "numpy", "pillow")
 _RUNTIME_SETTINGS = ("GGML_", "LLAMA_", "OV_", "OPENVINO_", "ONEDNN_", "DNNL_", "LD_", "DYLD_")
@@ -46,11 +48,17 @@ def result_key(name: GateName, ctx: GateContext) -> object | None:
         ctx.options.model_dump(exclude={"text"}),
         ctx.source.scores if ctx.source and gate.compares else None,
         ctx.build_notices,
-        installed(*ctx.backend.runtime_packages, *_SERVER_PACKAGES),
+        runtime_identity(ctx.format, device),
+    )
+
+
+def runtime_identity(format: Format, device: str) -> object:
+    return (
+        installed(*BACKENDS[format].runtime_packages, *_SERVER_PACKAGES),
         {key: value for key, value in os.environ.items() if key.startswith(_RUNTIME_SETTINGS)},
         machine(),
         # The runtimes do not give a driver's version, and a new driver comes with a new boot.
-        device != "CPU" and (require_device(ctx.format, device), psutil.boot_time()),
+        device != "CPU" and (require_device(format, device), psutil.boot_time()),
     )
 
 

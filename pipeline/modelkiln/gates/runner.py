@@ -1,6 +1,8 @@
 """Runs gates in order, and turns their findings into results."""
 
 from collections.abc import Collection, Iterable
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -35,7 +37,11 @@ def run_gates(
 
     def verdict_of(name: GateName) -> Verdict:
         if name in ctx.options.skip:
-            return _without_running(name, "skipped", "switched off by the recipe")
+            by_recipe = "skip" not in ctx.asked or (
+                ctx.artifact and ctx.artifact.recipe.skips(name)
+            )
+            who = "the recipe" if by_recipe else "--set gates.skip"
+            return _without_running(name, "skipped", f"switched off by {who}")
         for other, earlier in verdicts.items():
             needed = other in GATES[name].needs or (earlier.unusable and GATES[name].opens_model)
             if needed and earlier.result.status == "failed":
@@ -53,13 +59,14 @@ def run_gates(
         return verdict
 
     waiting = list(names)
-    while waiting:
-        name = waiting.pop(0)
-        if overlap and waiting and GATES[name].one_core and GATES[waiting[0]].one_core:
-            steps = partial(verdict_of, name), partial(verdict_of, second := waiting.pop(0))
-            verdicts[name], verdicts[second] = ctx.run.run_in_parallel(*steps)
-        else:
-            verdicts[name] = verdict_of(name)
+    with closing(ctx.server):
+        while waiting:
+            name = waiting.pop(0)
+            if overlap and waiting and GATES[name].one_core and GATES[waiting[0]].one_core:
+                steps = partial(verdict_of, name), partial(verdict_of, second := waiting.pop(0))
+                verdicts[name], verdicts[second] = ctx.run.run_in_parallel(*steps)
+            else:
+                verdicts[name] = verdict_of(name)
     return list(verdicts.values())
 
 
@@ -74,8 +81,8 @@ def _without_running(name: GateName, status: GateStatus, message: str) -> Verdic
 def _run_gate(name: GateName, ctx: GateContext) -> Verdict:
     findings, unusable = Findings(), False
     try:
-        with ctx.run.progress.stage(f"Gate {name}"):
-            GATES[name].check(ctx, findings)
+        with ctx.run.step(f"Gate {name}") as advance:
+            GATES[name].check(replace(ctx, advance=advance), findings)
     except NotApplicableError as reason:
         return _without_running(name, "skipped", str(reason))
     except UnusableError:
@@ -97,3 +104,10 @@ def as_result(name: str, findings: Findings, strict: bool) -> GateResult:
         device=findings.device,
         figures=findings.figures,
     )
+
+
+def refuse_unused_keys(asked: Collection[str], running: Collection[GateName], why: str) -> None:
+    """A limit that no gate will read must not look as if it had been met."""
+    for name, gate in GATES.items():
+        if name not in running and (keys := sorted(set(gate.limits) & set(asked))):
+            raise InputError(f"gates.{keys[0]} is for the {name} gate, which {why}")

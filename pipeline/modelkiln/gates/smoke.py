@@ -5,25 +5,37 @@ from pathlib import Path
 from modelkiln.common.findings import Findings
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.by_task import probe_server
+from modelkiln.gates.probes.client import Server
 from modelkiln.gates.probes.expectations import Expectations
-from modelkiln.gates.probes.servers import bundled_server, command_server
+from modelkiln.gates.probes.next_tokens import mean_regret, regret_limit
+from modelkiln.gates.probes.servers import command_server
 from modelkiln.repository.artifact import Artifact
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.model.files import read_facts
-from modelkiln_serve.model.settings import ServeOptions
+
+
+def _served(ctx: GateContext) -> Path:
+    return ctx.root or (ctx.artifact.folder if ctx.artifact else ctx.path)
+
+
+def start_server(ctx: GateContext) -> Server:
+    """Or gives the one that an earlier gate started."""
+    arguments = []
+    if not ctx.artifact:
+        # Another tool's repository can hold models that are not being asked about.
+        settings = (f"--set={k}={v}" for k, v in ctx.serve.model_dump(exclude_none=True).items())
+        arguments = [f"--name={ctx.names[0]}", f"--device={ctx.device}", *settings]
+    return ctx.server.get(_served(ctx), arguments, ctx.run.folder, ctx.options.timeout)
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    served = ctx.root or (ctx.artifact.folder if ctx.artifact else ctx.path)
-    timeout, reference = ctx.options.timeout, ctx.reference
-    # The plain name first: it is the one that every server has.
-    names = ctx.names[::-1] if ctx.artifact else ctx.names
-    # Another tool's repository can hold models that are not being asked about.
-    picked = {} if ctx.artifact else {"name": names[0], "device": ctx.device}
-    options = ServeOptions() if ctx.artifact else ctx.serve
-    spec = discover(served, name=picked.get("name"), device=picked.get("device"), options=options)[
-        0
-    ]
+    served, reference = _served(ctx), ctx.reference
+    if ctx.artifact:
+        # The plain name first: it is the one that every server has.
+        names, spec = ctx.names[::-1], discover(served)[0]
+    else:
+        names = ctx.names
+        spec = discover(served, name=names[0], device=ctx.device, options=ctx.serve)[0]
     expected = Expectations(
         names=names,
         context=spec.serving.context,
@@ -31,18 +43,23 @@ def check(ctx: GateContext, findings: Findings) -> None:
         may_lack_template=not ctx.manifest,
         max_tokens=spec.serving.max_tokens,
         turn=reference.turn if reference else None,
-        # NPU pipelines take one request at a time and give no logits.
+        # NPU pipelines take one request at a time.
         batches=spec.serving.parallel > 1 and ctx.device != "NPU",
-        must_match_turn=ctx.backend.logits_device(ctx.device) != ctx.device,
     )
-    findings.device = ctx.device
-    arguments = [f"--{key}={value}" for key, value in picked.items()]
-    arguments += [
-        f"--set={k}={value}" for k, value in options.model_dump(exclude_none=True).items()
-    ]
-    with bundled_server(served, arguments, ctx.run.folder, timeout) as server:
-        probe_server(server, expected, findings)
+    findings.device, server = ctx.device, start_server(ctx)
+    probe_server(server, expected, findings)
+    if reference and reference.next_tokens and not findings.problems:
+        # Whoever switches `quality` off has chosen to ship whatever the weights are.
+        report = findings.warn if "quality" in ctx.options.skip else findings.fail
+        regret = mean_regret(server, names[0], reference.next_tokens)
+        findings.figures["regret"] = round(regret, 3)
+        if regret > (limit := regret_limit(ctx.max_kl)):
+            report(
+                f"on {ctx.device} the server picks tokens that the source finds unlikely (mean "
+                f"regret {regret:.2f}, over {limit:.2f}): its weights or kernels are wrong"
+            )
     if ctx.options.server_command and not findings.problems:
+        ctx.server.close()  # The device may not hold both.
         _check_own_server(ctx, served, expected, findings)
 
 

@@ -4,7 +4,17 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from modelkiln.common.findings import Findings
-from modelkiln.gates import config, fit, layout, quality, smoke, source, tensors, tokenizer
+from modelkiln.gates import (
+    behaviour,
+    config,
+    fit,
+    layout,
+    quality,
+    smoke,
+    source,
+    tensors,
+    tokenizer,
+)
 from modelkiln.gates.context import GateContext
 from modelkiln.recipe.keys import OptionalGate
 
@@ -21,24 +31,48 @@ class Gate(NamedTuple):
     """It needs the source's outputs, which a proven artifact no longer holds."""
     on_device: bool = False
     """`--defer-smoke` leaves it to `modelkiln smoke`."""
+    foreign: bool = False
+    """`smoke` runs it on another tool's model too."""
     serves: bool = False
     """It starts a server, so `validate` leaves it out."""
     cached: bool = False
     """It is slow, so its pass is reused."""
+    limits: tuple[str, ...] = ()
+    """The `gates` keys that only it reads."""
     one_core: bool = False
     """Two neighbours of this kind can run at once."""
 
 
 GATES: dict[GateName, Gate] = {
     "source": Gate(source.check),
-    "layout": Gate(layout.check),
-    "tensors": Gate(tensors.check, cached=True, one_core=True),
+    "layout": Gate(layout.check, foreign=True),
+    "tensors": Gate(tensors.check, foreign=True, cached=True, one_core=True),
     "tokenizer": Gate(tokenizer.check, cached=True, one_core=True),
     "config": Gate(config.check, opens_model=False),
-    "fit": Gate(fit.check, on_device=True),
-    "quality": Gate(quality.check, ("tensors",), compares=True, on_device=True, cached=True),
+    "fit": Gate(fit.check, foreign=True, on_device=True),
+    "quality": Gate(
+        quality.check,
+        ("tensors",),
+        compares=True,
+        on_device=True,
+        cached=True,
+        limits=quality.LIMITS,
+    ),
     "smoke": Gate(
-        smoke.check, ("layout", "tensors", "fit"), on_device=True, serves=True, cached=True
+        smoke.check,
+        ("layout", "tensors", "fit"),
+        foreign=True,
+        on_device=True,
+        serves=True,
+        cached=True,
+    ),
+    "behaviour": Gate(
+        behaviour.check,
+        ("layout", "tensors", "fit", "smoke"),
+        on_device=True,
+        serves=True,
+        cached=True,
+        limits=("max_loop_rate",),
     ),
 }
 DEVICE_GATES = [name for name, gate in GATES.items() if gate.on_device]

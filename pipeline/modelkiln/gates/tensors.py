@@ -1,4 +1,7 @@
-"""`tensors`: source, artifact and runtime agree by name and shape; the label is the precision."""
+"""`tensors`: source, artifact and runtime agree by name and shape; the label is the precision.
+
+The source's tensors are counted and paired with the artifact's in `formats/reconcile.py`.
+"""
 
 import math
 from collections import Counter

@@ -10,13 +10,11 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.inputs import Calibration, Document, read_documents
+from modelkiln.quantize.inputs import BUILT_IN_TEXT, Calibration, Document, read_documents
 from modelkiln.quantize.sampling import sample_rows
 from modelkiln.recipe.keys import WINDOW
 from modelkiln.stages.cache import cached_file, installed, key_of
 from modelkiln_serve.common.errors import InputError
-
-# Part of the cache key: raise it when the same settings would give other text.
 
 
 def load_tokenizer(calibration: Calibration) -> Any:
@@ -42,7 +40,12 @@ def file_windows(tokenizer: Any, path: Path, count: int, length: int) -> list[li
     windows: list[list[int]] = []
     window: list[int] = []
     for document in read_documents(path):
-        ids = _token_ids(tokenizer, document, path)
+        try:
+            ids = _token_ids(tokenizer, document, path)
+        except InputError:
+            if path != BUILT_IN_TEXT or isinstance(document, str):
+                raise
+            ids = _token_ids(tokenizer, "\n\n".join(turn["content"] for turn in document), path)
         if window and len(window) + len(ids) > length:
             windows.append((window + ids)[:length])
             window = []

@@ -10,23 +10,13 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from modelkiln.quantize.matmul_hook import WeightId, matrices_in
+from modelkiln.source.precision import compute_dtype
 from modelkiln.source.weights import load_model
 from modelkiln_serve.common.errors import InputError
 
 
 def compute_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 is four times as fast where the hardware has it, and far slower where not."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get(
-            "avx512_bf16"
-        )
-    return torch.bfloat16 if native else torch.float32
 
 
 class Decoder:

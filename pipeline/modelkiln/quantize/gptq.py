@@ -11,6 +11,8 @@ from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix, divided
 
 # More rows than this at once fall out of the processor's cache.
 _ROWS_AT_ONCE = {"cpu": 1024, "cuda": 32768}
+# GPTQ's lazy batch: so many columns take on all earlier errors in one matrix product.
+_LAZY_COLUMNS = 8
 
 
 def damped(hessian: Tensor, share: float) -> Tensor:
@@ -57,8 +59,11 @@ def _round_group(
     errors = divided(weights[:, None] - offsets, scales).view(size, -1)
     levels = torch.empty_like(errors)
     for column, (error, level) in enumerate(zip(errors, levels, strict=True)):
-        if column:
-            error.addmv_(errors[:column].T, feedback[column, :column], alpha=-1)
+        if (start := column - column % _LAZY_COLUMNS) < column:
+            error.addmv_(errors[start:column].T, feedback[column, start:column], alpha=-1)
+        elif start:
+            batch = slice(start, start + _LAZY_COLUMNS)
+            errors[batch].addmm_(feedback[batch, :start], errors[:start], alpha=-1)
         codec.nearest(error, out=level)
         error.sub_(level)
     losses = (costs @ errors.square()).view(-1, rows) * scales.square()

@@ -10,6 +10,11 @@ from modelkiln.recipe.model import Target
 from modelkiln_serve.common.documents import read_text
 from modelkiln_serve.common.errors import InputError
 
+SEARCH_TEXTS = Path(__file__).with_name("texts")
+"""What the search for a KL budget scores."""
+BUILT_IN_TEXT = Path(__file__).with_name("calibration.jsonl")
+"""For `effort: auto`. It is model-written, and no gate scores it."""
+BUILT_IN_TOKENS = 4096
 _MAX_TEXT_BYTES = 64 * 2**20
 
 Windows = list[list[int]]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from modelkiln.source.outputs import ReferenceLogprobs
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.common.errors import GateError
 
-WindowLogits = Callable[[Path, str, list[list[int]]], Iterator[NDArray[np.float32]]]
-"""From a model, a device and windows of token ids: one [tokens, vocabulary] array a window."""
+Rows = list[list[int]]
+WindowLogits = Callable[[Path, str, list[list[int]], Rows], Iterator[NDArray[np.float32]]]
+"""From a model, a device, windows of token ids and the rows wanted of each: their logits."""
 
 # With next to no context, any model's first guesses are noise.
 _UNSCORED = 8
@@ -34,22 +36,33 @@ def _kl(source: NDArray[Any], artifact: NDArray[Any]) -> NDArray[np.float64]:
     return np.maximum(head + rest * np.log(rest / other_rest), 0)  # type: ignore[no-any-return]
 
 
+def _checked(
+    device: str, scores: ReferenceLogprobs, logits: NDArray[np.float32]
+) -> NDArray[np.float32]:
+    if not np.isfinite(logits).all():
+        raise GateError(f"the runtime gives NaN or infinite logits on {device}")
+    if logits.shape[1] <= scores.top_ids.max():
+        raise GateError(f"the artifact has only {logits.shape[1]} logits, fewer than the source")
+    return logits
+
+
 def measure_kl(
     window_logits: WindowLogits, path: Path, device: str, scores_file: Path
 ) -> dict[str, Any]:
+    """The figures of `quality`, and under `deep` the KL at each scored place of the long window."""
     scores = ReferenceLogprobs.load(scores_file)
-    all_logits = window_logits(path, device, scores.windows())
+    windows, deep = scores.windows(), scores.deep_tokens.tolist()
+    wanted = [list(range(len(window))) for window in windows]
+    if deep:
+        windows, wanted = [*windows, deep], [*wanted, scores.deep_rows.tolist()]
+    all_logits = map(
+        partial(_checked, device, scores), window_logits(path, device, windows, wanted)
+    )
     kl: dict[str, list[float]] = defaultdict(list)
     agrees: list[bool] = []
     extra_loss: list[float] = []
-    for kind, span, logits in zip(scores.kinds, scores.spans(), all_logits, strict=True):
-        report_progress(span.stop, len(scores.tokens))
-        if not np.isfinite(logits).all():
-            raise GateError(f"the runtime gives NaN or infinite logits on {device}")
-        if logits.shape[1] <= scores.top_ids.max():
-            raise GateError(
-                f"the artifact has only {logits.shape[1]} logits, fewer than the source"
-            )
+    for kind, span, logits in zip(scores.kinds, scores.spans(), all_logits, strict=False):
+        report_progress(span.stop, len(scores.tokens) + len(deep))
         rows = slice(span.start + _UNSCORED, span.stop - 1)
         logprobs, top_ids = _log_softmax(logits[_UNSCORED:-1]), scores.top_ids[rows]
         following = scores.tokens[rows.start + 1 : span.stop, None]
@@ -58,7 +71,12 @@ def measure_kl(
         agrees += (logprobs.argmax(axis=1) == top_ids[:, 0]).tolist()
         given = np.take_along_axis(logprobs, following, axis=1)[:, 0]
         extra_loss += (scores.next_logprobs[rows] - given).tolist()
+    deep_kl = []
+    for logits in all_logits:
+        top = np.take_along_axis(_log_softmax(logits), scores.deep_top_ids, axis=1)
+        deep_kl = _kl(scores.deep_top_logprobs, top).round(5).tolist()
     return {
+        "deep": list(zip(scores.deep_rows.tolist(), deep_kl, strict=True)),
         "kl": round(float(np.mean(np.concatenate(list(kl.values())))), 5),
         "top1": round(float(np.mean(agrees)), 4),
         "perplexity_ratio": round(float(np.exp(min(float(np.mean(extra_loss)), 50))), 4),

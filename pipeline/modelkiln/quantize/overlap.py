@@ -2,7 +2,7 @@
 
 from modelkiln.quantize.inputs import Document, read_documents
 from modelkiln.recipe.model import Target
-from modelkiln.source.stages import quality_texts
+from modelkiln.source.prompts import quality_texts
 from modelkiln_serve.common.errors import InputError
 
 _PASSAGE_CHARACTERS = 80

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AttentionInterface
 from transformers.cache_utils import Cache, DynamicLayer
 
 from modelkiln.quantize.decoder import Decoder
+from modelkiln.source.decoding import one_token_steps
 from modelkiln.stages.children import report_progress
 
 OPENINGS = Path(__file__).with_name("openings.json")
@@ -39,23 +39,6 @@ class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
         self.room[0][:, :, start:end], self.room[1][:, :, start:end] = keys, values
         self.keys, self.values = (room[:, :, :end] for room in self.room)
         return self.keys, self.values
-
-
-def _attend_one_token(
-    module: Any,
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    *_: Any,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    """Heads that share keys go in as one head's queries, which a CPU does five times as fast."""
-    rows, heads, width = len(query), query.shape[1], query.shape[3]
-    grouped = query.reshape(rows, keys.shape[1], -1, width)
-    mixed = torch.nn.functional.scaled_dot_product_attention(
-        grouped, keys, values, scale=options.get("scaling")
-    )
-    return mixed.reshape(rows, 1, heads, -1), None
 
 
 def _openings(tokenizer: Any, chance: random.Random) -> Iterator[list[int]]:
@@ -119,13 +102,9 @@ def sample_rows(
     stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
     batch = _batch_size(decoder, length)
     rows: list[list[int]] = []
-    usual = decoder.config._attn_implementation
-    if usual == "sdpa":
-        AttentionInterface.register("one_token", _attend_one_token)
-        decoder.model.set_attn_implementation("one_token")
-    with torch.no_grad(), decoder.streaming():
+    with torch.no_grad(), decoder.streaming(), one_token_steps(decoder.model):
         while len(rows) < count:
             report_progress(len(rows), count)
             rows += _sample_batch(decoder, min(batch, count - len(rows)), length, openings, stops)
-    decoder.model.set_attn_implementation(usual)
+
     return rows

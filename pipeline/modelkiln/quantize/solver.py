@@ -13,8 +13,25 @@ from modelkiln.quantize.hessian import HessianStats
 from modelkiln.quantize.matching import Matrix, find_matrices
 from modelkiln.quantize.rewriter import Rewriter
 from modelkiln.stages.children import report_progress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from modelkiln.quantize.codecs.base import QuantizedMatrix
+from modelkiln.quantize.cost import solver_threads
 
 _PRICED_ROWS = 48
+
+
+@contextmanager
+def _matrix_pool(widest: int) -> Iterator[ThreadPoolExecutor]:
+    """GPTQ's steps are too small to share among threads, so each thread takes a whole matrix."""
+    cores, count = torch.get_num_threads(), solver_threads(widest)
+    torch.set_num_threads(max(1, cores // count))
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
 
 
 class Solver:
@@ -37,13 +54,23 @@ class Solver:
 
     def solve(self) -> int:
         """Rewrites what was laid out, and returns its bytes."""
-        for name, matrices in self._each_tensor():
-            if codec := self.rewriter.codec(self.types[name], matrices[0].columns):
-                for matrix in matrices:
-                    quantizer = GptqQuantizer(self._hessian_stats(matrix).damped_hessian())
-                    weights = matrix.source[matrix.rows].to(self.device)
-                    self.rewriter.write(matrix, quantizer.quantize(weights, codec).to("cpu"))
+        work = [
+            (matrix, codec)
+            for name, matrices in self.matrices.items()
+            if (codec := self.rewriter.codec(self.types[name], matrices[0].columns))
+            for matrix in matrices
+        ]
+        done, total = 0, sum(len(matrix.rows) * matrix.columns for matrix, _ in work)
+        with _matrix_pool(max((matrix.columns for matrix, _ in work), default=1)) as pool:
+            for matrix, quantized in pool.map(lambda pair: self._quantize(*pair), work):
+                self.rewriter.write(matrix, quantized)
+                report_progress(done := done + len(matrix.rows) * matrix.columns, total)
         return self.rewriter.finish()
+
+    def _quantize(self, matrix: Matrix, codec: Codec) -> tuple[Matrix, QuantizedMatrix]:
+        quantizer = GptqQuantizer(self._hessian_stats(matrix).damped_hessian())
+        weights = matrix.source[matrix.rows].to(self.device)
+        return matrix, quantizer.quantize(weights, codec).to("cpu")
 
     def solve_as(self, types: dict[str, str]) -> int:
         self.types = self.rewriter.lay_out(types)

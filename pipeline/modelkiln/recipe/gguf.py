@@ -2,8 +2,13 @@
 
 import re
 
-from modelkiln.common.gguf_types import ALIASES, FILE_TYPES, FLOAT_TYPES
-from modelkiln.recipe.accuracy import check_budget_keys, check_calibration_is_used
+from modelkiln.common.gguf_types import ALIASES, FILE_TYPES, FLOAT_TYPES, bits_of
+from modelkiln.recipe.accuracy import (
+    FULL_BITS,
+    check_budget_keys,
+    check_calibration_is_used,
+    settle_effort,
+)
 from modelkiln.recipe.errors import OptionError, nearest
 from modelkiln.recipe.keys import AUTO, TargetKeys
 
@@ -26,6 +31,7 @@ def settle(target: TargetKeys) -> None:
 
     target.quant = quant
     check_budget_keys(target)
+    settle_effort(target, ("imatrix", "save_imatrix"))
     _check_accuracy_keys(target)
 
 
@@ -48,4 +54,5 @@ def _check_accuracy_keys(target: TargetKeys) -> None:
     if target.imatrix is False and quant != AUTO and FILE_TYPES[quant].needs_imatrix:
         raise OptionError("imatrix", f"{quant} needs an importance matrix; leave this unset")
     users = "`effort: best` or `imatrix: true`"
-    check_calibration_is_used(target, best or computes_imatrix(target), users)
+    may = target.effort == "auto" and bits_of(FILE_TYPES[quant].main) < FULL_BITS
+    check_calibration_is_used(target, best or may or computes_imatrix(target), users)

@@ -33,7 +33,9 @@ def _listed(value: Any) -> Any:
 
 Lower = BeforeValidator(_lower)
 Listed = BeforeValidator(_listed)
-OptionalGate = Literal["source", "layout", "tensors", "tokenizer", "config", "fit", "quality"]
+OptionalGate = Literal[
+    "source", "layout", "tensors", "tokenizer", "config", "fit", "quality", "behaviour"
+]
 
 
 class Strict(BaseModel):
@@ -67,6 +69,8 @@ class GateOptions(Strict):
     """Embeddings: the least cosine with the source's vector. Unset: 0.99, or 0.85 under 8 bits."""
     min_rank_agreement: float | None = Field(default=None, gt=0, le=1)
     """Rerank: the least share of pairs in the source's order. Unset: 0.98, or 0.9 under 8 bits."""
+    max_loop_rate: float | None = Field(default=None, ge=0, le=1)
+    """The largest share of `behaviour`'s replies that may loop. Unset: an excess warns."""
     text: Path | None = None
     """A text file for `quality` to score instead of the built-in text."""
     strict: bool = False
@@ -93,9 +97,9 @@ class GateOptions(Strict):
 
 class CalibrationOptions(Strict):
     text: Path | None = None
-    """A text file, or a .jsonl file of texts or chats. Unset: the model writes its own."""
+    """A text file, or a .jsonl file of texts or chats. Unset: built in, or at `best` sampled."""
     tokens: int = Field(default=DEFAULT_TOKENS, ge=WINDOW, le=2**22)
-    """How many tokens to calibrate on. The time grows in step."""
+    """How many tokens to calibrate on. Unset at `effort: auto`: 4096 at most."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """For everything that is drawn at random."""
 
@@ -107,14 +111,14 @@ class TargetKeys(Strict):
     """OpenVINO: int4 (default), int8, fp16. GGUF: Q4_K_M (default) and others. Both: auto."""
     device: str = "CPU"
     """An OpenVINO device string; for GGUF, CPU, GPU or GPU.<n>."""
-    effort: Annotated[Literal["fast", "best"], Lower] = "fast"
-    """`best` calibrates, and takes minutes to get much closer to the source at the same size."""
+    effort: Annotated[Literal["auto", "fast", "best"], Lower] = "auto"
+    """`auto` calibrates briefly if the model needs it, `fast` never does, `best` takes minutes."""
     max_size: Size | None = None
     """With `quant: auto`: the most that the weight files may take."""
     max_kl: float | None = Field(default=None, gt=0)
     """With `quant: auto`: find the smallest mix of precisions that stays within this KL."""
     calibration: CalibrationOptions = CalibrationOptions()
-    """The text behind `effort: best`, `imatrix`, `awq` and `scale_estimation`."""
+    """The text behind `effort`, `imatrix`, `awq` and `scale_estimation`."""
     variant: Variant | None = None
     """Unset: the quant, plus the device unless that is the CPU."""
     default: bool = False

@@ -2,7 +2,12 @@
 
 import re
 
-from modelkiln.recipe.accuracy import check_budget_keys, check_calibration_is_used
+from modelkiln.recipe.accuracy import (
+    FULL_BITS,
+    check_budget_keys,
+    check_calibration_is_used,
+    settle_effort,
+)
 from modelkiln.recipe.errors import OptionError, nearest
 from modelkiln.recipe.keys import AUTO, TargetKeys
 
@@ -37,6 +42,7 @@ def settle(target: TargetKeys) -> None:
         raise OptionError("group_size", "must be a multiple of 16, or -1 for a whole row")
     target.quant = quant
     check_budget_keys(target)
+    settle_effort(target, ("awq", "scale_estimation"))
     _check_accuracy_keys(target)
     if target.device == "NPU":
         _check_for_npu(target)
@@ -50,7 +56,8 @@ def _check_accuracy_keys(target: TargetKeys) -> None:
     if best and methods:
         raise OptionError(methods[0], "`effort: best` replaces NNCF's methods; keep one of them")
     users = "`effort: best`, `awq` or `scale_estimation`"
-    check_calibration_is_used(target, best or bool(methods), users)
+    may = target.effort == "auto" and QUANTS[target.quant] < FULL_BITS
+    check_calibration_is_used(target, best or may or bool(methods), users)
 
 
 def _check_for_npu(target: TargetKeys) -> None:

@@ -26,6 +26,9 @@ class RecordedRecipe(BaseModel, extra="allow"):
     own_text: bool = False
     own_server: bool = False
 
+    def skips(self, gate: str) -> bool:
+        return gate in (self.gates.get("skip") or ())
+
     @classmethod
     def of(cls, source: dict[str, Any], name: str, target: TargetKeys) -> Self:
         keys = target.model_dump(exclude={"serve", "gates"}, exclude_none=True)

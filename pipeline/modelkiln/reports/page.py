@@ -8,7 +8,7 @@ from modelkiln.common.markdown import printable
 from modelkiln.reports import plots
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.reports.summary import facts
-from modelkiln.repository.figures import measurements
+from modelkiln.repository.figures import in_words, measurements
 
 
 def render_page(command: str, report: Report) -> str:
@@ -24,6 +24,7 @@ def render_page(command: str, report: Report) -> str:
         plots=plots.plots(report.artifacts),
         frame=plots,
         facts=facts,
+        in_words=in_words,
         measurements=measurements,
         samples=_samples,
     )

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from modelkiln_serve.common.errors import GateError, KilnError
-from modelkiln_serve.model.manifest import GateResult, Manifest
+from modelkiln_serve.model.manifest import GateResult, Manifest, Quantization
 
 
 class ArtifactReport(BaseModel):
@@ -24,6 +24,8 @@ class ArtifactReport(BaseModel):
     quant: str | None = None
     device: str | None = None
     bits_per_weight: float | None = None
+    quantization: Quantization | None = None
+    """Which quantizer made it, and why."""
     verified: bool = False
     published: list[str] = []
     """The destinations that hold it and were read back."""
@@ -45,6 +47,7 @@ class ArtifactReport(BaseModel):
         return cls(
             **{key: getattr(manifest, key) for key in shared},
             served_name=manifest.served_name,
+            quantization=manifest.quantization,
             path=path and path.absolute(),
             bytes=manifest.total_bytes,
             tensors=len(manifest.tensors),

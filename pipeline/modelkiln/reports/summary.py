@@ -4,7 +4,7 @@ from modelkiln.common.markdown import code_block, table, text
 from modelkiln.reports.overview import HEADINGS, overview_rows
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.card import gate_table
-from modelkiln.repository.figures import measurements
+from modelkiln.repository.figures import in_words, measurements
 from modelkiln_serve.common.sizes import format_size
 
 
@@ -16,6 +16,7 @@ def render_summary(command: str, report: Report) -> str:
         blocks.append(table(HEADINGS, overview_rows(report)))
     for artifact in report.artifacts:
         blocks += [f"### {text(artifact.served_name)}", text(facts(artifact))]
+        blocks += map(text, in_words(artifact.gates, artifact.quantization))
         if artifact.gates:
             blocks.append(gate_table(artifact.gates))
         if measured := measurements(artifact.gates):

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from modelkiln.common.markdown import code_block, table, text
 from modelkiln.repository.consumers import consumers_of
-from modelkiln.repository.figures import measurements
+from modelkiln.repository.figures import in_words, measurements
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.manifest import GateResult, Manifest, SourceRecord
 from modelkiln_serve.model.settings import Format
@@ -72,7 +72,11 @@ def overview(manifests: Sequence[Manifest]) -> str:
 
 
 def results(manifest: Manifest, heading: str) -> list[str]:
-    blocks = [f"{heading} Gates", gate_table(manifest.gates)]
+    blocks = [
+        *map(text, in_words(manifest.gates, manifest.quantization)),
+        f"{heading} Gates",
+        gate_table(manifest.gates),
+    ]
     if measured := measurements(manifest.gates):
         blocks += [f"{heading} Measured", table(["Figure", "Value"], measured)]
     if tools := ", ".join(f"{name} {version}" for name, version in manifest.tools.items()):

@@ -1,11 +1,12 @@
 """What the gates measured, in words, for the card and the reports."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from modelkiln_serve.common.sizes import format_size
-from modelkiln_serve.model.manifest import GateResult
+from modelkiln_serve.model.manifest import GateResult, Quantization
 
 
 def _each(values: dict[str, float], form: str) -> str:
@@ -21,6 +22,14 @@ _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
     ("quality", "KL by kind of text", lambda f: _each(f["by_kind"], ".3g")),
     ("quality", "Same most likely token", lambda f: f"{f['top1']:.1%}"),
     ("quality", "Perplexity against the source's", lambda f: f"{f['perplexity_ratio']:.3f} times"),
+    ("quality", "KL deeper in the context", lambda f: _each(f["by_depth"], ".3g")),
+    (
+        "behaviour",
+        "Replies that loop",
+        lambda f: (
+            f"{f['loop_rate']:.0%} of {f['replies']}; the source's {f['source_loop_rate']:.0%}"
+        ),
+    ),
     ("tensors", "Weights by type", lambda f: _each(f["types"], ".1%")),
     (
         "fit",
@@ -40,3 +49,33 @@ def measurements(gates: Sequence[GateResult]) -> list[tuple[str, str]]:
         with suppress(KeyError, TypeError, ValueError, AttributeError):
             rows.append((label, describe(figures[gate])))
     return [(label, value) for label, value in rows if value]
+
+
+_KL_IN_WORDS = (
+    (0.01, "practically the source"),
+    (0.05, "close to the source"),
+    (0.15, "near the source, though its wording will often differ"),
+    (math.inf, "far from the source, so expect worse answers"),
+)
+_WORTH_IMPROVING = 0.15
+
+
+def in_words(gates: Sequence[GateResult], quantization: Quantization | None) -> list[str]:
+    """A line on how it was quantized, and one on what its KL amounts to."""
+    lines = [f"Weights: {quantization.note}"] if quantization else []
+    figures = next((gate.figures for gate in gates if gate.gate == "quality"), {})
+    with suppress(KeyError, TypeError, ValueError, StopIteration):
+        kl, top1 = figures["kl"], figures["top1"]
+        words = next(words for below, words in _KL_IN_WORDS if kl < below)
+        line = f"Quality: {words}. It picks the source's next token {top1:.0%} of the time."
+        lines.append(f"{line} {remedy(quantization)}" if kl >= _WORTH_IMPROVING else line)
+    return lines
+
+
+def remedy(quantization: Quantization | None) -> str:
+    """The next step towards the source."""
+    if quantization and quantization.method == "solver":
+        return "Use more bits, such as --quant int8 or Q8_0."
+    if quantization and quantization.stock_kl is not None:
+        return "Export with --effort best, or use more bits."
+    return "Export with --effort auto (the default) or best, or use more bits."

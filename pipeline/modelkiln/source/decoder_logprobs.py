@@ -1,7 +1,7 @@
 """A job: scores a text with the source in float32, holding one module at a time in it."""
 
 import json
-from functools import cache
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -9,38 +9,17 @@ import numpy as np
 import torch
 
 from modelkiln.source.describe_tokenizer import load_tokenizer, render
-from modelkiln.source.outputs import TOP_TOKENS, ReferenceLogprobs
+from modelkiln.source.outputs import TOP_TOKENS, WINDOW_TOKENS, ReferenceLogprobs
+from modelkiln.source.precision import compute_in_float32
+from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.weights import load_model
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.common.errors import InputError
 
-_WINDOW_TOKENS = 256
 _FEWEST_TOKENS = 48
 _MOST_WINDOWS = 16
-
-
-def compute_in_float32(model: Any) -> None:
-    """A float32 copy of the whole model would need twice the checkpoint's memory."""
-    stored: dict[Any, Any] = {}
-
-    # Linear layers take turns in one buffer a shape, since fresh memory costs more than the copy.
-    buffer = cache(lambda shape: torch.empty(shape))
-
-    def widen(module: Any, _: Any) -> None:
-        for parameter in module.parameters(recurse=False):
-            stored[parameter] = narrow = parameter.data
-            is_matrix = type(module) is torch.nn.Linear and narrow.dim() == 2
-            copies = is_matrix and narrow.dtype != torch.float32
-            parameter.data = buffer(narrow.shape).copy_(narrow) if copies else narrow.float()
-
-    def restore(module: Any, *_: Any) -> None:
-        for parameter in module.parameters(recurse=False):
-            parameter.data = stored.pop(parameter, parameter.data)
-
-    for module in model.modules():
-        module.register_forward_pre_hook(widen)
-        module.register_forward_hook(restore)
+_DEEP_ROWS = 256
 
 
 def _windows(tokenizer: Any, kind: str, text: str, length: int) -> list[list[int]]:
@@ -62,36 +41,54 @@ def _windows(tokenizer: Any, kind: str, text: str, length: int) -> list[list[int
     return windows[:: -(-len(windows) // _MOST_WINDOWS)]
 
 
+def _deep_window(tokenizer: Any, depth: int) -> list[int]:
+    """The built-in texts over and over, so that what lies far back matters."""
+    windows = [_windows(tokenizer, *text, WINDOW_TOKENS)[0] for text in quality_texts(None)]
+    first, *rest = windows
+    return list(islice(chain(first, cycle(t for w in [*rest, first] for t in w[1:])), depth))
+
+
+def _logprobs(model: Any, window: list[int], rows: list[int]) -> Any:
+    with torch.no_grad():
+        logits = model(torch.tensor([window]), use_cache=False, logits_to_keep=torch.tensor(rows))
+    # A model that does not know `logits_to_keep` gives every row.
+    kept = logits.logits[0]
+    return (kept if len(kept) == len(rows) else kept[rows]).float().log_softmax(-1)
+
+
 def score(
     folder: Path,
     texts: list[tuple[str, str]],
     info: ModelInfo,
     trust_remote_code: bool,
     output: Path,
+    depth: int = 0,
 ) -> None:
-    """`texts` are pairs of kind and text. A built-in one gives one window."""
-    tokenizer, model = (
-        load_tokenizer(folder, trust_remote_code),
-        load_model(folder, trust_remote_code),
-    )
-    compute_in_float32(model)
-    length = min(_WINDOW_TOKENS, info.shape.max_context)
+    """`texts` are pairs of kind and text. One more window, sparsely scored, reaches to `depth`."""
+    tokenizer = load_tokenizer(folder, trust_remote_code)
+    compute_in_float32(model := load_model(folder, trust_remote_code))
+    length = min(WINDOW_TOKENS, info.shape.max_context)
     windows = [(kind, w) for kind, text in texts for w in _windows(tokenizer, kind, text, length)]
-    following, top_ids, top_logprobs = [], [], []
-    for number, (_, window) in enumerate(windows):
-        report_progress(number, len(windows))
-        ids = torch.tensor([window])
-        with torch.no_grad():
-            logprobs = model(ids, use_cache=False).logits[0].float().log_softmax(-1)
-        top = logprobs.topk(min(TOP_TOKENS, logprobs.shape[-1] - 1))
-        following.append(logprobs.gather(1, ids[0].roll(-1)[:, None])[:, 0].numpy())
-        top_ids.append(top.indices.int().numpy())
-        top_logprobs.append(top.values.numpy())
+    tokens = [token for _, window in windows for token in window]
+    following, tops, done = [], [], 0
+    for _, window in windows:
+        logprobs = _logprobs(model, window, list(range(len(window))))
+        following.append(logprobs.gather(1, torch.tensor(window).roll(-1)[:, None])[:, 0].numpy())
+        tops.append(logprobs.topk(min(TOP_TOKENS, logprobs.shape[-1] - 1)))
+        report_progress(done := done + len(window), len(tokens) + depth)
+    deep = {}
+    if depth > WINDOW_TOKENS:
+        rows = np.unique(np.geomspace(WINDOW_TOKENS, depth - 1, _DEEP_ROWS).round().astype(int))
+        window = _deep_window(tokenizer, depth)
+        top = _logprobs(model, window, rows.tolist()).topk(tops[0].values.shape[1])
+        deep = {"deep_tokens": np.array(window, np.int32), "deep_rows": rows}
+        deep |= {"deep_top_ids": top.indices.int().numpy(), "deep_top_logprobs": top.values.numpy()}
     ReferenceLogprobs(
         kinds=np.array([kind for kind, _ in windows]),
         lengths=np.array([len(window) for _, window in windows]),
-        tokens=np.array([token for _, window in windows for token in window], dtype=np.int32),
+        tokens=np.array(tokens, dtype=np.int32),
         next_logprobs=np.concatenate(following),
-        top_ids=np.concatenate(top_ids),
-        top_logprobs=np.concatenate(top_logprobs),
+        top_ids=np.concatenate([top.indices.int().numpy() for top in tops]),
+        top_logprobs=np.concatenate([top.values.numpy() for top in tops]),
+        **deep,
     ).save(output)

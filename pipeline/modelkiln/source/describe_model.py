@@ -63,6 +63,13 @@ def _row_widths(model: Any) -> list[int]:
     return sorted(widths)
 
 
+def _sliding_window(config: Any) -> int | None:
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    if not isinstance(window, int) or (kinds and "sliding_attention" not in kinds):
+        return None
+    return window if 0 < window < getattr(config, "max_position_embeddings", window + 1) else None
+
+
 def _rope(config: Any) -> Rope | None:
     parameters = getattr(config, "rope_parameters", None) or {}
     parameters = parameters.get("full_attention", parameters)
@@ -120,6 +127,7 @@ def describe_model(folder: Path, trust_remote_code: bool) -> ModelInfo:
         prefix=model.base_model_prefix,
         embedding=next(name for name, tensor in model.named_parameters() if tensor is embedding),
         row_widths=_row_widths(model),
+        sliding_window=_sliding_window(text_config),
         rope=_rope(text_config),
         rope_frequencies=_rope_frequencies(model),
         tokenizer=describe_tokenizer(folder, text_config, task_config, trust_remote_code),

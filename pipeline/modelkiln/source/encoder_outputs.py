@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelkiln.source.decoder_logprobs import compute_in_float32
 from modelkiln.source.describe_tokenizer import load_tokenizer
 from modelkiln.source.outputs import EncoderOutputs
+from modelkiln.source.precision import compute_in_float32
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.weights import load_model
 from modelkiln_serve.common.errors import InputError

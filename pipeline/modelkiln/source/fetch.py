@@ -35,7 +35,7 @@ class Checkpoint(Source):
 
 def fetch_source(source: Source, run: Run) -> Checkpoint:
     folder, trusted = source.folder, source.trust_remote_code
-    with run.progress.stage(f"Fetching the weights of {source.origin.label}") as advance:
+    with run.step(f"Fetching the weights of {source.origin.label}") as advance:
         paths = source.origin.fetch(source.weight_files, advance)
         if source.weight_files[0].endswith(".bin"):
             paths = [_unpickled(path, trusted, run) for path in paths]

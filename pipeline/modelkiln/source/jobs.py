@@ -9,6 +9,7 @@ if TYPE_CHECKING:
         decoder_logprobs,
         describe_model,
         encoder_outputs,
+        generate,
         merge,
         unpickle,
         weights,

@@ -1,7 +1,7 @@
 """What the source gives on a text: its likeliest next tokens, or its vectors or ranking scores."""
 
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,11 @@ from numpy.typing import NDArray
 from modelkiln_serve.common.errors import GateError
 
 TOP_TOKENS = 256
+WINDOW_TOKENS = 256
+
+
+def _absent() -> NDArray[Any]:
+    return np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,11 @@ class ReferenceLogprobs(_Stored):
     next_logprobs: NDArray[np.float32]
     top_ids: NDArray[np.int32]
     top_logprobs: NDArray[np.float32]
+    deep_tokens: NDArray[np.int32] = field(default_factory=_absent)
+    """One long window, of which only `deep_rows` are scored. Version 1 files have none."""
+    deep_rows: NDArray[np.int64] = field(default_factory=_absent)
+    deep_top_ids: NDArray[np.int32] = field(default_factory=_absent)
+    deep_top_logprobs: NDArray[np.float32] = field(default_factory=_absent)
 
     def spans(self) -> list[slice]:
         ends = np.cumsum(self.lengths).tolist()

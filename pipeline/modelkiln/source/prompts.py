@@ -1,6 +1,12 @@
-"""The texts and chats on which an artifact's tokenizer must equal the source's. Model-written."""
+"""The texts and chats on which an artifact is compared with its source. Model-written."""
 
 from datetime import datetime
+from pathlib import Path
+
+from modelkiln_serve.common.documents import read_text
+
+_TEXTS = Path(__file__).with_name("texts")
+_MAX_TEXT_BYTES = 2_000_000
 
 COMMON_TEXTS = [
     "The kiln reached its heat before dawn, and nobody opened the door.",
@@ -37,6 +43,18 @@ SHORT_QUESTION = "What is the capital of France? Answer in one short sentence."
 PLAIN_PROMPT = "The first three months of the year are"
 
 
+CONTINUED_TEXT = (
+    "The baker Odile Marchetti opens her shop on Lantern Street at six. On Monday, Tuesday and "
+    "Wednesday she sells rye bread, and people queue along Lantern Street for Odile Marchetti's."
+)
+
+
 def fixed_date(pattern: str) -> str:
     """Stands in for a template's `strftime_now`, so that a rendering does not age."""
     return datetime(2030, 1, 2).strftime(pattern)
+
+
+def quality_texts(own_text: Path | None, built_in: Path = _TEXTS) -> list[tuple[str, str]]:
+    if own_text:
+        return [("text", read_text(own_text, _MAX_TEXT_BYTES))]
+    return [(file.name.partition("-")[0], read_text(file)) for file in sorted(built_in.iterdir())]

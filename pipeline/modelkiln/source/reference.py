@@ -3,12 +3,14 @@
 It travels with the artifact, so that the gates can run again on another machine.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from modelkiln.source.replies import SourceReplies
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.settings import Task
@@ -90,6 +92,8 @@ class ModelInfo(_Stored):
     embedding: str
     row_widths: list[int]
     """The input widths of the linear layers, the head apart."""
+    sliding_window: int | None = None
+    """If any layer has one that is shorter than the longest context."""
     rope: Rope | None
     rope_frequencies: list[list[float]]
     tokenizer: TokenizerFacts
@@ -98,6 +102,10 @@ class ModelInfo(_Stored):
     def task(self) -> Task:
         is_base_model = self.task_config.task == "chat" and not self.tokenizer.template
         return "completion" if is_base_model else self.task_config.task
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.untied(self.loaded_tensors).values()))
 
     @property
     def is_text_decoder(self) -> bool:
@@ -140,6 +148,19 @@ class GreedyReply(BaseModel):
     """Whether the source then ends its turn, and is sure about it."""
 
 
+class NextToken(BaseModel):
+    """The source's likeliest tokens after the first `length` tokens of a text."""
+
+    length: int
+    logprobs: dict[str, float]
+    """By their text, without spaces around it."""
+
+
+class NextTokens(BaseModel):
+    text_ids: list[int]
+    places: list[NextToken]
+
+
 class Reference(_Stored):
     info: ModelInfo = Field(alias="blueprint")
     samples: dict[str, list[float]]
@@ -148,6 +169,8 @@ class Reference(_Stored):
     """Vectors of one repeated value, such as an untrained bias, which a graph may fold away."""
     turn: GreedyReply | None
     """None for an encoder."""
+    next_tokens: NextTokens | None = None
+    replies: SourceReplies | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

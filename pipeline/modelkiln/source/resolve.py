@@ -102,7 +102,7 @@ def _with_small_files(
 def open_source(recipe: Recipe, run: Run) -> Iterator[Source]:
     options = recipe.source
     with tempfile.TemporaryDirectory(dir=run.folder) as temporary:
-        with run.progress.stage(f"Reading {options.model}"):
+        with run.step(f"Reading {options.model}"):
             origin = find_origin(options.model, options.revision)
             adapter = Adapter(find_origin(options.adapter, None)) if options.adapter else None
             if not adapter and is_only_an_adapter(origin):

@@ -1,23 +1,22 @@
 """The cached stages that compute what the gates compare an artifact with."""
 
+import math
 from pathlib import Path
 
-from modelkiln.recipe.keys import GateOptions
 from modelkiln.source import jobs
 from modelkiln.source.describe import cached_result
 from modelkiln.source.fetch import Checkpoint
+from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import Reference
+from modelkiln.source.replies import SourceReplies, built_in_questions
+from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.run import Run
-from modelkiln_serve.common.documents import read_text
+from modelkiln_serve.common.errors import MachineError
+from modelkiln_serve.engines.memory import DEFAULT_CONTEXT
 
-_TEXTS = Path(__file__).with_name("texts")
-_MAX_TEXT_BYTES = 2_000_000
-
-
-def quality_texts(own_text: Path | None, built_in: Path = _TEXTS) -> list[tuple[str, str]]:
-    if own_text:
-        return [("text", read_text(own_text, _MAX_TEXT_BYTES))]
-    return [(file.name.partition("-")[0], read_text(file)) for file in sorted(built_in.iterdir())]
+# For models under so many parameters: the usual depth, and the most that a reason can justify.
+_DEPTHS = ((3e7, 16384, 16384), (2.5e9, 1024, 4608), (1.5e10, 1024, 2048), (math.inf, 512, 512))
+_QUESTIONS = ((3e9, 32), (math.inf, 20))
 
 
 def compute_reference(source: Checkpoint, run: Run, threads: int | None = None) -> Reference:
@@ -33,23 +32,54 @@ def compute_reference(source: Checkpoint, run: Run, threads: int | None = None) 
 
 
 def compute_outputs(
-    source: Checkpoint, texts: list[tuple[str, str]], run: Run, threads: int | None = None
+    source: Checkpoint,
+    texts: list[tuple[str, str]],
+    run: Run,
+    depth: int = 0,
+    threads: int | None = None,
 ) -> Path:
     """A decoder's logprobs on these texts, or an encoder's vectors or ranking scores."""
-    is_encoder = source.info.task_config.is_encoder
 
     def write(path: Path) -> None:
-        score = jobs.encoder_outputs.score if is_encoder else jobs.decoder_logprobs.score
-        job = run.job(score, "scoring the source", "Scoring the source", threads=threads)
-        job(source.folder, texts, source.info, source.trust_remote_code, path)
+        arguments = source.folder, texts, source.info, source.trust_remote_code, path
+        what, label = "scoring the source", "Scoring the source"
+        if source.info.task_config.is_encoder:
+            run.job(jobs.encoder_outputs.score, what, label, threads=threads)(*arguments)
+        else:
+            run.job(jobs.decoder_logprobs.score, what, label, threads=threads)(*arguments, depth)
 
-    return cached_result("scores.npz", source, run, (source.fingerprint, texts), write)
+    return cached_result("scores.npz", source, run, (source.fingerprint, texts, depth), write)
 
 
 def scores_for(
-    source: Checkpoint, gates: GateOptions, run: Run, threads: int | None = None
-) -> Path | None:
-    """The outputs that `quality` compares with, unless it is switched off."""
-    if "quality" in gates.skip:
+    source: Checkpoint, text: Path | None, context: int | None, run: Run, threads: int | None = None
+) -> Path:
+    """What `quality` compares with, as deep into this context as a bounded time allows."""
+    info = source.info
+    usual, most = next(depths for below, *depths in _DEPTHS if info.parameters < below)
+    wanted = 2 * usual if info.rope and info.rope.type != "default" else usual
+    if (window := info.sliding_window) and window < min(most, context or DEFAULT_CONTEXT):
+        wanted = max(wanted, 2 * window)
+    depth = min(wanted, most, context or DEFAULT_CONTEXT, info.shape.max_context)
+    return compute_outputs(source, quality_texts(text), run, depth, threads)
+
+
+def compute_replies(
+    source: Checkpoint, run: Run, threads: int | None = None
+) -> SourceReplies | None:
+    """What `behaviour` compares with. None if this architecture cannot decode a batch."""
+    count = next(count for most, count in _QUESTIONS if source.info.parameters < most)
+
+    def write(path: Path) -> None:
+        what, label = "asking the source", "Asking the source its questions"
+        answer = run.job(jobs.generate.answer, what, label, threads=threads)
+        questions = built_in_questions()[:count]
+        replies = answer(source.folder, questions, source.info, source.trust_remote_code)
+        path.write_bytes(replies.model_dump_json().encode())
+
+    try:
+        file = cached_result("replies.json", source, run, source.fingerprint, write)
+    except (SourceError, MachineError) as error:
+        run.progress.note(f"The behaviour gate will be skipped: {error}")
         return None
-    return compute_outputs(source, quality_texts(gates.text), run, threads)
+    return SourceReplies.model_validate_json(file.read_bytes())

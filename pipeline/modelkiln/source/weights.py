@@ -18,6 +18,8 @@ from modelkiln.source.reference import (
     SAMPLE_VALUES,
     GreedyReply,
     ModelInfo,
+    NextToken,
+    NextTokens,
     Reference,
     is_vision_tensor,
 )
@@ -28,6 +30,7 @@ from modelkiln_serve.model.task import TASKS, TaskConfig, detect_task
 _F16_MAX = 65504
 _REPLY_TOKENS = 24
 _SURE = 0.5
+_PLACES, _LIKELIEST = 24, 20
 
 
 def model_class(task_config: TaskConfig) -> Any:
@@ -91,11 +94,7 @@ def _scan(folder: Path, info: ModelInfo) -> tuple[dict[str, list[float]], list[s
     return samples, uniform
 
 
-def _greedy_turn(folder: Path, info: ModelInfo, trust_remote_code: bool) -> GreedyReply:
-    tokenizer, model = (
-        load_tokenizer(folder, trust_remote_code),
-        load_model(folder, trust_remote_code),
-    )
+def _greedy_turn(model: Any, tokenizer: Any, info: ModelInfo) -> GreedyReply:
     facts = info.tokenizer
     messages = [{"role": "user", "content": prompts.SHORT_QUESTION}] if facts.template else None
     text = render(tokenizer, messages) if messages else prompts.PLAIN_PROMPT
@@ -123,10 +122,25 @@ def _greedy_turn(folder: Path, info: ModelInfo, trust_remote_code: bool) -> Gree
     )
 
 
+def _next_tokens(model: Any, tokenizer: Any) -> NextTokens:
+    ids = tokenizer.encode(prompts.CONTINUED_TEXT)[: 2 * _PLACES]
+    logprobs = model(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
+    places = []
+    for length in range(max(1, len(ids) - _PLACES), len(ids)):
+        values, tokens = (part.tolist()[::-1] for part in logprobs[length - 1].topk(_LIKELIEST))
+        texts = (tokenizer.decode([token], skip_special_tokens=True).strip() for token in tokens)
+        rounded = {text: round(value, 2) for text, value in zip(texts, values, strict=True)}
+        places.append(NextToken(length=length, logprobs=rounded))
+    return NextTokens(text_ids=ids, places=places)
+
+
+@torch.inference_mode()  # type: ignore[untyped-decorator]
 def examine(folder: Path, info: ModelInfo, trust_remote_code: bool) -> Reference:
-    with torch.inference_mode():
-        samples, uniform = _scan(folder, info)
-        turn = (
-            None if info.task_config.is_encoder else _greedy_turn(folder, info, trust_remote_code)
-        )
-    return Reference(info=info, samples=samples, uniform=uniform, turn=turn)
+    samples, uniform = _scan(folder, info)
+    reference = Reference(info=info, samples=samples, uniform=uniform, turn=None)
+    if not info.task_config.is_encoder:
+        tokenizer = load_tokenizer(folder, trust_remote_code)
+        model = load_model(folder, trust_remote_code)
+        reference.turn = _greedy_turn(model, tokenizer, info)
+        reference.next_tokens = _next_tokens(model, tokenizer)
+    return reference

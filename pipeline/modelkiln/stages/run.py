@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpack
 
-from modelkiln.common.progress import Progress
+from modelkiln.common.progress import Advance, Progress, estimated
 from modelkiln.reports.report import Report
 from modelkiln.stages.cache import cache_dir, cached_folder, find_entry, key_of
 from modelkiln.stages.cache.pruning import RUNS, forget_runs, in_use_by
@@ -47,6 +47,16 @@ class Run:
     progress: Progress
     reuse_after: float = 0
     """Results older than this are made again."""
+    step_seconds: float = 15
+    """What a step that cannot count its work, such as tracing a graph, is expected to take."""
+
+    @contextmanager
+    def step(self, label: str) -> Iterator[Advance]:
+        with (
+            self.progress.stage(label) as advance,
+            estimated(advance, self.step_seconds) as counted,
+        ):
+            yield counted
 
     def stage(self, kind: str, inputs: object, fill: Callable[[Path], A]) -> Stage[A]:
         """The folder that `fill` makes of these inputs; it must not be changed afterwards."""
@@ -70,14 +80,15 @@ class Run:
         function: Callable[P, A],
         what: str,
         label: str | None = None,
+        advance: Advance | None = None,
         **options: Unpack[JobOptions],
     ) -> Callable[P, A]:
         """`function`, to be run in a child. `what` names it in errors, and `label` in progress."""
 
         def call(*args: P.args, **kwargs: P.kwargs) -> A:
             job = partial(function, *args, **kwargs)
-            with self.progress.stage(label) if label else nullcontext() as advance:
-                return self.job_runner.run(job, what, advance=advance, **options)
+            with self.step(label) if label else nullcontext(advance) as moved:
+                return self.job_runner.run(job, what, advance=moved, **options)
 
         return call
 

@@ -46,13 +46,13 @@ class Metrics:
             metric.labels(model)
         self.record(model, EngineUpdate())
 
-    def record(self, model: str, report: EngineUpdate) -> None:
-        self.running.labels(model).set(report.running)
-        self.queued.labels(model).set(report.queued)
-        self.kv_usage.labels(model).set(report.kv_usage)
-        self.decode_steps.labels(model).inc(len(report.batch_sizes))
-        if report.generates:
-            self.generated_tokens.labels(model).inc(sum(report.batch_sizes))
+    def record(self, model: str, update: EngineUpdate) -> None:
+        self.running.labels(model).set(update.running)
+        self.queued.labels(model).set(update.queued)
+        self.kv_usage.labels(model).set(update.kv_usage)
+        self.decode_steps.labels(model).inc(len(update.batch_sizes))
+        if update.generates:
+            self.generated_tokens.labels(model).inc(sum(update.batch_sizes))
         batch_size = self.batch_size.labels(model)
-        for size in report.batch_sizes:
+        for size in update.batch_sizes:
             batch_size.observe(size)

@@ -164,9 +164,9 @@ class Supervisor:
         self._metrics.record(self.name, EngineUpdate())
         self.fail_requests(f"The engine of {self.name} failed: {reason}.", "engine_failed")
 
-    def _dispatch(self, report: EngineUpdate) -> None:
-        self._metrics.record(self.name, report)
-        for event in report.events:
+    def _dispatch(self, update: EngineUpdate) -> None:
+        self._metrics.record(self.name, update)
+        for event in update.events:
             entry = self._requests.get(event.request_id)
             if entry is None:
                 continue

@@ -8,7 +8,7 @@ class KilnError(Exception):
 
     exit_code = 1
     report: Any = None
-    """The pipeline's `EngineUpdate` of what was done before the failure, if anything was."""
+    """The pipeline's `Report` of what was done before the failure, if anything was."""
 
 
 class GateError(KilnError):

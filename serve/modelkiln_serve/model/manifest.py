@@ -71,6 +71,22 @@ class SourceRecord(Record):
     license_link: str | None = None
 
 
+class Quantization(Record):
+    method: str
+    """`stock`, `imatrix`, `nncf` (AWQ or scale estimation) or `solver`."""
+    note: str
+    """What was done and why, in a sentence."""
+    stock_kl: float | None = None
+    """What the stock quantizer's file measured, if `effort: auto` tried it."""
+
+
+class ContextLimit(Record):
+    """Beyond it, the runtime ignores a setting that the source obeys."""
+
+    tokens: int
+    reason: str
+
+
 class ArtifactId(Record):
     """What is known of an artifact before it is made."""
 
@@ -105,6 +121,8 @@ class Manifest(ArtifactId):
     recipe: dict[str, Any]
     tools: dict[str, str]
     serving: Serving
+    quantization: Quantization | None = None
+    context_limit: ContextLimit | None = None
     weight_bytes: int = 0
     bits_per_weight: float = 0
     files: list[FileEntry] = []

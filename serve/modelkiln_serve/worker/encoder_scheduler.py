@@ -28,7 +28,7 @@ class EncoderScheduler:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._requests: deque[_Open] = deque()
-        self._report = EngineUpdate(generates=False)
+        self._update = EngineUpdate(generates=False)
         self._width: int | None = None
         """Of a row. Known from the warm-up on."""
         self.urgent = False
@@ -58,7 +58,7 @@ class EncoderScheduler:
                 batch.append((request, request.waiting.pop()))
         rows = self._encoder.run([request.inputs[index] for request, index in batch])
         self._width = rows.shape[1]
-        self._report.batch_sizes.append(len(batch))
+        self._update.batch_sizes.append(len(batch))
         for (request, index), row in zip(batch, rows, strict=True):
             request.rows[index] = row.astype("<f4").tobytes()
             request.finite &= bool(np.isfinite(row).all())
@@ -66,12 +66,12 @@ class EncoderScheduler:
         for request in [request for request in self._requests if not request.waiting]:
             self._end(_result(request))
 
-    def take_report(self) -> EngineUpdate:
-        report, self._report = self._report, EngineUpdate(generates=False)
-        report.running = sum(bool(request.rows) for request in self._requests)
-        report.queued = len(self._requests) - report.running
+    def take_update(self) -> EngineUpdate:
+        update, self._update = self._update, EngineUpdate(generates=False)
+        update.running = sum(bool(request.rows) for request in self._requests)
+        update.queued = len(self._requests) - update.running
         self.urgent = False
-        return report
+        return update
 
     def _inputs(self, request: EncoderRequest) -> list[Input]:
         if request.dimensions not in (None, self._width):
@@ -87,7 +87,7 @@ class EncoderScheduler:
 
     def _end(self, event: Encoded | RequestError) -> None:
         self.cancel(event.request_id)
-        self._report.events.append(event)
+        self._update.events.append(event)
         self.urgent = True
 
 

@@ -41,7 +41,7 @@ def serve(channel: Channel, load: LoadModel) -> None:
             scheduler.step()
         interval = report_interval(scheduler.waiting_streams, load.stream_interval)
         if scheduler.urgent or time.monotonic() - reported >= interval:
-            channel.send(scheduler.take_report())
+            channel.send(scheduler.take_update())
             reported = time.monotonic()
 
 
@@ -79,7 +79,7 @@ def start(load: LoadModel) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
 def warm_up(scheduler: Scheduler | EncoderScheduler) -> None:
     while scheduler.busy:
         scheduler.step()
-    for event in scheduler.take_report().events:
+    for event in scheduler.take_update().events:
         if isinstance(event, RequestError):
             raise GateError(f"the model loaded, but produced no token or vector. {event.message}")
 

@@ -126,7 +126,7 @@ class RequestError(NamedTuple):
 
 @dataclass
 class EngineUpdate:
-    """All that happened since the last report. An idle engine sends them too, as a heartbeat."""
+    """All that happened since the last update. An idle engine sends them too, as a heartbeat."""
 
     events: list[Delta | Encoded | RequestError] = field(default_factory=list)
     batch_sizes: list[int] = field(default_factory=list)

@@ -19,7 +19,7 @@ class Scheduler:
         self._sequence_ids = itertools.count()
         self._queued: list[Choice] = []
         self._running: dict[int, Choice] = {}
-        self._report = EngineUpdate()
+        self._update = EngineUpdate()
         self._unreported: dict[Choice, None] = {}
         self.urgent = False
         """Whether the report holds something that must not wait: a first or last token."""
@@ -70,15 +70,15 @@ class Scheduler:
             if choice.finish_reason:
                 self._release(event.sequence)
         if produced:
-            self._report.batch_sizes.append(produced)
+            self._update.batch_sizes.append(produced)
 
-    def take_report(self) -> EngineUpdate:
-        report, self._report = self._report, EngineUpdate()
-        report.events += [choice.take_delta() for choice in self._unreported]
-        report.running, report.queued = len(self._running), len(self._queued)
-        report.kv_usage = self._engine.kv_usage()
+    def take_update(self) -> EngineUpdate:
+        update, self._update = self._update, EngineUpdate()
+        update.events += [choice.take_delta() for choice in self._unreported]
+        update.running, update.queued = len(self._running), len(self._queued)
+        update.kv_usage = self._engine.kv_usage()
         self._unreported, self.urgent = {}, False
-        return report
+        return update
 
     def _choices(self, request_id: int, request: EngineRequest) -> list[Choice]:
         engine, context = self._engine, self._serving.context
@@ -112,4 +112,4 @@ class Scheduler:
 
     def _fail(self, error: RequestError) -> None:
         self.cancel(error.request_id)
-        self._report.events.append(error)
+        self._update.events.append(error)

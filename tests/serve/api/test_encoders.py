@@ -185,7 +185,7 @@ def test_a_short_job_does_not_wait_for_a_long_one(embedding_repository):
         scheduler.submit(request_id, EncoderRequest(["Hi"] * count))
     scheduler.step()
     scheduler.step()
-    report = scheduler.take_report()
+    report = scheduler.take_update()
     assert {event.request_id for event in report.events} == {1, 2}
     assert (report.batch_sizes, report.running) == ([4, 4], 1)
 

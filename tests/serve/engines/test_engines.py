@@ -92,11 +92,11 @@ def test_the_npus_engine_queues_streams_and_cancels_on_the_cpu(smol_repository):
         ),
     )
     scheduler.step()
-    assert scheduler.take_report().queued == 3
+    assert scheduler.take_update().queued == 3
     scheduler.cancel(0)
     while scheduler.busy:
         scheduler.step()
-    numbers, letters, answer = scheduler.take_report().events
+    numbers, letters, answer = scheduler.take_update().events
     assert (numbers.text, letters.text, letters.finish_reason) == (" 5", " E,", "length")
     assert (answer.text, answer.finish_reason) == ("Yes.", "stop")
     with pytest.raises(RefusedError, match="NPU"):

@@ -19,6 +19,7 @@ from modelkiln.source.resolve import Source
 from modelkiln.stages.cache import installed
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import PROJECTOR_PREFIX
+from modelkiln_serve.model.manifest import ContextLimit
 
 _CONVERTER = "llama.cpp's converter"
 _UNQUANTIZED = "floats.gguf"
@@ -38,6 +39,7 @@ def _imatrix(build: Build, unquantized: Path) -> tuple[Path | None, list[str]]:
 class GgufBackend(Backend):
     name = "gguf"
     runtime_packages = ("llama-cpp-python",)
+    brief_methods = (("solver", 300), ("imatrix", 900))
     holds_its_output = False
     runtime_jobs = RuntimeJobs(
         jobs.inspection.inspect, jobs.inspection.describe_runtime, jobs.logits.window_logits
@@ -81,7 +83,7 @@ class GgufBackend(Backend):
         return options.estimate_bytes(target.quant, info)
 
     def prefetch(self, run: Run) -> None:
-        with run.progress.stage("Getting llama.cpp's converter"):
+        with run.step("Getting llama.cpp's converter"):
             toolchain.converter_folder()
 
     def converter_identity(self) -> object:
@@ -137,6 +139,15 @@ class GgufBackend(Backend):
         quantize = run.job(jobs.quantize.quantize, what, label, fresh=True)
         quantize(unquantized, output, FILE_TYPES[target.quant].number, imatrix)
         return notices
+
+    def context_limit(self, build: Build, entrypoint: str) -> ContextLimit | None:
+        if not (window := build.source.info.sliding_window):
+            return None
+        ask = build.run.job(jobs.inspection.sliding_window, "llama.cpp", fresh=True)
+        if ask(build.folder / entrypoint):
+            return None
+        reason = f"llama.cpp ignores this model's sliding window of {window} tokens"
+        return ContextLimit(tokens=window, reason=reason)
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in ("llama-cpp-python", "transformers", "torch")}

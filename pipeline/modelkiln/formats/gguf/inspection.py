@@ -10,6 +10,7 @@ import llama_cpp
 from modelkiln.formats.base import RuntimeView
 from modelkiln.formats.gguf.native_log import captured_log
 from modelkiln_serve.engines import list_devices
+from modelkiln_serve.engines.llamacpp.loading import load_model
 from modelkiln_serve.model.files import projector_of
 from modelkiln_serve.model.gguf_header import GgufTensor, read_gguf, tensor_types
 
@@ -52,6 +53,12 @@ def inspect(path: Path) -> RuntimeView:
         taken = set(_TAKEN.findall(log)) - set(_IGNORED.findall(log))
         view.unconsumed = [tensor.name for tensor in tensors if tensor.name not in taken]
     return view
+
+
+def sliding_window(path: Path) -> int:
+    """The one that the runtime applies, whatever the metadata says; 0 for none."""
+    model = load_model(path, "CPU")
+    return int(llama_cpp.llama_model_n_swa(model))
 
 
 def describe_runtime() -> dict[str, object]:

@@ -11,13 +11,16 @@ from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.engines.llamacpp.loading import load_model, take_errors
 
+_PREFILL_TOKENS = 512
+
 
 def window_logits(
-    path: Path, device: str, windows: list[list[int]]
+    path: Path, device: str, windows: list[list[int]], rows: list[list[int]] | None = None
 ) -> Iterator[NDArray[np.float32]]:
     model, longest = load_model(path, device), max(map(len, windows))
     parameters = llama_cpp.llama_context_default_params()
-    parameters.n_ctx = parameters.n_batch = parameters.n_ubatch = longest
+    parameters.n_ctx = parameters.n_batch = longest
+    parameters.n_ubatch = min(longest, _PREFILL_TOKENS)
     parameters.n_threads = parameters.n_threads_batch = usable_cores()
     context = llama_cpp.llama_init_from_model(model, parameters)
     batch = llama_cpp.llama_batch_init(longest, 0, 1)
@@ -25,17 +28,18 @@ def window_logits(
     try:
         if not context:
             raise GateError(f"llama.cpp cannot run {path.name}: {take_errors()}")
-        for window in windows:
+        for index, window in enumerate(windows):
+            wanted = set(rows[index] if rows else range(len(window)))
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
             batch.n_tokens = len(window)
             for position, token in enumerate(window):
                 batch.token[position], batch.pos[position] = token, position
                 batch.n_seq_id[position], batch.seq_id[position][0] = 1, 0
-                batch.logits[position] = True
+                batch.logits[position] = position in wanted
             if llama_cpp.llama_decode(context, batch):
                 raise GateError(f"llama.cpp cannot run {path.name}: {take_errors()}")
             logits = llama_cpp.llama_get_logits(context)
-            yield np.ctypeslib.as_array(logits, (len(window), vocabulary)).copy()
+            yield np.ctypeslib.as_array(logits, (len(wanted), vocabulary)).copy()
     finally:
         llama_cpp.llama_batch_free(batch)
         if context:

@@ -53,6 +53,7 @@ class OpenVinoBackend(Backend):
     name = "openvino"
     quants = QUANTS
     runtime_packages = ("openvino", "openvino-genai", "openvino-tokenizers")
+    brief_methods = (("solver", 900),)
     holds_its_output = True
     runtime_jobs = RuntimeJobs(
         jobs.inspection.inspect, jobs.inspection.describe_runtime, jobs.logits.window_logits
@@ -86,7 +87,7 @@ class OpenVinoBackend(Backend):
         return None
 
     def prefetch(self, run: Run) -> None:
-        with run.progress.stage("Getting older transformers versions"):
+        with run.step("Getting older transformers versions"):
             for pinned in toolchain.PINNED:
                 toolchain.module_paths(pinned)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import nncf
-import numpy as np
 import openvino
 
+from modelkiln.formats.openvino.logits import decoder_inputs
 from modelkiln.quantize.inputs import Windows
 from modelkiln.recipe.model import Target
 
@@ -18,15 +18,7 @@ def _dataset(model: Any, windows: Windows) -> Any:
     wanted = {name for port in model.inputs for name in port.names}
 
     def inputs(window: list[int]) -> dict[str, Any]:
-        ids = np.array([window], dtype=np.int64)
-        offered = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "position_ids": np.arange(len(window), dtype=np.int64)[None],
-            "token_type_ids": np.zeros_like(ids),
-            "beam_idx": np.zeros(1, dtype=np.int32),
-        }
-        return {name: value for name, value in offered.items() if name in wanted}
+        return {name: value for name, value in decoder_inputs(window).items() if name in wanted}
 
     return nncf.Dataset(windows, inputs)
 

@@ -41,7 +41,7 @@ def converted(build: Build) -> Converted:
     fp16 = build.target.quant == "fp16"
 
     def fill(folder: Path) -> list[str]:
-        with build.run.progress.stage("Converting to OpenVINO IR"):
+        with build.run.step("Converting to OpenVINO IR"):
             if not build.source.info.is_text_decoder:
                 _trace(build, folder, fp16)
                 _export_tokenizer(build, folder)

@@ -11,9 +11,24 @@ from numpy.typing import NDArray
 from modelkiln.formats.openvino.layout import TEXT_EMBEDDINGS_IR
 from modelkiln_serve.model.files import main_ir
 
+# The graph gives logits for every token, so a long window goes in pieces.
+_PREFILL_TOKENS = 512
+
+
+def decoder_inputs(tokens: list[int], start: int = 0) -> dict[str, Any]:
+    """Whatever a decoder's graph may ask for, with `start` tokens in its KV cache already."""
+    ids = np.array([tokens], dtype=np.int64)
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((1, start + len(tokens)), dtype=np.int64),
+        "position_ids": np.arange(start, start + len(tokens), dtype=np.int64)[None],
+        "token_type_ids": np.zeros_like(ids),
+        "beam_idx": np.zeros(1, dtype=np.int32),
+    }
+
 
 def window_logits(
-    path: Path, device: str, windows: list[list[int]]
+    path: Path, device: str, windows: list[list[int]], rows: list[list[int]] | None = None
 ) -> Iterator[NDArray[np.float32]]:
     core = openvino.Core()
     model = core.compile_model(main_ir(path), device)
@@ -24,19 +39,16 @@ def window_logits(
     )
     axes = "position_ids" in wanted and len(model.input("position_ids").partial_shape) == 3
     request = model.create_infer_request()
-    for window in windows:
-        ids = np.array([window], dtype=np.int64)
-        inputs: dict[str, Any] = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "position_ids": np.arange(len(window), dtype=np.int64)[None],
-            "token_type_ids": np.zeros_like(ids),
-            "beam_idx": np.zeros(1, dtype=np.int32),
-        }
-        if embed:
-            inputs["inputs_embeds"] = embed(ids)[0]
-        if axes:
-            inputs["position_ids"] = np.stack([inputs["position_ids"]] * 3)
+    for index, window in enumerate(windows):
         request.reset_state()
-        outputs = request.infer({name: value for name, value in inputs.items() if name in wanted})
-        yield outputs["logits"][0].astype(np.float32)
+        pieces, kept = [], np.array(rows[index] if rows else range(len(window)))
+        for start in range(0, len(window), _PREFILL_TOKENS):
+            inputs = decoder_inputs(window[start : start + _PREFILL_TOKENS], start)
+            if embed:
+                inputs["inputs_embeds"] = embed(inputs["input_ids"])[0]
+            if axes:
+                inputs["position_ids"] = np.stack([inputs["position_ids"]] * 3)
+            given = {name: value for name, value in inputs.items() if name in wanted}
+            logits = request.infer(given, share_outputs=True)["logits"][0]
+            pieces.append(logits[kept[(start <= kept) & (kept < start + len(logits))] - start])
+        yield np.concatenate(pieces, dtype=np.float32)

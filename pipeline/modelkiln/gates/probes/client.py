@@ -28,6 +28,10 @@ class StatusError(ProbeError):
 @dataclass
 class ProbeReply:
     text: str = ""
+    """With any reasoning."""
+    answer: str = ""
+    tokens: list[tuple[str, float]] = field(default_factory=list)
+    """Each with its logprob, if a chat or a completion was asked for those."""
     finish_reason: str | None = None
     usage: dict[str, Any] | None = None
     hung_up: bool = False
@@ -41,6 +45,14 @@ class ProbeReply:
         for choice in body["choices"][:1]:
             part = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
             self.text += (part.get("reasoning_content") or "") + (part.get("content") or "")
+            self.answer += part.get("content") or ""
+            scored = choice.get("logprobs") or {}
+            self.tokens += [
+                (entry["token"], entry["logprob"]) for entry in scored.get("content") or []
+            ]
+            self.tokens += zip(
+                scored.get("tokens", []), scored.get("token_logprobs", []), strict=True
+            )
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
 
     def as_sample(self, prompt: str) -> Sample:
@@ -106,7 +118,7 @@ class Server:
         return reply
 
     def stream(
-        self, model: str, prompt: Prompt, most_characters: int, **settings: Any
+        self, model: str, prompt: Prompt, enough: Callable[[str], bool], **settings: Any
     ) -> ProbeReply:
         reply, deadline = ProbeReply(), time.monotonic() + self.timeout
         settings |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -117,7 +129,7 @@ class Server:
                     return reply
                 if data:
                     reply.absorb(json.loads(data))
-                if len(reply.text) > most_characters and not reply.finish_reason:
+                if data and enough(reply.text) and not reply.finish_reason:
                     reply.hung_up = True
                     return reply
                 if time.monotonic() > deadline:

@@ -19,7 +19,6 @@ class Expectations:
     max_tokens: int | None = None
     turn: GreedyReply | None = None
     batches: bool = False
-    must_match_turn: bool = False
     bundled: bool = True
 
     def of_another_server(self, context: int | None) -> "Expectations":

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,24 @@ def bundled_server(
 
             child.wait_until(ready)
             yield server
+
+
+class SharedServer:
+    """One bundled server for the gates of one model, so that it is loaded once."""
+
+    def __init__(self) -> None:
+        self._running = ExitStack()
+        self._server: Server | None = None
+
+    def get(self, path: Path, arguments: list[str], logs: Path, timeout: float) -> Server:
+        if not self._server:
+            starting = bundled_server(path, arguments, logs, timeout)
+            self._server = self._running.enter_context(starting)
+        return self._server
+
+    def close(self) -> None:
+        self._server = None
+        self._running.close()
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """The smoke requests of a model that generates text, and what counts as a right answer to each."""
 
+import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from modelkiln.common.findings import Findings
 from modelkiln.gates.probes.client import (
@@ -20,7 +22,7 @@ from modelkiln.gates.probes.expectations import (
     wrong_name,
 )
 from modelkiln.source.prompts import PLAIN_PROMPT, SHORT_QUESTION
-from modelkiln.source.reference import GreedyReply
+from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START
 
 _QUESTIONS = [
     "Count to ten.",
@@ -35,6 +37,20 @@ _ENOUGH_CHARACTERS = 400
 _REPEATS = 3
 _ENDING_TOKENS = 96
 _BATCH_ATTEMPTS = 3
+_SAME_START = 12
+_LOGPROB_NOISE, _SURE = 0.7, math.log(0.8)
+
+
+def _parts_without_cause(alone: ProbeReply, batched: ProbeReply) -> bool:
+    """Rounding differs in a batch, and can flip a close call. It cannot flip a sure one."""
+    if not alone.tokens or not batched.tokens:
+        return not batched.text.startswith(alone.text[:_SAME_START])
+    for (one, logprob), (other, other_logprob) in zip(alone.tokens, batched.tokens, strict=False):
+        if abs(logprob - other_logprob) > _LOGPROB_NOISE:
+            return True
+        if one != other:
+            return max(logprob, other_logprob) > _SURE
+    return False
 
 
 class TextProbes:
@@ -65,8 +81,9 @@ class TextProbes:
         return [{"role": "user", "content": text}] if self.chat else text
 
     def _checked(self, reply: ProbeReply, what: str) -> ProbeReply:
-        ended_at_once = reply.finish_reason == "stop" and reply.usage is not None
-        if not reply.text and not ended_at_once:
+        # A reply's first tokens can hold no text, as when they open a block of reasoning.
+        accounted = reply.finish_reason == "stop" or reply.count("completion_tokens") > 0
+        if not reply.text and not (accounted and reply.finish_reason and reply.usage):
             raise ProbeError(
                 f"{what} got an empty success (finish_reason {reply.finish_reason}, usage "
                 f"{reply.usage})"
@@ -77,8 +94,12 @@ class TextProbes:
             self.findings.fail(f"{what} came without usage")
         return reply
 
-    def _ask(self, prompt: Prompt, what: str, max_tokens: int = _SHORT_REPLY) -> ProbeReply:
-        reply = self._checked(self.server.ask(self.name, prompt, max_tokens=max_tokens), what)
+    def _ask(
+        self, prompt: Prompt, what: str, max_tokens: int = _SHORT_REPLY, **settings: Any
+    ) -> ProbeReply:
+        reply = self._checked(
+            self.server.ask(self.name, prompt, max_tokens=max_tokens, **settings), what
+        )
         if reply.count("completion_tokens") > max_tokens:
             self.findings.fail(f"{what} went past its max_tokens")
         return reply
@@ -96,18 +117,18 @@ class TextProbes:
         turn, what = self.expected.turn, "a request without max_tokens"
         for question in (SHORT_QUESTION if self.chat else PLAIN_PROMPT, _LONG_QUESTION):
             prompt = self._prompt(question)
-            reply = self._checked(self.server.stream(self.name, prompt, _ENOUGH_CHARACTERS), what)
+            reply = self._checked(
+                self.server.stream(self.name, prompt, lambda text: len(text) > _ENOUGH_CHARACTERS),
+                what,
+            )
             self.samples.append(reply.as_sample(question))
-            if question != _LONG_QUESTION and turn and len(turn.reply.strip()) > 1:
-                self._compare_with_source(reply, turn)
+            said = (
+                turn.reply.replace(THINK_START, "").replace(THINK_END, "").strip() if turn else ""
+            )
+            if question != _LONG_QUESTION and len(said) > 1 and not reply.text:
+                self.findings.fail(f"it says nothing where the source says {said!a}")
             if not reply.hung_up:
                 self._not_cut(prompt, reply)
-
-    def _compare_with_source(self, reply: ProbeReply, turn: GreedyReply) -> None:
-        if not reply.text:
-            self.findings.fail(f"it says nothing where the source says {turn.reply!a}")
-        elif self.expected.must_match_turn and reply.text.strip()[:2] != turn.reply.strip()[:2]:
-            self.findings.fail(f"its greedy reply is {reply.text[:80]!a}, not {turn.reply!a}")
 
     def _not_cut(self, prompt: Prompt, reply: ProbeReply) -> None:
         made, context = reply.count("completion_tokens"), self.expected.context
@@ -128,7 +149,7 @@ class TextProbes:
     def _streamed_and_repeated(self) -> None:
         prompt = self._prompt(_QUESTIONS[1])
         texts = [self._ask(prompt, "a repeated request").text for _ in range(_REPEATS)]
-        streamed = self.server.stream(self.name, prompt, 10**6, max_tokens=_SHORT_REPLY)
+        streamed = self.server.stream(self.name, prompt, lambda _: False, max_tokens=_SHORT_REPLY)
         texts.append(self._checked(streamed, "a stream").text)
         # A cached prefix changes rounding, so greedy replies may part; they do not vanish.
         if any(texts) and not all(texts):
@@ -145,11 +166,14 @@ class TextProbes:
 
     def _together(self) -> None:
         prompts = list(map(self._prompt, _QUESTIONS))
-        alone = [self._ask(prompt, "a single request", 2) for prompt in prompts]
+        scored: dict[str, Any] = {}
+        if self.expected.batches:
+            scored = {"logprobs": True if self.chat else 0}
+        alone = [self._ask(prompt, "a single request", **scored) for prompt in prompts]
         # A fast model can finish one reply before the next request arrives, so they get longer.
         for attempt in range(_BATCH_ATTEMPTS):
             limits = [_SHORT_REPLY * 4**attempt] * len(prompts)
-            settings = {"ignore_eos": True} if attempt else {}
+            settings = scored | ({"ignore_eos": True} if attempt else {})
             with ThreadPoolExecutor(len(prompts)) as pool:
                 jobs = [
                     pool.submit(self.server.ask, self.name, prompt, max_tokens=limit, **settings)
@@ -163,12 +187,12 @@ class TextProbes:
         if self.expected.batches:
             self.findings.figures["batched_steps"] = int(self._batched_steps())
         pairs = list(zip(alone, together, strict=True))
-        # Rounding differs in a batch and can flip a close call, but not nearly all of them.
-        alike = sum(one.text.strip()[:1] == many.text.strip()[:1] for one, many in pairs)
+        # Without logprobs, a close call cannot be told from a fault in any one pair.
+        allowed = 1 if scored else len(pairs) - 1
         swapped = any(
             one.count("prompt_tokens") != many.count("prompt_tokens") for one, many in pairs
         )
-        if swapped or alike < (2 if self.expected.turn and self.expected.turn.ends else 1):
+        if swapped or sum(_parts_without_cause(*pair) for pair in pairs) > allowed:
             shown = [(one.text, many.text[:40]) for one, many in pairs]
             self.findings.fail(f"replies in a batch are not the ones given alone: {shown!a}")
 

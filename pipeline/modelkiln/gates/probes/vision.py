@@ -14,6 +14,7 @@ from modelkiln.gates.probes.expectations import Expectations
 _QUESTION = "What color is this? Answer in one word."
 # Models that cut a picture into tiles need far fewer for a wide one.
 _WIDTH, _HEIGHT = 448, 112
+_ROOM_TO_REASON = 256
 
 
 def _picture(shape: str, colour: str, background: str) -> dict[str, Any]:
@@ -29,13 +30,16 @@ def _chat(text: str, *pictures: dict[str, Any]) -> Prompt:
 
 
 def probe_vision(server: Server, expected: Expectations, findings: Findings) -> list[Sample]:
-    def ask(prompt: Prompt) -> ProbeReply:
-        return server.ask(expected.names[0], prompt, max_tokens=12)
+    def ask(prompt: Prompt, max_tokens: int = 12) -> ProbeReply:
+        return server.ask(expected.names[0], prompt, max_tokens=max_tokens)
 
     oval, bar = _picture("ellipse", "red", "white"), _picture("rectangle", "blue", "yellow")
     prompts = [_chat(_QUESTION, oval), _chat(_QUESTION, bar), _chat(_QUESTION)]
     with ThreadPoolExecutor(len(prompts)) as pool:
         first, second, blind = pool.map(ask, prompts)
+    if first.text == second.text and first.finish_reason == "length":
+        # A model that reasons can open every reply alike.
+        first, second = (ask(prompt, _ROOM_TO_REASON) for prompt in prompts[:2])
     samples = []
     for shown, reply in (("a red oval", first), ("a blue bar", second)):
         samples.append(reply.as_sample(f"[{shown}] {_QUESTION}"))

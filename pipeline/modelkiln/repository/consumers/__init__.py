@@ -24,7 +24,7 @@ def render_configs(
     ordered, configs = sorted(manifests, key=lambda manifest: manifest.served_name), {}
     for consumer in CONSUMERS:
         own = [manifest for manifest in ordered if manifest.format == consumer.format]
-        names = [n for a in coming if a.format == consumer.format for n in (a.name, a.served_name)]
+        new = [artifact for artifact in coming if artifact.format == consumer.format]
         if (file := consumer.root_config) and (own or (root / file).exists()):
-            configs[file] = consumer.render_root_config(root / file, own, names)
+            configs[file] = consumer.render_root_config(root / file, own, new)
     return configs

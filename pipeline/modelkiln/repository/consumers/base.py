@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from modelkiln.common.findings import Findings
-from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.manifest import ArtifactId, Manifest
 from modelkiln_serve.model.settings import Format
 
 
@@ -33,6 +33,8 @@ class Consumer(ABC):
     def check_artifact_files(self, folder: Path, manifest: Manifest, findings: Findings) -> None:
         return
 
-    def render_root_config(self, path: Path, manifests: list[Manifest], needed: list[str]) -> bytes:
-        """The new `root_config`. Entries added by hand survive, unless a name is `needed`."""
+    def render_root_config(
+        self, path: Path, manifests: list[Manifest], coming: list[ArtifactId]
+    ) -> bytes:
+        """The new `root_config`. Entries added by hand survive, unless their names are needed."""
         raise NotImplementedError

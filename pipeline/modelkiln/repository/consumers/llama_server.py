@@ -14,7 +14,7 @@ from modelkiln_serve.configs.llama_server import (
     section_names,
     setting_of,
 )
-from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.manifest import ArtifactId, Manifest
 
 _PREAMBLE = [
     "; Start llama-server in this folder: it resolves paths from its working directory.",
@@ -50,10 +50,15 @@ def preset_settings(manifest: Manifest) -> dict[str, object]:
     return settings
 
 
+def _header(artifact: ArtifactId) -> str:
+    """Two variants could be rewritten to one name, so a header that would change has no colon."""
+    served = artifact.served_name
+    return served if routed_name(served) == served else artifact.location
+
+
 def _section(manifest: Manifest, holds_plain_name: bool, added_by_hand: list[str]) -> Section:
     folder, served = manifest.location, manifest.served_name
-    # Two variants could be rewritten to one name, so a header that would change has no colon.
-    header = served if routed_name(served) == served else folder
+    header = _header(manifest)
     settings = {
         "model": f"{folder}/{manifest.entrypoint}",
         "alias": f"{served},{manifest.name}" if holds_plain_name else served,
@@ -92,7 +97,9 @@ class LlamaServer(Consumer):
         command = ["llama-server", "--model", manifest.entrypoint, *llama_server_flags(manifest)]
         return ["With llama-server:", code_block(shlex.join(command), "sh")]
 
-    def render_root_config(self, path: Path, manifests: list[Manifest], needed: list[str]) -> bytes:
+    def render_root_config(
+        self, path: Path, manifests: list[Manifest], coming: list[ArtifactId]
+    ) -> bytes:
         by_hand, additions = [], {}
         for section in load_sections(path) if path.exists() else [Section(None, _PREAMBLE)]:
             folder = section.settings.get("model", "").rpartition("/")[0]
@@ -104,6 +111,7 @@ class LlamaServer(Consumer):
         derived = [
             _section(m, m.served_name in holders, additions.get(m.location, [])) for m in manifests
         ]
+        needed = (name for new in coming for name in (new.name, new.served_name, _header(new)))
         refuse_clashes(
             path,
             (name for section in by_hand for name in section_names(section)),

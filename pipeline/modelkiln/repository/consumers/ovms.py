@@ -18,7 +18,7 @@ from modelkiln_serve.configs.ovms import (
     load_config,
     read_graph,
 )
-from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.manifest import ArtifactId, Manifest
 
 
 class OpenVinoModelServer(Consumer):
@@ -53,7 +53,9 @@ class OpenVinoModelServer(Consumer):
         elif entry.device != manifest.device:
             findings.fail(f"{GRAPH_FILE} names {entry.device}, not {manifest.device}")
 
-    def render_root_config(self, path: Path, manifests: list[Manifest], needed: list[str]) -> bytes:
+    def render_root_config(
+        self, path: Path, manifests: list[Manifest], coming: list[ArtifactId]
+    ) -> bytes:
         config = load_config(path) if path.exists() else {MODEL_LIST: []}
         config[GRAPH_LIST] = [
             item
@@ -65,6 +67,8 @@ class OpenVinoModelServer(Consumer):
         derived = {
             m.name if m.served_name in holders else m.served_name: m.location for m in manifests
         }
+        held = {manifest.name for manifest in manifests}
+        needed = (new.served_name if new.name in held else new.name for new in coming)
         refuse_clashes(path, (item["name"] for item in listed_items(config)), [*derived, *needed])
         config[GRAPH_LIST] += [{"name": name, "base_path": base} for name, base in derived.items()]
         return (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()

@@ -18,8 +18,8 @@ from modelkiln.stages.children.lifetime import start_module, stop
 class Host:
     def __init__(self, paths: tuple[Path, ...]) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        # OpenMP's threads spin while they wait, which is ruinous on a CI runner's shared cores.
-        env = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        # OpenMP's usual long spin is ruinous on shared cores, and no spin at all on small steps.
+        env = {"GOMP_SPINCOUNT": "10000", **os.environ}
         self._process = start_module(
             "modelkiln.stages.children.host", *map(str, paths), env=env, **pipes
         )

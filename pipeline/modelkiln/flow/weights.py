@@ -1,0 +1,83 @@
+"""The cached stage from a source to one target's model files."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from modelkiln.flow.plan import Plan
+from modelkiln.formats import BACKENDS
+from modelkiln.formats.base import IMATRIX_FILE, Build
+from modelkiln.recipe.model import Target
+from modelkiln.source.fetch import Checkpoint
+from modelkiln.stages.cache.entries import listed_digests
+from modelkiln.stages.cache.pruning import make_room
+from modelkiln.stages.children import JobError
+from modelkiln.stages.run import Run
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.files import engine_path
+from modelkiln_serve.model.manifest import ContextLimit
+
+_FILES, _RECORD = "files", "record.json"
+# They name an artifact or judge it, and change none of its weights.
+_LATER_KEYS = {"serve", "gates", "variant", "default", "save_imatrix"}
+
+
+class BuildRecord(BaseModel):
+    entrypoint: str
+    tools: dict[str, str]
+    notices: list[str]
+    context_limit: ContextLimit | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    folder: Path
+    record: BuildRecord
+    reused: list[str]
+
+    @property
+    def model_path(self) -> Path:
+        return engine_path(self.folder / _FILES, self.record.entrypoint)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        listed = listed_digests(self.folder).items()
+        return {p.partition("/")[2]: digest for p, digest in listed if p.startswith(f"{_FILES}/")}
+
+    def copy_to(self, artifact: Path) -> None:
+        """Copies, since a change to a link would reach other artifacts."""
+        shutil.copytree(self.folder / _FILES, artifact, copy_function=shutil.copyfile)
+
+
+def make_weights(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Weights:
+    backend = BACKENDS[target.format]
+
+    def fill(entry: Path) -> list[str]:
+        make_room(plan.cache_bytes([target]) + plan.artifact_bytes(target))
+        (folder := entry / _FILES).mkdir()
+        with tempfile.TemporaryDirectory(dir=run.folder) as scratch:
+            build = Build(source, target, plan.name, folder, Path(scratch), entry, run)
+            try:
+                converted = backend.convert(build)
+                entrypoint, notices = backend.quantize(build, converted.folder)
+                limit = backend.context_limit(build, entrypoint)
+            except JobError as error:
+                raise InputError(f"cannot convert {source.origin.label}: {error}") from error
+        if target.effort == "best" and not source.info.is_text_decoder:
+            notices.append("the stock quantizer did every tensor: `best` takes text decoders only")
+        record = BuildRecord(
+            entrypoint=entrypoint, tools=backend.tools(build), notices=notices, context_limit=limit
+        )
+        (entry / _RECORD).write_bytes(record.model_dump_json().encode())
+        return converted.reused
+
+    settings = target.model_dump(exclude=_LATER_KEYS), bool(target.save_imatrix)
+    inputs = source.identity, plan.name, settings, backend.converter_identity()
+    stage = run.stage("weights", inputs, fill)
+    if target.save_imatrix:
+        shutil.copyfile(stage.folder / IMATRIX_FILE, target.save_imatrix)
+    record = BuildRecord.model_validate_json((stage.folder / _RECORD).read_bytes())
+    return Weights(stage.folder, record, ["weights"] if stage.hit else stage.result or [])

@@ -1,0 +1,54 @@
+"""`quality` deep in the context, where a lost sliding window or RoPE setting shows."""
+
+from statistics import fmean
+from typing import Any
+
+from modelkiln.common.findings import Findings
+from modelkiln.gates.context import GateContext
+from modelkiln.source.outputs import WINDOW_TOKENS
+
+# Quantizing alone costs about as much at any depth; a wrong setting costs many times more.
+_GROWTH, _NOISE = 3, 0.02
+_FEWEST_PLACES = 16
+
+
+def depth_figures(ctx: GateContext, deep: list[tuple[int, float]]) -> dict[str, Any]:
+    """The mean KL for each doubling of the depth, within what is served and can be right."""
+    ends = [ctx.manifest.serving.context if ctx.manifest else ctx.serve.context]
+    ends += (
+        [ctx.manifest.context_limit.tokens] if ctx.manifest and ctx.manifest.context_limit else []
+    )
+    places = [(row, kl) for row, kl in deep if all(row < end for end in ends if end)]
+    depth = places[-1][0] + 1 if places else WINDOW_TOKENS
+    by_depth, start = {}, WINDOW_TOKENS
+    while start < depth:
+        values = [kl for row, kl in places if start <= row < 2 * start]
+        if len(values) >= _FEWEST_PLACES:
+            by_depth[f"{start} to {min(2 * start, depth)}"] = round(fmean(values), 5)
+        start *= 2
+    return {"depth": depth, "by_depth": by_depth}
+
+
+def judge_depth(ctx: GateContext, findings: Findings) -> None:
+    figures, manifest = findings.figures, ctx.manifest
+    if "depth" in figures:
+        findings.summary += f"; compared to token {figures['depth']}"
+        findings.summary += f" of {manifest.serving.context}" if manifest else ""
+    for span, kl in figures.get("by_depth", {}).items():
+        if kl > _GROWTH * figures["kl"] + _NOISE:
+            window = ctx.reference.info.sliding_window if ctx.reference else None
+            lost = f"sliding window of {window} tokens" if window else "RoPE scaling"
+            (findings.fail if kl > ctx.max_kl else findings.warn)(
+                f"KL grows from {figures['kl']:.4f} to {kl:.4f} at tokens {span}: the runtime may "
+                f"not apply the source's {lost}; set serve.context to {span.split()[0]}, or try "
+                "the other format"
+            )
+            break
+    if manifest and (limit := manifest.context_limit):
+        if (context := manifest.serving.context) > limit.tokens:
+            findings.warn(
+                f"{limit.reason}, so replies depart from the source's beyond that, and the "
+                f"context is {context}; leave serve.context unset"
+            )
+        elif context == limit.tokens:
+            findings.summary += f"; the context is held there, since {limit.reason}"

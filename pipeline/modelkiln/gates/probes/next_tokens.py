@@ -1,0 +1,28 @@
+"""Compares a server's choices with the source's, with no need of logits: an NPU gives none."""
+
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+from modelkiln.gates.probes.client import Server
+from modelkiln.source.reference import NextToken, NextTokens
+
+# A token outside the source's likeliest counts as this much less likely than the last of them.
+_UNLISTED = 2.0
+_AT_ONCE = 8
+
+
+def mean_regret(server: Server, name: str, source: NextTokens) -> float:
+    """How far below its best logprob the source puts the server's greedy token."""
+
+    def regret(place: NextToken) -> float:
+        prompt, known = source.text_ids[: place.length], place.logprobs
+        text = server.ask(name, prompt, max_tokens=1, repetition_penalty=1).text.strip()
+        return max(known.values()) - known.get(text, min(known.values()) - _UNLISTED)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return fmean(pool.map(regret, source.places))
+
+
+def regret_limit(max_kl: float) -> float:
+    """A healthy file's regret is about its KL, and a few places give only a rough mean."""
+    return 0.5 + 2 * max_kl

@@ -1,0 +1,49 @@
+"""Whole greedy replies to the built-in questions, and what it means for one to loop."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+_QUESTIONS = Path(__file__).with_name("questions.jsonl")
+_PHRASE_CHARACTERS, _FEWEST_CHARACTERS, _MOST_REPEATED = 20, 120, 0.25
+
+
+class Question(BaseModel):
+    language: str
+    text: str
+
+    @property
+    def as_plain_prompt(self) -> str:
+        """For a model without a chat template."""
+        return f"Question: {self.text}\nAnswer:"
+
+
+class WholeReply(BaseModel):
+    text: str
+    """With any reasoning."""
+    answer: str
+    ended: bool
+
+    @property
+    def is_still_reasoning(self) -> bool:
+        return not self.ended and not self.answer.strip() and bool(self.text.strip())
+
+
+class SourceReplies(BaseModel):
+    questions: list[Question]
+    replies: list[WholeReply]
+    max_tokens: int
+    longest_prompt: int
+
+
+def built_in_questions() -> list[Question]:
+    """Model-written. Most have short answers, after which a damaged model fails to stop."""
+    return [Question(**json.loads(line)) for line in _QUESTIONS.read_bytes().splitlines()]
+
+
+def loops(text: str) -> bool:
+    """Whether over a quarter of its phrases are repeats. Not every script has words to count."""
+    starts = range(len(text) - _PHRASE_CHARACTERS + 1)
+    distinct = {text[start : start + _PHRASE_CHARACTERS] for start in starts}
+    return len(text) >= _FEWEST_CHARACTERS and len(distinct) < (1 - _MOST_REPEATED) * len(starts)
