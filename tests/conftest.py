@@ -113,3 +113,10 @@ def source_copy(tiny_source, tmp_path):
 @pytest.fixture
 def repository_copy(tiny_repository, tmp_path):
     return Path(shutil.copytree(tiny_repository, tmp_path / "models"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(item, "callspec", None) and item.callspec.params.values()
+        if "oci" in map(str, parameters or ()) or "oci" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)

@@ -16,6 +16,8 @@ from tests.destinations import servers
 from tests.support.tiny import edit_json
 from tests.support.verdicts import COMMAND, cli_json
 
+pytestmark = pytest.mark.slow
+
 OCCUPY = """
 import ray, sys
 ray.init(sys.argv[1])

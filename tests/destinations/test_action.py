@@ -18,6 +18,8 @@ from modelkiln.destinations.signing import Verifier
 from tests.support.artifacts import add_artifact
 from tests.support.programs import program
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 ACTION = YAML(typ="safe").load(ROOT / "action.yml")
 SCRIPTS = [step for step in ACTION["runs"]["steps"] if "run" in step]

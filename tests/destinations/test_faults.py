@@ -12,6 +12,8 @@ from modelkiln.destinations.address import open_destination
 from modelkiln_serve.common.errors import GateError, MachineError
 from tests.support.artifacts import GGUF, add_artifact, contents, flipped
 
+pytestmark = pytest.mark.slow
+
 
 def uploads_weights(request):
     return request.uploads_weights

@@ -27,6 +27,8 @@ from tests.destinations import servers
 from tests.support.artifacts import GGUF, add_artifact, contents, flipped
 from tests.support.programs import program
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "correct:horse battery"
 
 

@@ -15,6 +15,8 @@ from tests.support.artifacts import contents
 from tests.support.programs import program
 from tests.support.tiny import SMOL
 
+pytestmark = pytest.mark.slow
+
 
 def card_command(card, start):
     return shlex.split(next(line for line in card.splitlines() if line.startswith(start)))

@@ -16,6 +16,8 @@ from tests.support.gguf_files import gguf_parts
 from tests.support.tiny import TOKENIZER_FILES, make_tiny_model
 from tests.support.verdicts import assert_fails, statuses, verdict
 
+pytestmark = pytest.mark.slow
+
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,

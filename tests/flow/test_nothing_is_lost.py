@@ -20,6 +20,8 @@ from modelkiln.stages.children import JobError, JobRunner
 from tests.support.tiny import edit_weights
 from tests.support.verdicts import COMMAND, snapshot
 
+pytestmark = pytest.mark.slow
+
 STAGES = ["Describing", "Converting", "Quantizing", "Gate tensors", "Gate quality", "Gate smoke"]
 
 

@@ -34,7 +34,7 @@ def test_both_formats_pass_every_gate(smol_repository):
     report = modelkiln.list_artifacts(smol_repository)
     assert [a.served_name for a in report.artifacts] == [f"{SMOL}:Q4_K_M", f"{SMOL}:int4"]
     for index, artifact in enumerate(report.artifacts):
-        assert list(statuses(report, index).values()) == ["passed"] * 8
+        assert list(statuses(report, index).values()) == ["passed"] * 9
         assert artifact.tensors == 272
 
 
@@ -75,6 +75,7 @@ def test_serve_answers_both_variants_and_batches_eight_clients(smol_repository, 
             assert tokens > 2 * steps
 
 
+@pytest.mark.slow
 def test_llama_server_answers_under_every_configured_name(smol_repository, tmp_path):
     llama_server = program("llama-server")
     root = shutil.copytree(smol_repository, tmp_path / "models")

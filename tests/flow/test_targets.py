@@ -12,6 +12,8 @@ from modelkiln_serve.engines import list_devices
 from tests.support.tiny import make_tiny_model
 from tests.support.verdicts import STATIC_GATES, gate_of, snapshot, statuses, verdict
 
+pytestmark = pytest.mark.slow
+
 without_an_npu = pytest.mark.skipif("NPU" in list_devices("openvino"), reason="there is an NPU")
 
 
@@ -70,7 +72,7 @@ def test_a_deferred_artifact_is_proven_elsewhere_without_its_source(
 ):
     report = modelkiln.export(source_copy, quant="Q8_0", out=tmp_path / "built", defer_smoke=True)
     deferred = [gate for gate, status in statuses(report).items() if status == "deferred"]
-    assert deferred == ["fit", "quality", "smoke"]
+    assert deferred == ["fit", "quality", "smoke", "behaviour"]
     root = (tmp_path / "built").rename(tmp_path / "moved")
     shutil.rmtree(source_copy)
     monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "other-cache"))
@@ -92,7 +94,9 @@ def test_a_deferred_artifact_is_proven_elsewhere_without_its_source(
 def test_a_gate_that_is_switched_off_says_skipped_in_the_card_too(tiny_source, tmp_path):
     settings = {"gates.skip": list(STATIC_GATES)}
     report = modelkiln.export(tiny_source, quant="Q8_0", out=tmp_path, settings=settings)
-    assert statuses(report) == dict.fromkeys(STATIC_GATES, "skipped") | {"smoke": "passed"}
+    assert statuses(report) == dict.fromkeys(STATIC_GATES, "skipped") | dict.fromkeys(
+        ("smoke", "behaviour"), "passed"
+    )
     assert "switched off" in (report.artifacts[0].path / "README.md").read_text()
 
 

@@ -9,6 +9,8 @@ from tests.support.gguf_files import gguf_parts
 from tests.support.tiny import SMOLVLM
 from tests.support.verdicts import assert_fails, gate_of, outcome, statuses, verdict
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "fixture", ["llava_repository", "qwen_vl_repository", "smolvlm_repository"]

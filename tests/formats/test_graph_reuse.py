@@ -14,6 +14,8 @@ from modelkiln.stages.children import JobRunner
 from tests.support.tiny import edit_json, edit_weights, make_tiny_model
 from tests.support.verdicts import Recorder, snapshot
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = {
     "qwen2": {"intermediate_size": 192},
     "gemma2": {"head_dim": 32, "intermediate_size": 192},
@@ -23,7 +25,9 @@ FAMILIES = {
 def export(source, out, **options):
     """The artifact's files, without those that tell the time."""
     settings = {"gates.skip": ["tokenizer", "quality"]}
-    report = modelkiln.export(source, out=out, defer_smoke=True, settings=settings, **options)
+    report = modelkiln.export(
+        source, out=out, effort="fast", defer_smoke=True, settings=settings, **options
+    )
     files = snapshot(report.artifacts[0].path)
     del files["modelkiln.json"], files["README.md"]
     return report.artifacts[0].reused, files

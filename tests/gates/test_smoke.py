@@ -3,7 +3,7 @@
 import json
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -11,7 +11,17 @@ import psutil
 import pytest
 
 import modelkiln
+from modelkiln.formats.openvino.ir import read_graph
+from modelkiln.gates.probes.client import ProbeReply
+from modelkiln.gates.probes.next_tokens import mean_regret, regret_limit
 from modelkiln.gates.probes.servers import bundled_server
+from modelkiln.gates.probes.text import _parts_without_cause
+from modelkiln.source.reference import REFERENCE_FILE, Reference
+from modelkiln_serve.catalog import discover
+from modelkiln_serve.engines.base import Sampling
+from modelkiln_serve.engines.openvino.sequential import SequentialEngine
+from modelkiln_serve.worker.messages import EngineRequest
+from modelkiln_serve.worker.scheduler import Scheduler
 from tests.support.tiny import SMOL
 from tests.support.verdicts import assert_fails, gate_of, outcome, snapshot
 
@@ -96,7 +106,22 @@ def runs_on(body, forward):
     return forward(body | {"ignore_eos": True})
 
 
+def crossed(body, forward):
+    """Only the requests that arrive together get another question's reply."""
+    is_four = body.get("max_tokens") == 12 and "messages" in body
+    with suppress(threading.BrokenBarrierError):
+        if is_four and TOGETHER.wait(1) is not None:
+            status, text = forward(body | {"messages": [{"role": "user", "content": "Sing."}]})
+            return status, json.dumps(
+                json.loads(text) | {"usage": json.loads(forward(body)[1])["usage"]}
+            )
+    TOGETHER.reset()
+    return forward(body)
+
+
+TOGETHER = threading.Barrier(4)
 FAULTS = {
+    "crossed": (crossed, ["replies in a batch are not the ones given alone"]),
     "A": (no_graph, ["404", "shows", "as available", "1/ folder"]),
     "C, now and then": (empty_when_repeated([]), ["a repeated request got an empty success"]),
     "C, overlong": (empty_when_overlong, ["must get 400", "an empty success"]),
@@ -179,3 +204,49 @@ def test_the_deployments_own_server_is_smoked_too(tiny_source, tmp_path):
     report = export("-m", "modelkiln", "serve", "{repository}", "--port", "{port}")
     assert "answered too" in gate_of(report, "smoke").message
     assert sys.executable not in (report.artifacts[0].path / "modelkiln.json").read_text()
+
+
+def test_replies_that_are_crossed_in_a_batch_are_told_from_close_calls():
+    def reply(*tokens):
+        return ProbeReply(text="".join(text for text, _ in tokens), tokens=list(tokens))
+
+    alone = reply(("A", -0.1), (" river", -0.05), (" is", -0.9), (" wide", -2.0))
+    assert not _parts_without_cause(alone, reply(("A", -0.1), (" river", -0.1), (" runs", -1.0)))
+    assert _parts_without_cause(alone, reply(("A", -0.1), (" pear", -0.1)))
+    assert _parts_without_cause(alone, reply(("A", -0.1), (" river", -1.5)))
+
+
+class NpuEngineOnTheCpu:
+    """Answers as a server would, from the engine that an NPU uses."""
+
+    def __init__(self, spec):
+        self.scheduler, self.lock = (
+            Scheduler(SequentialEngine(spec), spec.serving),
+            threading.Lock(),
+        )
+
+    def ask(self, name, prompt, max_tokens, **_):
+        with self.lock:
+            self.scheduler.submit(
+                0, EngineRequest([prompt], Sampling(temperature=0), max_tokens=max_tokens)
+            )
+            while self.scheduler.busy:
+                self.scheduler.step()
+            return ProbeReply(text=self.scheduler.take_update().events[0].text)
+
+
+def test_wrong_weights_fail_on_the_npus_engine_which_gives_no_logits(repository_copy):
+    folder = repository_copy / "tiny" / "int8"
+    source = Reference.read(folder / REFERENCE_FILE).next_tokens
+
+    def regret():
+        return mean_regret(NpuEngineOnTheCpu(discover(folder)[0]), "tiny", source)
+
+    assert regret() < regret_limit(0.05) / 2
+    data = bytearray((folder / "openvino_model.bin").read_bytes())
+    for constant in read_graph(folder / "openvino_model.xml").constants:
+        if constant.name.endswith("down_proj.weight") and constant.type == "u8":
+            place = slice(constant.offset, constant.offset + constant.size)
+            data[place] = data[place][::-1]
+    (folder / "openvino_model.bin").write_bytes(data)
+    assert regret() > regret_limit(0.05)

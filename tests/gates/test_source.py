@@ -12,6 +12,8 @@ import modelkiln
 from tests.support.tiny import edit_json, edit_weights, make_tiny_model
 from tests.support.verdicts import gate_of, statuses, verdict
 
+pytestmark = pytest.mark.slow
+
 DOWN = "model.layers.1.mlp.down_proj.weight"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 

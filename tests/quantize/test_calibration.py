@@ -7,9 +7,10 @@ import modelkiln
 from modelkiln.quantize import calibration, sampling
 from modelkiln.quantize.calibration import calibration_windows, load_tokenizer
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.inputs import SEARCH_TEXTS, Calibration
+from modelkiln.quantize.inputs import BUILT_IN_TEXT, SEARCH_TEXTS, Calibration
 from modelkiln.recipe.keys import WINDOW
-from modelkiln.source.prompts import quality_texts
+from modelkiln.source.prompts import CONTINUED_TEXT, quality_texts
+from modelkiln.source.replies import built_in_questions
 from modelkiln_serve.common.errors import InputError
 
 PROSE = "".join(f"Lamp number {n} stands at the corner of street {n * 7}.\n" for n in range(200))
@@ -102,7 +103,10 @@ def test_calibrating_on_the_gates_text_is_refused_before_the_source_is_read(
 
 
 def test_no_built_in_text_shares_a_passage_with_the_gates():
-    scored = " ".join(text for _, text in quality_texts(None))
+    questions = [question.text for question in built_in_questions()]
+    scored = " ".join([*(text for _, text in quality_texts(None)), *questions, CONTINUED_TEXT])
+    assert not [q for q in questions if q in BUILT_IN_TEXT.read_text(encoding="utf-8")]
     others = [text for _, text in quality_texts(None, SEARCH_TEXTS)]
-    for text in [*others, sampling.OPENINGS.read_text(encoding="utf-8")]:
+    others += [file.read_text(encoding="utf-8") for file in (sampling.OPENINGS, BUILT_IN_TEXT)]
+    for text in others:
         assert not [text[i : i + 50] for i in range(len(text) - 50) if text[i : i + 50] in scored]

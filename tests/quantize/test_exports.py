@@ -17,6 +17,8 @@ from tests.support.programs import program
 from tests.support.tiny import make_tiny_model
 from tests.support.verdicts import gate_of
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"calibration": {"tokens": 1024}}
 TARGETS = {
     "gguf-size": {"format": "gguf", "quant": "auto", "max_size": "4.3MB"},

@@ -21,6 +21,8 @@ from modelkiln.source.describe_model import describe_model
 from modelkiln.stages.children import JobRunner
 from tests.support.tiny import make_tiny_model
 
+pytestmark = pytest.mark.slow
+
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": {"tie_word_embeddings": False},

@@ -29,7 +29,8 @@ def target_of(folder, keys, rest=""):
         ("quant: int4, imatrix: true", "only a gguf target"),
         ("quant: IQ2_XS, imatrix: false", "needs an importance matrix"),
         ("quant: Q4_0, imatrix: a.gguf, save_imatrix: b.gguf", "only a computed matrix"),
-        ("quant: Q4_0, calibration: {tokens: 512}", "nothing would use it"),
+        ("quant: Q4_0, effort: fast, calibration: {tokens: 512}", "nothing would use it"),
+        ("quant: Q8_0, calibration: {tokens: 512}", "nothing would use it"),
         ("quant: Q4_0, effort: best, calibration: {tokens: 5}", "greater than or equal to 256"),
         ("quant: Q4_0, effort: best, calibration: {txt: a}", "did you mean 'text'"),
     ],
@@ -53,3 +54,20 @@ def test_a_kl_budget_and_the_gates_limit_stand_in_for_each_other(tmp_path):
     assert (target.quant, target.effort, target.gates.max_kl) == ("auto", "best", 0.05)
     assert target_of(tmp_path, "quant: auto", "gates: {max_kl: 0.2}").max_kl == 0.2
     assert target_of(tmp_path, "quant: auto, max_size: 1GB", "gates: {max_kl: 0.2}").max_kl is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "effort"),
+    [
+        ("quant: int4", "auto"),
+        ("quant: Q4_0, calibration: {tokens: 512}", "auto"),
+        ("quant: int4, awq: true", "fast"),
+        ("quant: int4, scale_estimation: true", "fast"),
+        ("quant: Q4_0, imatrix: true", "fast"),
+        ("quant: Q4_0, imatrix: false", "fast"),
+        ("quant: Q4_0, save_imatrix: m.gguf", "fast"),
+        ("quant: auto, max_size: 1GB, effort: auto", "best"),
+    ],
+)
+def test_a_stock_method_without_an_effort_gets_just_that_method(keys, effort, tmp_path):
+    assert target_of(tmp_path, keys).effort == effort

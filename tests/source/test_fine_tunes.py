@@ -15,6 +15,8 @@ from modelkiln_serve.chat.template import render_chat
 from modelkiln_serve.engines import load_tokenizer
 from tests.support.tiny import edit_json
 
+pytestmark = pytest.mark.slow
+
 WINDOW = [1, 504, 2000, 49151, 17, 300]
 
 

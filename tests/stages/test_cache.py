@@ -15,7 +15,7 @@ from modelkiln_serve.configs.llama_server import PRESETS_FILE
 from tests.support.tiny import edit_weights
 from tests.support.verdicts import Recorder, cli, cli_json, snapshot
 
-GATES = ["gate quality", "gate smoke", "gate tensors", "gate tokenizer"]
+GATES = ["gate behaviour", "gate quality", "gate smoke", "gate tensors", "gate tokenizer"]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def exported(tiny_source, tmp_path_factory):
 
 
 def export(source, out, quant="Q8_0", **options):
-    return modelkiln.export(source, quant=quant, out=out, **options).artifacts[0]
+    return modelkiln.export(source, quant=quant, effort="fast", out=out, **options).artifacts[0]
 
 
 def weights_of(artifact):

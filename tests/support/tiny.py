@@ -67,3 +67,37 @@ def edit_weights(folder, change):
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def make_reasoning_model(folder, reply="<think>\nA city.\n</think>\n\nParis.<|im_end|>"):
+    """Trained to give this reply to any question. Its tags are single tokens, as Qwen3's are."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(make_tiny_model(folder, vocab_size=49216))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}"
+        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    optimizer, wanted = (
+        torch.optim.Adam(model.model.layers.parameters(), 5e-3),
+        tokenizer.encode(reply),
+    )
+    for step in range(150):
+        words = tokenizer.decode(torch.randint(300, 20000, (3 + step % 12,)))
+        chat = tokenizer.apply_chat_template(
+            [{"role": "user", "content": words}], add_generation_prompt=True
+        )
+        logits = model(
+            torch.tensor([chat["input_ids"] + wanted[:-1]]), logits_to_keep=len(wanted)
+        ).logits
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits[0], torch.tensor(wanted)).backward()
+        optimizer.step()
+    edit_weights(
+        folder, lambda saved: saved.update({n: model.state_dict()[n].bfloat16() for n in saved})
+    )
+    return folder

@@ -1,6 +1,7 @@
 """`effort: auto`: measures the stock quantizer's file, and calibrates only if that is far off."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,14 @@ CLOSE_KL = 0.03
 _METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "solver": ("modelkiln's solver", {"effort": "best"}),
     "imatrix": ("the stock quantizer with an importance matrix", {"imatrix": True}),
+}
+
+
+_MORE_BITS = "Use more bits, such as --quant int8 or Q8_0."
+_REMEDIES = {
+    "fast": "Export with --effort auto (the default) or best, or use more bits.",
+    "auto": "Export with --effort best, or use more bits.",
+    "best": _MORE_BITS,
 }
 
 
@@ -103,7 +112,8 @@ def as_asked(plan: Plan, target: Target, weights: Weights) -> Chosen:
         method, note = "imatrix", f"{_METHODS['imatrix'][0]}."
     else:
         method, note = "stock", f"the stock quantizer, since {work.reason}."
-    return Chosen(weights, Quantization(method=method, note=note))
+    remedy = _REMEDIES[target.effort] if plan.info.is_text_decoder else _MORE_BITS
+    return Chosen(weights, Quantization(method=method, note=note, remedy=remedy))
 
 
 def _measure(weights: Weights, target: Target, scores: Path, run: Run) -> dict[str, Any]:
@@ -128,17 +138,20 @@ def improve(
     """The better of the stock file and a calibrated one. No failure here stops the export."""
     first = as_asked(plan, first_target(target), stock).quantization.method
     maker = _METHODS[first][0] if first in _METHODS else "the stock quantizer"
+    record_of = partial(Quantization, remedy=_REMEDIES["auto"])
     try:
         before = _measure(stock, target, scores, run)
     except GateError:  # The gates will name the fault.
-        note = f"{maker}, since its file could not be measured."
-        return Chosen(stock, Quantization(method=first, note=note))
+        return Chosen(stock, record_of(method=first, note=f"{maker}, whose file did not run."))
 
     def keep_stock(why: str) -> Chosen:
         note = f"{maker}, since {why}."
-        return Chosen(stock, Quantization(method=first, note=note, stock_kl=before["kl"]), before)
+        return Chosen(stock, record_of(method=first, note=note, stock_kl=before["kl"]), before)
 
-    if before["kl"] <= CLOSE_KL and not target.calibration.text:
+    if (
+        before["kl"] <= min(CLOSE_KL, target.gates.max_kl or CLOSE_KL)
+        and not target.calibration.text
+    ):
         return keep_stock(f"its file is already close to the source (KL {before['kl']:.3f})")
     (name, keys), calibration = _METHODS[work.method], _calibration(target)
     calibrated = first_target(target).model_copy(update=keys | {"calibration": calibration})
@@ -159,5 +172,5 @@ def improve(
     note = " ".join([note, *(f"{n[0].upper()}{n[1:]}." for n in better.record.notices)])
     record = better.record.model_copy(update={"notices": []})
     reused = better.reused if "weights" in stock.reused else stock.reused
-    quantization = Quantization(method=work.method, note=note, stock_kl=before["kl"])
+    quantization = record_of(method=work.method, note=note, stock_kl=before["kl"])
     return Chosen(replace(better, record=record, reused=reused), quantization, after)

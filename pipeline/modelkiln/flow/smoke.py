@@ -94,9 +94,7 @@ def _latest(earlier: GateResult | None, result: GateResult) -> GateResult:
     if earlier.status != "failed":
         return earlier
     warnings = [f"it failed when it last ran: {earlier.message}"]
-    return earlier.model_copy(
-        update=result.model_dump(include={"status", "message"}) | {"warnings": warnings}
-    )
+    return result.model_copy(update={"warnings": warnings})
 
 
 def _serving(ctx: GateContext, manifest: Manifest) -> Serving:

@@ -1,22 +1,21 @@
 """Solves an artifact's tensors, one matrix at a time, and prices the types they could have."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from modelkiln.quantize.budget import Candidate, Candidates
-from modelkiln.quantize.codecs.base import Codec
+from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
+from modelkiln.quantize.cost import solver_threads
 from modelkiln.quantize.decoder import Decoder
 from modelkiln.quantize.gptq import GptqQuantizer
 from modelkiln.quantize.hessian import HessianStats
 from modelkiln.quantize.matching import Matrix, find_matrices
 from modelkiln.quantize.rewriter import Rewriter
 from modelkiln.stages.children import report_progress
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from modelkiln.quantize.codecs.base import QuantizedMatrix
-from modelkiln.quantize.cost import solver_threads
 
 _PRICED_ROWS = 48
 

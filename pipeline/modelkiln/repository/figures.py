@@ -73,9 +73,4 @@ def in_words(gates: Sequence[GateResult], quantization: Quantization | None) -> 
 
 
 def remedy(quantization: Quantization | None) -> str:
-    """The next step towards the source."""
-    if quantization and quantization.method == "solver":
-        return "Use more bits, such as --quant int8 or Q8_0."
-    if quantization and quantization.stock_kl is not None:
-        return "Export with --effort best, or use more bits."
-    return "Export with --effort auto (the default) or best, or use more bits."
+    return quantization.remedy if quantization else "Export it again, or with more bits."

@@ -76,6 +76,8 @@ class Quantization(Record):
     """`stock`, `imatrix`, `nncf` (AWQ or scale estimation) or `solver`."""
     note: str
     """What was done and why, in a sentence."""
+    remedy: str
+    """The next step, should it be too far from the source."""
     stock_kl: float | None = None
     """What the stock quantizer's file measured, if `effort: auto` tried it."""
 

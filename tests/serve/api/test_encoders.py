@@ -13,6 +13,8 @@ from modelkiln_serve.worker.encoder_scheduler import EncoderScheduler
 from modelkiln_serve.worker.messages import EncoderRequest
 from tests.serve.harness import Server, spec_of, user, wait_until
 
+pytestmark = pytest.mark.slow
+
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "What is the capital of Germany?"

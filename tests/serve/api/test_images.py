@@ -20,6 +20,8 @@ from modelkiln_serve.engines.pixels import rgb_bytes
 from tests.serve.harness import Server, spec_of
 from tests.serve.pictures import disc, file_of, linked, showing
 
+pytestmark = pytest.mark.slow
+
 RED = file_of(disc("red"))
 
 

@@ -12,6 +12,8 @@ from tests.serve.harness import Server, spec_of, streamed_text, user, wait_until
 from tests.serve.pictures import disc, showing
 from tests.support.tiny_vision import make_tiny_llava, make_tiny_qwen_vl
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What color is the circle?"
 CONTEXT = 256
 

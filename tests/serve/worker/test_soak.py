@@ -7,9 +7,12 @@ from collections import Counter
 
 import openai
 import psutil
+import pytest
 
 from modelkiln_serve.engines.openvino.batching import STEP_TOKENS
 from tests.serve.harness import Server, spec_of, user
+
+pytestmark = pytest.mark.slow
 
 REQUESTS, CLIENTS = 2000, 64
 MODELS = ("gguf", "openvino")

@@ -1,0 +1,97 @@
+"""`effort: auto` does as much work as a measurement calls for, and says what it did."""
+
+import json
+
+import pytest
+
+import modelkiln
+from modelkiln.flow import effort
+from modelkiln.formats import BACKENDS, calibrated
+from tests.support.tiny import SMOL, edit_json, make_tiny_model
+from tests.support.verdicts import Recorder, cli, gate_of
+
+QUICK = {"gates.skip": ["behaviour"]}
+
+
+def export(source, out, quant="Q4_0", **options):
+    options = {"settings": QUICK, "defer_smoke": True} | options
+    return modelkiln.export(source, quant=quant, out=out, **options).artifacts[0]
+
+
+def weights_of(artifact):
+    return next(artifact.path.glob("*.gguf")).read_bytes()
+
+
+def test_the_default_is_far_closer_than_the_stock_file_and_says_so(smol_repository):
+    report = modelkiln.list_artifacts(smol_repository / SMOL / "int4")
+    (made,), kl = report.artifacts, gate_of(report, "quality").figures["kl"]
+    assert made.quantization.method == "solver"
+    assert kl < 0.4 * made.quantization.stock_kl
+    for text in (made.path / "README.md").read_text(), cli("list", made.path).stdout:
+        assert "calibrated briefly" in text and "Quality: near the source" in text
+
+
+def test_eight_bits_cost_nothing_extra(tiny_source, tmp_path):
+    made = export(tiny_source, tmp_path, "Q8_0", progress=(progress := Recorder()))
+    assert (made.quantization.method, made.quantization.stock_kl) == ("stock", None)
+    assert not {"Measuring", "Collecting", "Solving"} & progress.stages
+
+
+def test_a_stock_file_that_is_close_stays_and_is_measured_once(tiny_source, tmp_path):
+    made = export(tiny_source, tmp_path / "a", "Q6_K", progress=(progress := Recorder()))
+    assert "already close" in made.quantization.note and "Solving" not in progress.stages
+    assert weights_of(made) == weights_of(export(tiny_source, tmp_path, "Q6_K", effort="fast"))
+
+
+def test_a_base_model_is_calibrated_without_a_template(tmp_path):
+    edit_json(
+        make_tiny_model(source := tmp_path / "base") / "tokenizer_config.json", chat_template=None
+    )
+    report = modelkiln.export(source, quant="Q4_0", out=tmp_path, settings={"gates.strict": True})
+    assert report.artifacts[0].quantization.method == "solver"
+    assert gate_of(report, "quality").figures["kl"] < report.artifacts[0].quantization.stock_kl
+
+
+def refuse(*_):
+    raise modelkiln.InputError("no stack of decoder layers")
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "value", "words"),
+    [
+        (calibrated, "quantize_accurately", refuse, "calibrating failed"),
+        (effort, "_disk_has_room", lambda size: False, "more disk"),
+        (effort, "host_memory", lambda: 10**6, "more memory"),
+        (BACKENDS["gguf"], "brief_methods", [("solver", 1)], "would take about"),
+    ],
+)
+def test_the_stock_file_stands_when_calibrating_cannot_be_done(
+    place, name, value, words, tiny_source, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(place, name, value)
+    made = export(tiny_source, tmp_path / "a", "Q4_1")
+    assert made.quantization.method == "stock" and words in made.quantization.note
+    assert weights_of(made) == weights_of(export(tiny_source, tmp_path, "Q4_1", effort="fast"))
+
+
+def test_a_result_that_is_worse_than_the_stock_file_is_dropped(tiny_source, tmp_path, monkeypatch):
+    kls = iter([0.2, 0.3])
+    monkeypatch.setattr(effort, "_measure", lambda *_: {"kl": next(kls)})
+    made = export(tiny_source, tmp_path / "a")
+    assert "no gain" in made.quantization.note
+    assert weights_of(made) == weights_of(export(tiny_source, tmp_path, effort="fast"))
+
+
+def test_a_large_gguf_gets_an_importance_matrix(tiny_source, tmp_path, monkeypatch):
+    monkeypatch.setattr(BACKENDS["gguf"], "brief_methods", [("solver", 1), ("imatrix", 900)])
+    made = export(tiny_source, tmp_path, progress=(progress := Recorder()))
+    assert made.quantization.method == "imatrix" and "Sampling" not in progress.stages
+    manifest = json.loads((made.path / "modelkiln.json").read_text())
+    assert manifest["recipe"]["target"]["effort"] == "auto"
+
+
+def test_plan_predicts_the_time_and_disk(tiny_source):
+    planned = modelkiln.plan(tiny_source).artifacts[0].plan
+    assert planned["calibration"] == "solver"
+    assert planned["calibration_seconds"] > 0 and planned["calibration_bytes"] > 0
+    assert modelkiln.plan(tiny_source, quant="int8").artifacts[0].plan["calibration_bytes"] == 0

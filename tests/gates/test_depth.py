@@ -1,0 +1,51 @@
+"""Faults that show only beyond the first 256 tokens."""
+
+import pytest
+
+import modelkiln
+from tests.support.gguf_files import gguf_parts
+from tests.support.tiny import make_tiny_model
+from tests.support.verdicts import assert_fails, gate_of, verdict
+
+QUICK = {"gates.skip": "behaviour"}
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windowed") / "windowed"
+    return make_tiny_model(folder, "mistral", sliding_window=288, head_dim=32)
+
+
+def test_a_healthy_model_is_compared_to_the_end_of_its_context(tiny_repository):
+    for index in (0, 1):
+        result = gate_of(modelkiln.list_artifacts(tiny_repository), "quality", index)
+        assert (result.figures["depth"], result.warnings) == (512, [])
+        assert "compared to token 512 of 512" in result.message
+
+
+def test_the_context_is_held_to_a_window_that_the_runtime_ignores(windowed, tmp_path):
+    modelkiln.export(windowed, quant="F32", out=tmp_path, defer_smoke=True, settings=QUICK)
+    report = modelkiln.smoke(tmp_path)
+    assert gate_of(report, "fit").figures["context"] == 288
+    assert "ignores this model's sliding window" in gate_of(report, "quality").message
+    longer = modelkiln.smoke(tmp_path, settings={"serve.context": 512})
+    assert "sliding window of 288" in gate_of(longer, "quality").warnings[0]
+    # As another tool's file, it has no manifest to hold it.
+    bare = gguf_parts(next(tmp_path.rglob("*.gguf"))).write(tmp_path / "bare.gguf")
+    assert_fails(verdict(bare, "quality", windowed), "KL grows", "sliding window of 288")
+
+
+def test_a_window_that_the_runtime_applies_keeps_its_context(windowed, tmp_path):
+    result = gate_of(
+        modelkiln.export(windowed, quant="int8", out=tmp_path, settings=QUICK), "quality"
+    )
+    assert (result.figures["depth"], result.warnings) == (512, [])
+
+
+def test_a_rope_scaling_that_differs_only_beyond_the_start_fails(tiny_gguf, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, "factor": 1.0, "attention_factor": 1.0}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    scaled = make_tiny_model(
+        tmp_path / "scaled", rope_parameters=rope | {"original_max_position_embeddings": 256}
+    )
+    assert_fails(verdict(tiny_gguf, "quality", scaled), "KL grows", "RoPE scaling")
