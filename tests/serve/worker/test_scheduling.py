@@ -6,6 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from modelkiln.source.prompts import CONTINUED_TEXT
+from modelkiln_serve.engines import load_engine, load_tokenizer
+from modelkiln_serve.engines.base import Sampling
+from modelkiln_serve.worker.messages import EngineRequest
+from modelkiln_serve.worker.scheduler import Scheduler
 from tests.serve.harness import Server, read_all, spec_of, user, wait_until
 
 COMPLETIONS = "/v1/completions"
@@ -123,3 +128,22 @@ def test_a_client_that_does_not_read_holds_nobody_up(tiny):
     last = [line for line in data.splitlines() if line.startswith(b"data: {")][-1]
     assert json.loads(last[6:])["usage"]["completion_tokens"] == 16 * 300
     assert len(data) > 5 * 10**6
+
+
+def test_prompts_that_continue_one_cached_prompt_at_once_do_not_disturb_each_other(smol_repository):
+    def next_tokens(at_once):
+        spec = spec_of(smol_repository, "openvino", "m", context=128, parallel=8)
+        scheduler, texts = Scheduler(load_engine(spec), spec.serving), {}
+        ids = load_tokenizer(spec.format, spec.path).encode(CONTINUED_TEXT, add_special=False)
+        for first in range(16, 40, at_once):
+            for length in range(first, first + at_once):
+                scheduler.submit(
+                    length, EngineRequest([ids[:length]], Sampling(temperature=0), max_tokens=1)
+                )
+            while scheduler.busy:
+                scheduler.step()
+            texts |= {event.request_id: event.text for event in scheduler.take_update().events}
+        return texts
+
+    alone, together = next_tokens(1), next_tokens(8)
+    assert sum(alone[length] != together[length] for length in alone) <= 2

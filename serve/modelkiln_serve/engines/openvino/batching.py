@@ -1,6 +1,7 @@
 """Continuous batching through GenAI's ContinuousBatchingPipeline, on a CPU or GPU."""
 
 import math
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from modelkiln_serve.model.spec import ModelSpec
 
 # Tokens in one forward pass. It bounds how long a prefill holds up the running replies.
 STEP_TOKENS = 256
+_REMEMBERED_PROMPTS, _END_TOKENS = 2048, 32
 
 
 def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any:
@@ -37,21 +39,40 @@ def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any
     )
 
 
+class _EarlierPrompts:
+    """Tells whether a prompt may continue one whose last, partly filled KV block is cached."""
+
+    def __init__(self) -> None:
+        self._ends: deque[tuple[int, list[int]]] = deque(maxlen=_REMEMBERED_PROMPTS)
+
+    def is_continued_by(self, prompt: list[int]) -> bool:
+        found = any(prompt[length - len(end) : length] == end for length, end in self._ends)
+        self._ends.append((len(prompt), prompt[-_END_TOKENS:]))
+        return found
+
+
 class BatchingEngine(GenAiEngine):
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         super().__init__(spec)
         self._pipeline = create_pipeline(spec, self.tokenizer.genai, threads)
         self._parallel = spec.serving.parallel
         self._handles: dict[int, Any] = {}
+        self._earlier = _EarlierPrompts()
+        self._continuing: int | None = None
         self._cancelled = 0
 
     def has_room(self) -> bool:
+        # Two prefills that take up one partly filled block of GenAI's prefix cache corrupt it.
+        if self._continuing is not None:
+            return False
         # GenAI drops requests without a word when its pool is full, and a cancelled request
         # keeps its blocks until the end of the next step.
         return len(self._handles) + self._cancelled < self._parallel
 
     def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
         ids = openvino.Tensor(np.array([prompt], np.int64))
+        if self._earlier.is_continued_by(prompt):
+            self._continuing = sequence
         config = generation_config(sampling, max_tokens, self.stop_ids)
         self._handles[sequence] = self._pipeline.add_request(sequence, ids, config)
 
@@ -67,10 +88,14 @@ class BatchingEngine(GenAiEngine):
             if (status := handle.get_status()) != GenerationStatus.RUNNING:
                 # After a proper last token the caller has released the sequence, and skips this.
                 events.append(Failure(sequence, f"GenAI ended the reply early ({status.name})"))
+        if any(event.sequence == self._continuing for event in events):
+            self._continuing = None
         return events
 
     def release(self, sequence: int) -> None:
         handle = self._handles.pop(sequence)
+        if sequence == self._continuing:
+            self._continuing = None
         if handle.get_status() == GenerationStatus.RUNNING:
             handle.cancel()
             self._cancelled += 1
