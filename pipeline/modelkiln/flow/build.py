@@ -33,7 +33,7 @@ def build(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Built:
         reference = compute_reference(source, run, threads)
         if "behaviour" in skipped or source.info.task_config.is_encoder:
             return reference
-        return reference.model_copy(update={"replies": compute_replies(source, run, threads)})
+        return reference.model_copy(update={"replies": compute_replies(source, run)})
 
     def score() -> Path | None:
         if "quality" in skipped and not measures:

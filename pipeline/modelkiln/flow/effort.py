@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Work(NamedTuple):
 
     method: str
     cost: Cost = Cost(0)
+    tokens: int = 0
     reason: str = ""
     """Why nothing will."""
 
@@ -57,9 +59,13 @@ class Chosen(NamedTuple):
     """The figures of `quality` on the CPU, if the choice needed them."""
 
 
-def _calibration(target: Target) -> CalibrationOptions:
+def _token_counts(target: Target) -> tuple[int, ...]:
     options = target.calibration
-    tokens = options.tokens if "tokens" in options.model_fields_set else BUILT_IN_TOKENS
+    return (options.tokens,) if "tokens" in options.model_fields_set else BUILT_IN_TOKENS
+
+
+def _calibration(target: Target, tokens: int) -> CalibrationOptions:
+    options = target.calibration
     return CalibrationOptions(text=options.text or BUILT_IN_TEXT, tokens=tokens, seed=options.seed)
 
 
@@ -68,7 +74,9 @@ def first_target(target: Target) -> Target:
     if target.effort != "auto":
         return target
     needs_text = target.format == "gguf" and computes_imatrix(target)
-    calibration = _calibration(target) if needs_text else CalibrationOptions()
+    calibration = (
+        _calibration(target, _token_counts(target)[0]) if needs_text else CalibrationOptions()
+    )
     return target.model_copy(update={"effort": "fast", "calibration": calibration})
 
 
@@ -82,8 +90,8 @@ def plan_work(plan: Plan, target: Target) -> Work:
         return Work("stock", reason="only text decoders are calibrated")
     if backend.quants[target.quant] >= FULL_BITS:
         return Work("stock", reason=f"{target.quant} needs no calibration")
-    for method, most_seconds in backend.brief_methods:
-        cost = cost_of(method, plan.info, _calibration(target).tokens)
+    for (method, most_seconds), tokens in product(backend.brief_methods, _token_counts(target)):
+        cost = cost_of(method, plan.info, tokens)
         if cost.seconds > most_seconds:
             reason = f"calibrating would take about {duration(cost.seconds)} on this machine"
         elif plan.least_memory(target) + cost.memory_bytes > host_memory():
@@ -91,7 +99,7 @@ def plan_work(plan: Plan, target: Target) -> Work:
         elif not _disk_has_room(cost.disk_bytes + plan.artifact_bytes(target)):
             reason = f"calibrating needs {format_size(cost.disk_bytes)} more disk"
         else:
-            return Work(method, cost)
+            return Work(method, cost, tokens)
     return Work("stock", reason=f"{reason}; --effort best does it anyway")
 
 
@@ -153,7 +161,7 @@ def improve(
         and not target.calibration.text
     ):
         return keep_stock(f"its file is already close to the source (KL {before['kl']:.3f})")
-    (name, keys), calibration = _METHODS[work.method], _calibration(target)
+    (name, keys), calibration = _METHODS[work.method], _calibration(target, work.tokens)
     calibrated = first_target(target).model_copy(update=keys | {"calibration": calibration})
     try:
         better = make_weights(plan, source, calibrated, run)

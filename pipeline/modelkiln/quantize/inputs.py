@@ -14,7 +14,8 @@ SEARCH_TEXTS = Path(__file__).with_name("texts")
 """What the search for a KL budget scores."""
 BUILT_IN_TEXT = Path(__file__).with_name("calibration.jsonl")
 """For `effort: auto`. It is model-written, and no gate scores it."""
-BUILT_IN_TOKENS = 4096
+BUILT_IN_TOKENS = (8192, 4096, 2048)
+"""All of it, and the parts that do for a model on which that would take too long."""
 _MAX_TEXT_BYTES = 64 * 2**20
 
 Windows = list[list[int]]

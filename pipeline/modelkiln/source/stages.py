@@ -64,15 +64,13 @@ def scores_for(
     return compute_outputs(source, quality_texts(text), run, depth, threads)
 
 
-def compute_replies(
-    source: Checkpoint, run: Run, threads: int | None = None
-) -> SourceReplies | None:
+def compute_replies(source: Checkpoint, run: Run) -> SourceReplies | None:
     """What `behaviour` compares with. None if this architecture cannot decode a batch."""
     count = next(count for most, count in _QUESTIONS if source.info.parameters < most)
 
     def write(path: Path) -> None:
         what, label = "asking the source", "Asking the source its questions"
-        answer = run.job(jobs.generate.answer, what, label, threads=threads)
+        answer = run.job(jobs.generate.answer, what, label)
         questions = built_in_questions()[:count]
         replies = answer(source.folder, questions, source.info, source.trust_remote_code)
         path.write_bytes(replies.model_dump_json().encode())
