@@ -245,7 +245,7 @@ def test_wrong_weights_fail_on_the_npus_engine_which_gives_no_logits(repository_
     assert regret() < regret_limit(0.05) / 2
     data = bytearray((folder / "openvino_model.bin").read_bytes())
     for constant in read_graph(folder / "openvino_model.xml").constants:
-        if constant.name.endswith("down_proj.weight") and constant.type == "u8":
+        if "down_proj" in constant.name and "/" not in constant.name:
             place = slice(constant.offset, constant.offset + constant.size)
             data[place] = data[place][::-1]
     (folder / "openvino_model.bin").write_bytes(data)
