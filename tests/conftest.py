@@ -45,7 +45,8 @@ def private_cache(tmp_path_factory):
 
 def _repository(name, source, quants):
     def export(folder):
-        targets = [{"quant": quant} for quant in quants]
+        # One calibrated file is enough: it takes minutes on one core.
+        targets = [{"quant": q, "effort": "auto" if q == "int4" else "fast"} for q in quants]
         modelkiln.export(source, out=folder / "models", settings={"targets": targets})
 
     return cached_folder("fixtures", name, export) / "models"

@@ -10,6 +10,8 @@ from modelkiln.formats import BACKENDS, calibrated
 from tests.support.tiny import SMOL, edit_json, make_tiny_model
 from tests.support.verdicts import Recorder, cli, gate_of
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"gates.skip": ["behaviour"]}
 
 

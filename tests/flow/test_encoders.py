@@ -74,9 +74,7 @@ def test_a_module_that_no_server_applies_is_refused(source_copy):
 
 def test_a_reranker_keeps_the_sources_order(rerank_repository):
     report = modelkiln.list_artifacts(rerank_repository)
-    assert {status for _, status in set(statuses(report).items()) - {("behaviour", "skipped")}} == {
-        "passed"
-    }
+    assert set(statuses(report).values()) == {"passed"}
     assert gate_of(report, "quality").figures["rank_agreement"] >= 0.98
     assert "RerankCalculatorOV" in (report.artifacts[0].path / "graph.pbtxt").read_text()
 

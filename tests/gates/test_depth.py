@@ -7,6 +7,8 @@ from tests.support.gguf_files import gguf_parts
 from tests.support.tiny import make_tiny_model
 from tests.support.verdicts import assert_fails, gate_of, verdict
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"gates.skip": "behaviour"}
 
 

@@ -15,6 +15,8 @@ from modelkiln_serve.configs.llama_server import PRESETS_FILE
 from tests.support.tiny import edit_weights
 from tests.support.verdicts import Recorder, cli, cli_json, snapshot
 
+pytestmark = pytest.mark.slow
+
 GATES = ["gate behaviour", "gate quality", "gate smoke", "gate tensors", "gate tokenizer"]
 
 

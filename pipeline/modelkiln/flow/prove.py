@@ -25,5 +25,7 @@ def prove(
         measured=built.chosen.measured,
     )
     later = DEVICE_GATES if deferred else ()
-    verdicts = run_gates(ctx, GATES, later, reuse=True, overlap=plan.overlaps_stages)
+    is_encoder = plan.info.task_config.is_encoder
+    names = [name for name, gate in GATES.items() if not (is_encoder and gate.needs_text)]
+    verdicts = run_gates(ctx, names, later, reuse=True, overlap=plan.overlaps_stages)
     return artifact.updated(gates=[verdict.result for verdict in verdicts]), reused_gates(verdicts)

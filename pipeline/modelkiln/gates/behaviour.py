@@ -45,8 +45,7 @@ def is_clear_excess(flags: list[tuple[bool, bool]]) -> bool:
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    if ctx.reference and ctx.reference.info.task_config.is_encoder:
-        raise NotApplicableError("an encoder writes no replies")
+
     if not ctx.manifest or not ctx.reference or not (source := ctx.reference.replies):
         _cannot_run(ctx, findings, "it holds no replies of its source; a new export adds them")
         return

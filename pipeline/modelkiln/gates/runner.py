@@ -67,7 +67,8 @@ def run_gates(
                 verdicts[name], verdicts[second] = ctx.run.run_in_parallel(*steps)
             else:
                 verdicts[name] = verdict_of(name)
-    return list(verdicts.values())
+    # Released programs find `smoke` at the end of the list.
+    return [verdicts[name] for name in sorted(verdicts, key=lambda name: name == "smoke")]
 
 
 def reused_gates(verdicts: list[Verdict]) -> list[str]:

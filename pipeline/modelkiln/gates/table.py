@@ -33,6 +33,8 @@ class Gate(NamedTuple):
     """`--defer-smoke` leaves it to `modelkiln smoke`."""
     foreign: bool = False
     """`smoke` runs it on another tool's model too."""
+    needs_text: bool = False
+    """An encoder writes none, so it does not have this gate."""
     serves: bool = False
     """It starts a server, so `validate` leaves it out."""
     cached: bool = False
@@ -69,6 +71,7 @@ GATES: dict[GateName, Gate] = {
     "behaviour": Gate(
         behaviour.check,
         ("layout", "tensors", "fit", "smoke"),
+        needs_text=True,
         on_device=True,
         serves=True,
         cached=True,
