@@ -25,10 +25,7 @@ def bare_copy(artifact, folder):
 def test_embeddings_are_close_to_the_source_in_both_formats(embedding_repository):
     report = modelkiln.list_artifacts(embedding_repository)
     for index, artifact in enumerate(report.artifacts):
-        assert {
-            status
-            for _, status in set(statuses(report, index).items()) - {("behaviour", "skipped")}
-        } == {"passed"}
+        assert set(statuses(report, index).values()) == {"passed"}
         figures = gate_of(report, "quality", index).figures
         assert min(figures["cosine"], figures["cosine_in_batch"]) >= 0.99
         serving = json.loads((artifact.path / "modelkiln.json").read_text())["serving"]

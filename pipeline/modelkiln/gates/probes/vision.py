@@ -37,7 +37,7 @@ def probe_vision(server: Server, expected: Expectations, findings: Findings) -> 
     prompts = [_chat(_QUESTION, oval), _chat(_QUESTION, bar), _chat(_QUESTION)]
     with ThreadPoolExecutor(len(prompts)) as pool:
         first, second, blind = pool.map(ask, prompts)
-    if first.text == second.text and first.finish_reason == "length":
+    if first.text == second.text and not first.answer.strip():
         # A model that reasons can open every reply alike.
         first, second = (ask(prompt, _ROOM_TO_REASON) for prompt in prompts[:2])
     samples = []
