@@ -70,8 +70,8 @@ def main() -> None:
         for quant in options.quants:
             machine, rows = Machine(Path(work, "machine")), []
             # The default goes first, so that it is cold. The stock file then comes from its cache.
-            for effort in ("auto", "fast"):
-                flags = "--quant", quant, "--effort", effort
+            for settings in ([], ["--effort=fast", "--set=gates.skip=[quality, behaviour]"]):
+                flags = "--quant", quant, *settings
                 seconds, made = machine.run("export", options.model, *flags)
                 artifact = Artifact.open(Path(made["path"]))
                 loops = count_loops(served_replies(artifact, Path(work)))
