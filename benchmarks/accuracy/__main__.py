@@ -10,9 +10,9 @@ from huggingface_hub import snapshot_download
 from benchmarks.accuracy.contenders import AUTO, COMPARISONS, IR, Q4_0, Contender, Workshop
 from benchmarks.accuracy.plot import Point, plot
 from benchmarks.accuracy.scoring import KINDS, Scorer
-from modelkiln.common.digests import file_sha256
 from modelkiln.recipe.keys import DEFAULT_TOKENS
 from modelkiln.stages.cache import cache_dir
+from modelkiln_serve.model.digest import file_sha256
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = {IR: 0.6, Q4_0: 0.6, AUTO: 0.75}

@@ -14,6 +14,7 @@ from modelkiln_serve.common.errors import GateError, InputError, KilnError, Mach
 
 if TYPE_CHECKING:
     from modelkiln.commands.cache import cache
+    from modelkiln.commands.compare import compare
     from modelkiln.commands.doctor import doctor
     from modelkiln.commands.export import export
     from modelkiln.commands.list_artifacts import list_artifacts
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from modelkiln.commands.publish import publish
     from modelkiln.commands.pull import pull
     from modelkiln.commands.remove import remove
+    from modelkiln.commands.repair import repair
+    from modelkiln.commands.rollback import rollback
     from modelkiln.commands.serve import serve
     from modelkiln.commands.smoke import smoke
     from modelkiln.commands.validate import validate
@@ -39,6 +42,7 @@ __all__ = [
     "Signer",
     "Verifier",
     "cache",
+    "compare",
     "doctor",
     "export",
     "list_artifacts",
@@ -47,6 +51,8 @@ __all__ = [
     "publish",
     "pull",
     "remove",
+    "repair",
+    "rollback",
     "serve",
     "smoke",
     "validate",

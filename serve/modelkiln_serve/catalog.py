@@ -1,53 +1,90 @@
 """Turns a path into the models to serve: a repository, an artifact, or another tool's files."""
 
 import logging
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from modelkiln_serve.common.errors import InputError, MachineError
-from modelkiln_serve.configs import llama_server, ovms
+from modelkiln_serve.common.errors import GateError, InputError, KilnError, MachineError
+from modelkiln_serve.configs import ovms
 from modelkiln_serve.configs.entry import ConfigEntry
+from modelkiln_serve.configs.repository import READERS, configured_entries, has_configs
+from modelkiln_serve.engines import device_memory
 from modelkiln_serve.engines.memory import fit_model
+from modelkiln_serve.model.digest import is_model_file
 from modelkiln_serve.model.files import engine_path, read_facts, recognise
 from modelkiln_serve.model.gguf_header import gguf_parts
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest, plain_name_rank, read_manifest
+from modelkiln_serve.model.layout import artifact_folders, is_artifact, root_of
+from modelkiln_serve.model.manifest import (
+    DAMAGE_REMEDY,
+    MANIFEST_FILE,
+    Manifest,
+    plain_name_rank,
+    read_manifest,
+)
 from modelkiln_serve.model.names import name_from
 from modelkiln_serve.model.settings import MAX_PARALLEL, ServeOptions, Serving
 from modelkiln_serve.model.spec import ModelSpec
 
+log = logging.getLogger("modelkiln")
 
-def discover(
+
+@dataclass(frozen=True)
+class Catalog:
+    specs: list[ModelSpec]
+    refused: dict[str, str] = field(default_factory=dict)
+    """For each name of a model that cannot be served, the cause and the remedy."""
+
+
+def read_catalog(
     path: Path,
     *,
     name: str | None = None,
     options: ServeOptions | None = None,
     device: str | None = None,
-) -> list[ModelSpec]:
-    """`name` renames a single model, and picks one from several."""
+) -> Catalog:
+    """`name` renames a single model, and picks one from several. Raises if none can be served."""
     entries = find_entries(path)
     if not entries:
         raise InputError(
             f"{path} has no model to serve; a deferred artifact joins the configs once "
             "`modelkiln smoke` passes"
         )
-    if name:
-        entries = [_named(entries, name)]
-    if sound := [entry for entry in entries if not entry.fault]:
-        for fault in filter(None, (entry.fault for entry in entries)):
-            logging.getLogger("modelkiln").warning("not served: %s", fault)
-        entries = sound
-    return [resolve(entry, options or ServeOptions(), device) for entry in entries]
+    catalog, errors = Catalog([]), []
+    for entry in [_named(entries, name)] if name else entries:
+        try:
+            catalog.specs.append(resolve(entry, options or ServeOptions(), device))
+        except KilnError as error:
+            errors.append(error)
+            catalog.refused.update(dict.fromkeys(entry.names, str(error)))
+    if not catalog.specs:
+        raise errors[0]
+    return catalog
+
+
+def discover(path: Path, **choices: Any) -> list[ModelSpec]:
+    return read_catalog(path, **choices).specs
+
+
+def why_held_back(spec: ModelSpec) -> str | None:
+    """Why what lies in the place of a proven artifact must not take over from it."""
+    if not spec.proven or not spec.artifact or not spec.artifact.is_dir():
+        return None
+    try:
+        verified = read_manifest(spec.artifact).verified
+    except GateError as error:
+        return str(error)
+    return None if verified else f"{spec.artifact} is not proven; run `modelkiln smoke` on it"
 
 
 def find_entries(path: Path) -> list[ConfigEntry]:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if (path / MANIFEST_FILE).is_file():
-        manifest = read_manifest(path)
-        model = engine_path(path, manifest.entrypoint)
-        return [ConfigEntry([manifest.served_name, manifest.name], manifest.format, model)]
+        return [_own_entry(path, read_manifest(path))]
     if has_configs(path):
-        return _with_variant_names(configured_entries(path))
+        return _with_variant_names(_repository_entries(path))
     name = name_from(path.stem if path.is_file() else path.resolve().name)
     for graph in (path / ovms.GRAPH_FILE, path / "1" / ovms.GRAPH_FILE):
         if graph.is_file() and (entry := ovms.read_graph(graph, name)):
@@ -62,31 +99,52 @@ def find_entries(path: Path) -> list[ConfigEntry]:
     )
 
 
-def has_configs(folder: Path) -> bool:
-    config = folder / ovms.CONFIG_FILE
-    return (folder / llama_server.PRESETS_FILE).is_file() or ovms.is_server_config(config)
+def _own_entry(folder: Path, manifest: Manifest) -> ConfigEntry:
+    model = engine_path(folder, manifest.entrypoint)
+    return ConfigEntry([manifest.served_name, manifest.name], manifest.format, model)
 
 
-def configured_entries(root: Path) -> list[ConfigEntry]:
-    config, presets = root / ovms.CONFIG_FILE, root / llama_server.PRESETS_FILE
-    return [
-        *(ovms.read_config(config) if config.is_file() else []),
-        *(llama_server.read_presets(presets) if presets.is_file() else []),
-    ]
+def _repository_entries(root: Path) -> list[ConfigEntry]:
+    """Where a config is damaged, the manifests that it was derived from stand in for it."""
+    entries = []
+    for format in READERS:
+        try:
+            entries += configured_entries(root, format)
+        except InputError as error:
+            if not (folders := artifact_folders(root)):
+                raise
+            log.warning("going by the manifests: %s", error)
+            for folder in folders:
+                with suppress(GateError):
+                    if (manifest := read_manifest(folder)).verified and manifest.format == format:
+                        entries.append(_own_entry(folder, manifest))
+    return entries
+
+
+def _folder_of(entry: ConfigEntry) -> Path:
+    return entry.path if entry.path.is_dir() else entry.path.parent
 
 
 def manifest_of(entry: ConfigEntry) -> Manifest | None:
-    folder = entry.path if entry.path.is_dir() else entry.path.parent
-    if not (folder / MANIFEST_FILE).is_file():
+    folder = _folder_of(entry)
+    if not (folder / MANIFEST_FILE).is_file() and not (is_artifact(folder) and root_of(folder)):
         return None
     manifest = read_manifest(folder)
     own = gguf_parts(engine_path(folder, manifest.entrypoint))[0] == entry.path
     return manifest if own else None
 
 
+def _with_manifest(entry: ConfigEntry) -> tuple[ConfigEntry, Manifest | None]:
+    try:
+        return entry, manifest_of(entry)
+    except GateError as error:
+        own = [f"{name}:{_folder_of(entry).name}" for name in entry.names if ":" not in name]
+        return replace(entry, names=[*own[:1], *entry.names], fault=str(error)), None
+
+
 def _with_variant_names(entries: list[ConfigEntry]) -> list[ConfigEntry]:
     """Each config gives the plain name to one variant of its format; here only one can have it."""
-    pairs = [(entry, manifest_of(entry)) for entry in entries]
+    pairs = list(map(_with_manifest, entries))
     pairs.sort(key=lambda pair: (0, plain_name_rank(pair[1])) if pair[1] else (1, ()))
     taken: set[str] = set()
     named = []
@@ -111,7 +169,11 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
     """Settings come from `options`, then the config, then the manifest, then what fits."""
     if entry.fault:
         raise InputError(entry.fault)
-    manifest, facts = manifest_of(entry), read_facts(entry.format, entry.path)
+    manifest, folder = manifest_of(entry), _folder_of(entry)
+    for path, damage in (manifest.cut_files(folder) if manifest else {}).items():
+        if is_model_file(path):
+            raise InputError(f"in {folder}, {damage}; {DAMAGE_REMEDY}")
+    facts = read_facts(entry.format, entry.path)
     device = device or entry.device or (manifest.device if manifest else "CPU")
     chosen = options.model_dump(exclude_none=True)
     if manifest:
@@ -149,4 +211,9 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         serving=serving,
         task=task,
         projector=entry.projector or facts.projector,
+        digest=manifest.digest if manifest else None,
+        artifact=folder if manifest else None,
+        proven=bool(manifest and manifest.verified),
+        memory_bytes=fit.total_bytes,
+        device_bytes=device_memory(entry.format, device),
     )

@@ -3,8 +3,9 @@
 import asyncio
 import ipaddress
 import logging
+import signal
 import socket
-from collections import Counter
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -14,22 +15,24 @@ import uvicorn
 from modelkiln_serve.api.app import create_app
 from modelkiln_serve.api.metrics import Metrics
 from modelkiln_serve.api.options import ServerOptions
-from modelkiln_serve.api.supervisor import Supervisor
-from modelkiln_serve.common.errors import InputError, MachineError
-from modelkiln_serve.engines import require_device, require_library
-from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.api.pool import Pool, servable
+from modelkiln_serve.catalog import Catalog
+from modelkiln_serve.common.errors import MachineError
 
 log = logging.getLogger("modelkiln.serve")
 
 
 def run(
-    specs: list[ModelSpec],
+    read: Callable[[], Catalog],
     options: ServerOptions,
     *,
     on_listening: Callable[[int], None] | None = None,
 ) -> None:
-    """Serves until SIGTERM or Ctrl-C. `on_listening` is given the port."""
-    _check(specs)
+    """Serves until SIGTERM or Ctrl-C. `read` is called again at each reload.
+
+    `on_listening` is given the port.
+    """
+    catalog = servable(read(), options)
     with (
         _logged_to_stderr("modelkiln.serve", logging.INFO),
         _logged_to_stderr("modelkiln.access", logging.INFO),
@@ -38,19 +41,30 @@ def run(
     ):
         address, port = listener.getsockname()[:2]
         host = f"[{address}]" if ":" in address else address
-        names = ", ".join(name for spec in specs for name in spec.names)
+        names = ", ".join(name for spec in catalog.specs for name in spec.names)
         log.info("Listening on http://%s:%d/v1 for %s", host, port, names)
         if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who can reach this address can use it; set MODELKILN_API_KEY")
-        if on_listening:
-            on_listening(port)
-        asyncio.run(_serve(specs, options, listener))
+
+        async def serve() -> None:
+            metrics = Metrics()
+            pool = Pool(read, options, metrics)
+            _reload_on_hangup(pool)
+            if on_listening:
+                on_listening(port)
+            pool.start(catalog)
+            try:
+                await _DrainingServer(pool, options, metrics).serve([listener])
+            finally:
+                await pool.stop()
+
+        asyncio.run(serve())
 
 
 class _DrainingServer(uvicorn.Server):
-    def __init__(self, supervisors: list[Supervisor], options: ServerOptions, metrics: Metrics):
+    def __init__(self, pool: Pool, options: ServerOptions, metrics: Metrics):
         config = uvicorn.Config(
-            create_app(supervisors, options, metrics),
+            create_app(pool, options, metrics),
             lifespan="off",
             http="h11",  # Unlike httptools, it limits the size of headers.
             ws="none",
@@ -62,7 +76,7 @@ class _DrainingServer(uvicorn.Server):
             timeout_graceful_shutdown=int(options.drain_timeout) + 3,
         )
         super().__init__(config)
-        self._supervisors, self._drain_timeout = supervisors, options.drain_timeout
+        self._pool, self._drain_timeout = pool, options.drain_timeout
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again later: a drain is a clean exit."""
@@ -76,32 +90,15 @@ class _DrainingServer(uvicorn.Server):
         self._fail_requests()
 
     def _fail_requests(self) -> None:
-        for supervisor in self._supervisors:
-            supervisor.fail_requests("The server is shutting down.", "shutting_down")
+        for version in self._pool.residency.loaded:
+            version.supervisor.fail_requests("The server is shutting down.", "shutting_down")
 
 
-async def _serve(specs: list[ModelSpec], options: ServerOptions, listener: socket.socket) -> None:
-    metrics = Metrics()
-    supervisors = [Supervisor(spec, options, metrics) for spec in specs]
-    server = _DrainingServer(supervisors, options, metrics)
-    async with asyncio.TaskGroup() as group:
-        engines = [group.create_task(supervisor.run()) for supervisor in supervisors]
-        await server.serve([listener])
-        for engine in engines:
-            engine.cancel()
-
-
-def _check(specs: list[ModelSpec]) -> None:
-    if not specs:
-        raise InputError("there is no model to serve; export one first")
-    name, count = Counter(name for spec in specs for name in spec.names).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{count} models are named {name}; give each its own name")
-    for spec in specs:
-        require_library(spec.format)
-        # A CPU is always there, and asking would load the runtime into the front for good.
-        if spec.device != "CPU":
-            require_device(spec.format, spec.device)
+def _reload_on_hangup(pool: Pool) -> None:
+    # Only the main thread can take signals, and Windows has no SIGHUP.
+    if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGHUP"):
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, lambda: pool.in_background(pool.reload()))
 
 
 def _listen(options: ServerOptions) -> socket.socket:

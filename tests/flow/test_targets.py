@@ -7,7 +7,7 @@ import pytest
 
 import modelkiln
 from modelkiln.common.gguf_types import FILE_TYPES
-from modelkiln_serve.catalog import configured_entries
+from modelkiln_serve.configs.repository import configured_entries
 from modelkiln_serve.engines import list_devices
 from tests.support.tiny import make_tiny_model
 from tests.support.verdicts import STATIC_GATES, gate_of, snapshot, statuses, verdict

@@ -36,7 +36,9 @@ def test_21_against_3_is_an_excess_and_5_against_3_is_not(shared):
             + [(False, True)] * (3 - shared)
         )
 
-    assert behaviour.is_clear_excess(flags(21)) and not behaviour.is_clear_excess(flags(5))
+    limit = behaviour.FAULTS["loop"].significance
+    assert behaviour.is_clear_excess(flags(21), limit)
+    assert not behaviour.is_clear_excess(flags(5), limit)
 
 
 def test_healthy_exports_get_no_alarm(smol_repository, tiny_repository):

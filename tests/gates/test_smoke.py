@@ -16,10 +16,11 @@ from modelkiln.gates.probes.client import ProbeReply
 from modelkiln.gates.probes.next_tokens import mean_regret, regret_limit
 from modelkiln.gates.probes.servers import bundled_server
 from modelkiln.gates.probes.text import _parts_without_cause
-from modelkiln.source.reference import REFERENCE_FILE, Reference
+from modelkiln.source.reference import Reference
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.engines.base import Sampling
 from modelkiln_serve.engines.openvino.sequential import SequentialEngine
+from modelkiln_serve.model.manifest import REFERENCE_FILE
 from modelkiln_serve.worker.messages import EngineRequest
 from modelkiln_serve.worker.scheduler import Scheduler
 from tests.support.tiny import SMOL

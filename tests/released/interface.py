@@ -20,6 +20,7 @@ from modelkiln_serve.api.metrics import Metrics
 from modelkiln_serve.api.openai.encoders import EmbeddingsRequest, RerankRequest
 from modelkiln_serve.api.openai.requests import ChatRequest, CompletionRequest
 from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.api.pool import Pool
 from modelkiln_serve.model.manifest import Manifest
 
 ROOT = Path(__file__).parents[2]
@@ -75,7 +76,8 @@ def _keys_of(model, label, mode="validation"):
 
 
 def _routes():
-    paths = create_app([], ServerOptions(), Metrics()).openapi()["paths"]
+    options, metrics = ServerOptions(), Metrics()
+    paths = create_app(Pool(None, options, metrics), options, metrics).openapi()["paths"]
     return (f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
 
 

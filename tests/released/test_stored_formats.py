@@ -11,7 +11,8 @@ import pytest
 import modelkiln
 from modelkiln.repository.consumers import render_configs
 from modelkiln.repository.store import find_artifacts
-from modelkiln.source.reference import REFERENCE_FILE, Reference
+from modelkiln.source.reference import Reference
+from modelkiln_serve.model.manifest import REFERENCE_FILE
 
 STORED = Path(__file__).with_name("format-1")
 

@@ -12,7 +12,8 @@ import modelkiln
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.sealing import seal
 from modelkiln.repository.store import Repository
-from modelkiln_serve.catalog import configured_entries, discover
+from modelkiln_serve.catalog import discover
+from modelkiln_serve.configs.repository import configured_entries
 from tests.support.tiny import edit_json
 from tests.support.verdicts import snapshot
 

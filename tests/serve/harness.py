@@ -23,10 +23,15 @@ _LAUNCH = """
 import json, sys
 from pathlib import Path
 from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.catalog import Catalog, read_catalog
 from modelkiln_serve.server import run
 from modelkiln_serve.model.spec import ModelSpec
 specs, options, port_file = json.loads(sys.argv[1])
-run([ModelSpec(**spec) for spec in specs], ServerOptions(**options),
+def read():
+    if isinstance(specs, str):
+        return read_catalog(Path(specs))
+    return Catalog([ModelSpec(**spec) for spec in specs])
+run(read, ServerOptions(**options),
     on_listening=lambda port: Path(port_file).write_text(f"{port}."))
 """
 
@@ -62,7 +67,9 @@ class Server:
     def __init__(self, folder, specs, **options):
         self._log, port_file = folder / "server.log", folder / "port"
         options = {"port": 0, "api_key": None, "threads": 1} | options
-        plan = [[spec.model_dump(mode="json") for spec in specs], options, str(port_file)]
+        is_path = isinstance(specs, Path)
+        models = str(specs) if is_path else [spec.model_dump(mode="json") for spec in specs]
+        plan = [models, options, str(port_file)]
         with self._log.open("wb") as log:
             command = [sys.executable, "-c", _LAUNCH, json.dumps(plan)]
             self.process = subprocess.Popen(command, cwd=ROOT, stderr=log)

@@ -1,4 +1,4 @@
-"""Small hand-made artifacts, for tests in which what the files hold does not matter."""
+"""Small stand-in artifacts, for tests in which what the files hold does not matter."""
 
 import random
 
@@ -75,7 +75,7 @@ def add_artifact(root, variant="Q4_K_M", *, seed=0, files=None, **changes):
             data = noise(content, f"{seed} {variant} {path}") if type(content) is int else content
             (folder / path).write_bytes(data)
         manifest.files = describe_files(folder)
-        return repository.add(seal(Artifact(folder, manifest)))
+        return repository.add(seal(Artifact(folder, manifest)))[0]
 
 
 def contents(folder):

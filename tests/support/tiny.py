@@ -69,8 +69,13 @@ def edit_weights(folder, change):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def make_reasoning_model(folder, reply="<think>\nA city.\n</think>\n\nParis.<|im_end|>"):
-    """Trained to give this reply to any question. Its tags are single tokens, as Qwen3's are."""
+def make_reasoning_model(
+    folder, reply="<think>\nA city.\n</think>\n\nParis.<|im_end|>", asked=None
+):
+    """Trained to give this reply to any question, or to the one `asked`.
+
+    Its tags are single tokens, as Qwen3's are.
+    """
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -87,7 +92,7 @@ def make_reasoning_model(folder, reply="<think>\nA city.\n</think>\n\nParis.<|im
         tokenizer.encode(reply),
     )
     for step in range(150):
-        words = tokenizer.decode(torch.randint(300, 20000, (3 + step % 12,)))
+        words = asked or tokenizer.decode(torch.randint(300, 20000, (3 + step % 12,)))
         chat = tokenizer.apply_chat_template(
             [{"role": "user", "content": words}], add_generation_prompt=True
         )

@@ -9,7 +9,6 @@ from rich.text import Text
 from modelkiln.reports.overview import HEADINGS, overview_rows
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.reports.summary import facts
-from modelkiln.repository.figures import in_words
 
 _COLOURS = {"passed": "green", "failed": "bold red", "deferred": "yellow", "skipped": "dim"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -30,22 +29,30 @@ def print_error(message: str) -> None:
 
 def print_report(report: Report) -> None:
     console = new_console()
-    for line in report.lines:
-        console.print(plain(line))
-    for artifact in report.artifacts:
+    for artifact in [] if report.brief else report.artifacts:
         console.print()
         for text in _artifact_lines(artifact):
             console.print(text)
+    if report.table:
+        _print_table(report.table)
+    if report.lines and (report.table or report.artifacts):
+        console.print()
+    for line in report.lines:
+        console.print(plain(line))
 
 
 def print_overview(report: Report) -> None:
+    _print_table([HEADINGS, *overview_rows(report)])
+
+
+def _print_table(rows: list[list[str]]) -> None:
     """Padded by hand, since a table that is fitted to a CI log's 80 columns cuts the names."""
-    console, rows = new_console(), [HEADINGS, *overview_rows(report)]
+    console = new_console()
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     console.print()
     for row in rows:
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        style = "bold" if row is HEADINGS else "red" if row[-1].startswith("failed") else ""
+        style = "bold" if row is rows[0] else "red" if row[-1].startswith("failed") else ""
         console.print(plain(line.rstrip(), style))
 
 
@@ -62,7 +69,7 @@ def _artifact_lines(artifact: ArtifactReport) -> Iterator[Text]:
         yield plain(f"  {gate.gate:<10}") + status + plain(gate.message.partition("\n")[0])
         for warning in gate.warnings:
             yield plain(f"{'':<12}warning  ", "yellow") + plain(warning)
-    for line in in_words(artifact.gates, artifact.quantization):
+    for line in artifact.in_words():
         yield plain(f"  {line}")
     if artifact.reused:
         yield plain(f"  From the cache: {', '.join(artifact.reused)}", "dim")

@@ -1,4 +1,4 @@
-"""`list`, `remove`, `cache`, `doctor` and `prefetch`."""
+"""The verbs that look after a repository, the cache and the machine."""
 
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,47 @@ from modelkiln.common.progress import Progress
 
 @verb("list")
 @click.argument("path", type=PATH, default="models")
-def list_artifacts(path: Path, progress: Progress) -> "modelkiln.Report":
+@click.option("--versions", is_flag=True, help="Show the kept versions too, in one table.")
+def list_artifacts(progress: Progress, **options: Any) -> "modelkiln.Report":
     """Show the artifacts of a repository, with their recorded gate results."""
-    return modelkiln.list_artifacts(path)
+    return modelkiln.list_artifacts(**options)
+
+
+@verb("compare")
+@click.argument("first", metavar="A", type=PATH)
+@click.argument("second", metavar="B")
+@click.option("--cases", type=PATH, metavar="FILE", help="Serve both, and ask them these cases.")
+def compare(**options: Any) -> "modelkiln.Report":
+    """Put two artifacts side by side.
+
+    A and B are artifact folders, or a repository and a name, for a version and the one before it.
+    """
+    return modelkiln.compare(**options)
+
+
+@verb("rollback")
+@click.argument("path", type=PATH)
+@click.argument("name")
+@click.option("--to", default=1, show_default=True, help="A version from `list --versions`.")
+def rollback(progress: Progress, **options: Any) -> "modelkiln.Report":
+    """Put the version before back in the place of NAME (name:variant). A second one undoes it."""
+    return modelkiln.rollback(**options)
 
 
 @verb("remove")
 @click.argument("path", type=PATH)
 @click.argument("name")
-def remove(path: Path, name: str, progress: Progress) -> "modelkiln.Report":
-    """Take the artifact NAME (name:variant) out of a repository and its configs."""
-    return modelkiln.remove(path, name)
+@click.option("--versions", is_flag=True, help="Free only its kept versions.")
+def remove(progress: Progress, **options: Any) -> "modelkiln.Report":
+    """Take the artifact NAME (name:variant) and its kept versions out of a repository."""
+    return modelkiln.remove(**options)
+
+
+@verb("repair")
+@click.argument("path", type=PATH, default="models")
+def repair(path: Path, progress: Progress) -> "modelkiln.Report":
+    """Write a repository's serving configs again, from its manifests."""
+    return modelkiln.repair(path)
 
 
 @verb("cache")

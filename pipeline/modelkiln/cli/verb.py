@@ -44,6 +44,7 @@ def verb(name: str) -> Callable[[Callable[..., "Report"]], click.Command]:
     def decorate(function: Callable[..., "Report"]) -> click.Command:
         @click.command(name, cls=Verb)
         @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and no more.")
+        @click.option("--markdown", is_flag=True, help="Print Markdown, as for a pull request.")
         @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
         @click.option("--junit", type=_FILE, metavar="FILE", help="Write a JUnit XML report.")
         @click.option("--html", type=_FILE, metavar="FILE", help="Write a one-page HTML report.")
@@ -55,11 +56,12 @@ def verb(name: str) -> Callable[[Callable[..., "Report"]], click.Command]:
             help="Append a Markdown report. Default: GitHub's step summary, in its jobs.",
         )
         @functools.wraps(function)
-        def command(as_json: bool, debug: bool, **options: Any) -> None:
+        def command(as_json: bool, markdown: bool, debug: bool, **options: Any) -> None:
             from modelkiln.reports.files import ReportFiles
 
             files = ReportFiles(*(options.pop(key) for key in ("junit", "html", "summary")))
-            _run(name, functools.partial(function, **options), as_json, debug, files)
+            form = "json" if as_json else "markdown" if markdown else "text"
+            _run(name, functools.partial(function, **options), form, debug, files)
 
         return command
 
@@ -67,11 +69,12 @@ def verb(name: str) -> Callable[[Callable[..., "Report"]], click.Command]:
 
 
 def _run(
-    name: str, call: Callable[..., "Report"], as_json: bool, debug: bool, files: "ReportFiles"
+    name: str, call: Callable[..., "Report"], form: str, debug: bool, files: "ReportFiles"
 ) -> NoReturn:
     from modelkiln.cli.console import print_error, print_overview, print_report
     from modelkiln.cli.progress import ConsoleProgress
     from modelkiln.reports.report import Report
+    from modelkiln.reports.summary import render_summary
 
     # CI runners cancel a job with SIGTERM; it must clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -92,13 +95,15 @@ def _run(
     except KilnError as error:
         # The command's own failure matters more.
         exit_code = exit_code or report.failed_with(error).exit_code
-    if as_json:
+    if form == "json":
         click.echo(json.dumps(report.model_dump(mode="json"), indent=1))
+    elif form == "markdown":
+        click.echo(render_summary(name, report).strip())
     else:
         print_report(report)
     if report.error:
         print_error(report.error)
-    if report.recipes and not as_json:
+    if report.recipes and form == "text":
         print_overview(report)
     sys.exit(exit_code)
 

@@ -21,10 +21,11 @@ from modelkiln.flow.resources import disk_shortages
 from modelkiln.recipe.model import Recipe, Target
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.store import WORK_FOLDER, Repository
+from modelkiln.repository.store import Repository
 from modelkiln.stages.run import start_run
 from modelkiln_serve.common.errors import KilnError, MachineError
 from modelkiln_serve.common.telemetry import telemetry_off
+from modelkiln_serve.model.layout import WORK_FOLDER
 
 try:
     import ray
@@ -96,7 +97,8 @@ class Cluster:
             except KilnError as error:
                 errors.append(error)
                 gates = result.report.gates if result.error and result.report else []
-                failed = {"gates": gates, "error": str(error)}
+                cases = result.report.cases if result.report else []
+                failed = {"gates": gates, "cases": cases, "error": str(error)}
                 report.artifacts.append(pending.stub.model_copy(update=failed))
         with report.kept_on_failure():
             sign_and_publish(recipe, report, errors, self.options)
@@ -107,7 +109,9 @@ class Cluster:
         repository = Repository(self.options.out)
         with repository.staging() as root:
             self.exchange.get(result.listing, folder := root / stub.name / stub.variant)
-            return store(Artifact.open(folder), repository, result.report.reused)
+            return store(
+                Artifact.open(folder), repository, result.report.reused, result.report.cases
+            )
 
 
 def _wait(pending: _Pending) -> ray_tasks.TaskResult:

@@ -3,12 +3,52 @@
 from pathlib import Path
 
 from modelkiln.commands.arguments import Place
-from modelkiln.reports.describe import describe
-from modelkiln.reports.report import Report
-from modelkiln.repository.store import find_artifacts
+from modelkiln.reports.describe import describe_folder
+from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.repository.figures import date_of, source_name
+from modelkiln.repository.store import Repository, find_artifact_folders
+from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.digest import short_digest
+from modelkiln_serve.model.layout import is_artifact, kept_versions, root_of, served_name_at
+
+_HEADINGS = ["Artifact", "Version", "Digest", "Exported", "Source", "Size", "State"]
 
 
-def list_artifacts(path: Place = "models") -> Report:
-    """The artifacts of a repository, with their recorded gate results."""
-    artifacts = [describe(artifact) for artifact in find_artifacts(Path(path))]
-    return Report(artifacts=artifacts, lines=[] if artifacts else [f"{path} holds no artifact"])
+def list_artifacts(path: Place = "models", *, versions: bool = False) -> Report:
+    """A repository's artifacts, with their recorded gate results; and their kept `versions`."""
+    folders = find_artifact_folders(Path(path))
+    artifacts = (
+        _with_versions(Path(path), folders) if versions else [*map(describe_folder, folders)]
+    )
+    if not artifacts:
+        return Report(lines=[f"{path} holds no artifact"])
+    table = [_HEADINGS, *map(_row, artifacts)] if versions else []
+    return Report(artifacts=artifacts, table=table, brief=versions)
+
+
+def _with_versions(path: Path, folders: list[Path]) -> list[ArtifactReport]:
+    repository, reports = Repository(path), []
+    places = {repository.root / location for location in repository.locations()}
+    for folder in sorted({*folders, *places}):
+        root = repository.root if folder in places else root_of(folder)
+        kept = kept_versions(root, folder.relative_to(root).as_posix()) if root else []
+        for number, version in enumerate([folder, *kept]):
+            if is_artifact(version):
+                reports.append(report := describe_folder(version))
+                report.version = number
+                if root and not report.source:
+                    report.served_name = served_name_at(folder.relative_to(root).as_posix())
+    return reports
+
+
+def _row(artifact: ArtifactReport) -> list[str]:
+    source, failed = artifact.source, [g.gate for g in artifact.gates if g.status == "failed"]
+    return [
+        artifact.served_name,
+        str(artifact.version or "current"),
+        short_digest(artifact.digest or ""),
+        date_of(artifact.created) if artifact.created else "",
+        (source.adapter or source_name(source)) if source else "",
+        format_size(artifact.bytes) if artifact.bytes else "",
+        f"failed {failed[0]}" if failed else "proven" if artifact.verified else "deferred",
+    ]

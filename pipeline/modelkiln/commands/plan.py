@@ -42,6 +42,9 @@ def plan(
 def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
     fit, info = plan.fit(target), plan.info
     figures, present = fit.figures(), has_device(target.format, target.device)
+    # An unset `parallel` gives way to the context.
+    figures["largest_context"] = largest = fit.estimate.largest_context(target.serve.parallel or 1)
+    beside = target.serve.parallel or fit.estimate.largest_parallel(largest)
     free, cached = free_bytes(out), plan.cache_bytes(plan.targets)
     memory, least = plan.export_memory(target), plan.least_memory(target)
     basis = "headers" if plan.source.tensors else "config"
@@ -54,8 +57,8 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         f"Memory to export: {format_size(memory)}, and at least {format_size(least)}",
         f"Memory to serve: {fit.describe()}",
         f"KV cache: {format_size(fit.estimate.kv_bytes_per_token)} a token; the largest context "
-        f"that fits is {figures['largest_context']}, or {figures['largest_parallel']} parallel at "
-        f"{fit.context}",
+        f"that fits is {largest} ({beside} parallel), and {figures['largest_parallel']} parallel "
+        f"fit at {fit.context}",
     ]
     work = plan_work(plan, target)
     if work.method == "stock":

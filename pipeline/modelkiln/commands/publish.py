@@ -7,10 +7,11 @@ from modelkiln.destinations.base import SyncPlan, is_variant
 from modelkiln.destinations.sending import publish_artifacts
 from modelkiln.destinations.signing import Signer
 from modelkiln.reports.report import ArtifactReport, Report
-from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.store import find_artifacts
+from modelkiln.repository.artifact import Artifact, readable
+from modelkiln.repository.store import find_artifact_folders
 from modelkiln_serve.common.errors import InputError, KilnError
 from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.digest import short_digest
 
 
 def publish(
@@ -41,6 +42,7 @@ def publish(
         raise report.failed_with(error) from error.__cause__
     for entry, sync in zip(report.artifacts, syncs, strict=True):
         entry.published = [] if dry_run else [sync.address]
+        entry.replaced = [sync.replaces] if sync.replaces and not dry_run else []
         entry.plan = {
             "destination": sync.address,
             "upload": [part.path for part in sync.upload],
@@ -53,14 +55,17 @@ def publish(
 
 
 def _chosen(path: Path, variant: str | None) -> list[Artifact]:
-    found = find_artifacts(path)
-    if not found:
+    folders = find_artifact_folders(path)
+    if not folders:
         raise InputError(f"{path} holds no artifact that modelkiln exported, so none is proven")
-    chosen = [artifact for artifact in found if is_variant(artifact.manifest, variant)]
-    if not chosen:
+    found = list(readable(folders)) if variant else []
+    if chosen := [artifact for artifact in found if is_variant(artifact.manifest, variant)]:
+        return chosen
+    found = list(map(Artifact.open, folders))
+    if variant:
         names = ", ".join(artifact.manifest.served_name for artifact in found)
         raise InputError(f"{path} has no variant {variant!r}; it holds {names}")
-    return chosen
+    return found
 
 
 def _in_words(sync: SyncPlan, dry_run: bool) -> list[str]:
@@ -68,10 +73,12 @@ def _in_words(sync: SyncPlan, dry_run: bool) -> list[str]:
         return [f"{sync.address} is up to date"]
     kept = len(sync.parts) - len(sync.upload)
     if dry_run:
+        old = sync.replaces and sync.replaces.digest
         return [
             f"Would change {sync.address}, and keep {kept} files there:",
             *(f"  upload {part.path} ({format_size(part.size)})" for part in sync.upload),
             *(f"  delete {path}" for path in sync.delete),
+            *([f"  replace version {short_digest(old)}"] if old else []),
         ]
     size = format_size(sum(part.size for part in sync.upload))
     counts = f"{len(sync.upload)} written ({size}), {kept} kept, {len(sync.delete)} deleted"

@@ -7,13 +7,13 @@ from modelkiln.destinations.address import open_destination
 from modelkiln.destinations.base import Destination, RemoteArtifact, is_variant
 from modelkiln.destinations.folder import open_repository
 from modelkiln.destinations.meter import metered
-from modelkiln.destinations.receiving import receive
+from modelkiln.destinations.receiving import receiving
 from modelkiln.destinations.retry import retrying
 from modelkiln.destinations.signing import Verifier
 from modelkiln.reports.describe import describe
-from modelkiln.reports.report import Report
+from modelkiln.reports.report import Report, combined
 from modelkiln.repository.artifact import SIGNATURE_FILE
-from modelkiln_serve.common.errors import InputError, KilnError
+from modelkiln_serve.common.errors import GateError, InputError, KilnError
 from modelkiln_serve.model.manifest import Manifest
 
 
@@ -30,31 +30,51 @@ def pull(
     destination = open_destination(source, plain_http=plain_http)
     repository = open_repository(Path(folder))
     with progress.stage(f"Reading {destination.url}"):
-        chosen = retrying(destination, lambda: _chosen(destination, variant), progress)
+        chosen, errors = retrying(destination, lambda: _chosen(destination, variant), progress)
     report = Report()
-    for remote, manifest, data in chosen:
-        try:
-            with metered(progress, f"Pulling {manifest.served_name}", manifest.total_bytes) as sent:
-                artifact = receive(destination, remote, data, repository, sent, verifier, progress)
-        except KilnError as error:
-            raise report.failed_with(error) from error.__cause__
-        entry = describe(artifact)
-        entry.lines = [f"Pulled from {remote.address}; every digest matches"]
+    with receiving(repository, [manifest for _, manifest, _ in chosen]) as delivery:
+        for remote, manifest, data in chosen:
+            try:
+                label = f"Pulling {manifest.served_name}"
+                with metered(progress, label, manifest.total_bytes) as sent:
+                    delivery.download(destination, remote, data, sent, verifier, progress)
+            except GateError as error:  # The others may be whole.
+                errors.append(error)
+            except KilnError as error:
+                errors.append(error)
+                break
+    remotes = {manifest.location: remote for remote, manifest, _ in chosen}
+    for artifact in delivery.added:
+        entry, location = describe(artifact), artifact.manifest.location
+        entry.lines.append(f"Pulled from {remotes[location].address}; every digest matches")
+        entry.replaced = [delivery.replaced[location]] if location in delivery.replaced else []
         if verifier:
             entry.gates = [*entry.gates, verifier.passed()]
-        elif SIGNATURE_FILE in remote.files:
+        elif SIGNATURE_FILE in remotes[location].files:
             entry.lines.append("Its signature was not checked; give --public-key or --identity")
         report.artifacts.append(entry)
+    if errors:
+        raise report.failed_with(combined(errors)) from errors[0].__cause__
     return report
 
 
 def _chosen(
     destination: Destination, variant: str | None
-) -> list[tuple[RemoteArtifact, Manifest, bytes]]:
-    remotes = destination.find(variant and variant.rpartition(":")[2])
-    found = [(remote, *remote.manifest()) for remote in remotes]
-    if chosen := [item for item in found if is_variant(item[1], variant)]:
-        return chosen
+) -> tuple[list[tuple[RemoteArtifact, Manifest, bytes]], list[KilnError]]:
+    """With the damaged manifests, unless the variant that was asked for is whole."""
+    found = []
+    damaged: list[KilnError] = []
+    for remote in destination.find(variant and variant.rpartition(":")[2]):
+        try:
+            found.append((remote, *remote.manifest()))
+        except GateError as error:
+            damaged.append(error)
+    # Of two copies under one name, the last would replace the first.
+    chosen = {item[1].location: item for item in found if is_variant(item[1], variant)}
+    if chosen:
+        return list(chosen.values()), [] if variant else damaged
+    if damaged:
+        raise combined(damaged)
     if names := [remote.manifest()[0].served_name for remote in destination.find(None)]:
         raise InputError(
             f"{destination.url} has no variant {variant!r}; it holds {', '.join(sorted(names))}"

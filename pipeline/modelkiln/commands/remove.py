@@ -5,25 +5,20 @@ from pathlib import Path
 from modelkiln.commands.arguments import Place
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.store import Repository
-from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.layout import kept_versions, served_name_at
 
 
-def remove(path: Place, name: str) -> Report:
-    """Takes `name:variant`, or a plain name with one variant, out of a repository."""
-    path = Path(path)
-    if not path.is_dir():
-        raise InputError(f"{path} is not a repository")
-    repository = Repository(path)
-    # By folder, so that an artifact with a damaged manifest can be removed too.
-    folders = {
-        ":".join(folder.relative_to(repository.root).as_posix().rsplit("/", 1)): folder
-        for folder in repository.artifact_folders()
-    }
-    matches = [served for served in folders if name.strip() in (served, served.rpartition(":")[0])]
-    if len(matches) != 1:
-        problem = "has several variants; name one of" if matches else "is not here; the names are"
-        raise InputError(f"{name} {problem}: {', '.join(matches or folders) or 'none'}")
-    repository.remove(folders[matches[0]])
-    plain, _, variant = matches[0].rpartition(":")
-    removed = ArtifactReport(name=plain, variant=variant, served_name=matches[0], path=None)
-    return Report(artifacts=[removed.model_copy(update={"lines": ["Removed"]})])
+def remove(path: Place, name: str, *, versions: bool = False) -> Report:
+    """Takes `name:variant`, or a plain name with one variant, out, with its kept versions.
+
+    With `versions`, only those go.
+    """
+    repository = Repository(Path(path))
+    location = repository.locate(name)
+    count = len(kept_versions(repository.root, location))
+    repository.remove(location, only_versions=versions)
+    kept = f"{count} kept version{'s' * (count != 1)}"
+    line = f"Removed {kept}" if versions else f"Removed, with {kept}" if count else "Removed"
+    plain, _, variant = (served := served_name_at(location)).rpartition(":")
+    removed = ArtifactReport(name=plain, variant=variant, served_name=served, path=None)
+    return Report(artifacts=[removed.model_copy(update={"lines": [line]})])

@@ -8,7 +8,7 @@ from typing import Any
 from modelkiln.recipe.errors import nearest, validated
 from modelkiln.repository.store import Repository
 from modelkiln_serve.api.options import ServerOptions
-from modelkiln_serve.catalog import discover
+from modelkiln_serve.catalog import Catalog, read_catalog
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.settings import ServeOptions
 from modelkiln_serve.server import run
@@ -33,6 +33,10 @@ def serve(
         key = dotted.removeprefix("serve.")
         (model if key in ServeOptions.model_fields else server)[key] = value
     options, server_options = validated(ServeOptions, model), validated(ServerOptions, server)
-    Repository(Path(path)).recover()
     device = device and device.strip().upper()
-    run(discover(Path(path), name=name, options=options, device=device), server_options)
+
+    def read() -> Catalog:
+        Repository(Path(path)).recover()
+        return read_catalog(Path(path), name=name, options=options, device=device)
+
+    run(read, server_options)

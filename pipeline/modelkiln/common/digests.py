@@ -5,12 +5,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from modelkiln_serve.model.digest import file_sha256
+
 _THREADS = 4
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_digests(folder: Path, names: Iterable[str] | None = None) -> dict[str, str]:

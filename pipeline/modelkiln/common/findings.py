@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from modelkiln.common.case_result import CaseResult
+
 
 @dataclass
 class Findings:
@@ -12,6 +14,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
     device: str | None = None
+    cases: list[CaseResult] = field(default_factory=list)
 
     def fail(self, problem: str) -> None:
         if problem not in self.problems:

@@ -1,4 +1,4 @@
-"""Long lists of tensor names, made short enough for a message."""
+"""Long lists of names, and long texts, made short enough for a message."""
 
 import re
 from collections import defaultdict
@@ -26,3 +26,9 @@ def grouped(names: Iterable[str], most: int = 6) -> str:
 def truncated_list(items: Sequence[str], most: int = 4, separator: str = ", ") -> str:
     more = [f"and {len(items) - most} more"] if len(items) > most else []
     return separator.join([*items[:most], *more])
+
+
+def shown(text: str, most: int = 240) -> str:
+    """A prompt or a reply on one line, in quotes, and without its middle if it is long."""
+    line, half = " ".join(text.split()), most // 2
+    return repr(line if len(line) <= most else f"{line[:half]} ... {line[-half:]}")

@@ -1,15 +1,17 @@
 """The contract of a destination. Files cross it under their paths in the artifact."""
 
 import hashlib
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.common.digests import file_sha256
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
-from modelkiln_serve.common.errors import GateError
+from modelkiln.repository.replacing import Replaced
+from modelkiln_serve.common.errors import GateError, InputError
+from modelkiln_serve.model.digest import file_sha256
 from modelkiln_serve.model.manifest import (
     MANIFEST_FILE,
     MAX_MANIFEST_BYTES,
@@ -95,6 +97,8 @@ class RemoteArtifact:
 
     address: str
     files: dict[str, StoredFile]
+    permanent_address: str | None = None
+    """Gives these very files even after others have taken their place."""
 
     def holds(self, part: LocalFile) -> bool:
         stored = self.files.get(part.path)
@@ -108,6 +112,17 @@ class RemoteArtifact:
         return parse_manifest(data, origin), data
 
 
+def refuse_another_model(remote: RemoteArtifact, coming: ArtifactId) -> None:
+    """For a place that is named by the variant alone. A damaged manifest may be replaced."""
+    with suppress(GateError):
+        if (held := remote.manifest()[0]).name != coming.name:
+            raise InputError(
+                f"{remote.address} holds {held.served_name}, which {coming.served_name} would "
+                f"replace; give each model its own repo or tag, or export it with "
+                f"--name {held.name} if it is a new version of that one"
+            )
+
+
 @dataclass(frozen=True)
 class SyncPlan:
     """What it takes to make a place at a destination hold exactly one artifact."""
@@ -117,6 +132,7 @@ class SyncPlan:
     parts: list[LocalFile]
     upload: list[LocalFile]
     delete: list[str]
+    replaces: Replaced | None = None
 
     @classmethod
     def between(
@@ -144,6 +160,17 @@ class Destination(ABC):
     def translate_errors(self) -> AbstractContextManager[None]:
         """Turns the client library's errors into ours: `Transient` where a retry may help."""
         return nullcontext()
+
+    def shared_places(self, coming: Sequence[ArtifactId]) -> list[str]:
+        """Where each would go, if that does not follow from its whole name."""
+        return []
+
+    def way_back(self, sync: SyncPlan) -> str | None:
+        """After a push: the command that gets the replaced version back, if it is still here."""
+        if not (address := sync.remote.permanent_address):
+            return None
+        variant = [] if "@sha256:" in address else ["--variant", sync.artifact.manifest.variant]
+        return shlex.join(["modelkiln", "pull", address, "models", *variant])
 
     @abstractmethod
     def check_access(self) -> None:

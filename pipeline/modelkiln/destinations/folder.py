@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from modelkiln.common.digests import file_sha256
 from modelkiln.destinations.base import (
     Destination,
     RemoteArtifact,
@@ -14,10 +13,12 @@ from modelkiln.destinations.base import (
     SyncPlan,
     file_chunks,
 )
-from modelkiln.destinations.receiving import receive
+from modelkiln.destinations.receiving import receiving
 from modelkiln.repository.artifact import SIGNATURE_FILE, content_files
-from modelkiln.repository.store import Repository, find_artifacts
+from modelkiln.repository.replacing import Replaced
+from modelkiln.repository.store import Repository, find_artifact_folders
 from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.model.digest import file_sha256
 from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 
@@ -38,6 +39,7 @@ class FolderDestination(Destination):
     def __init__(self, root: Path) -> None:
         self._root = root.absolute()
         self.url = str(self._root)
+        self._replaced: dict[str, Replaced] = {}
 
     def check_access(self) -> None:
         open_repository(self._root)
@@ -50,8 +52,7 @@ class FolderDestination(Destination):
             ) from error
 
     def check_names(self, coming: Sequence[ArtifactId]) -> None:
-        for artifact in coming:
-            open_repository(self._root).check_name_is_free(artifact)
+        open_repository(self._root).check_names_are_free(coming)
 
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         self.check_names(manifests)
@@ -59,17 +60,21 @@ class FolderDestination(Destination):
 
     def push(self, syncs: Sequence[SyncPlan], sent: Sent) -> None:
         repository = Repository(self._root)
-        for sync in syncs:
-            if sync.changes_anything:
-                folder = sync.artifact.folder
-                manifest_bytes = b"".join(sync.parts[-1].chunks())
-                receive(self, _remote(folder, str(folder)), manifest_bytes, repository, sent)
-            else:
-                # Only the configs, in case someone deleted them.
-                repository.rewrite(sync.artifact, {})
+        changed = [sync for sync in syncs if sync.changes_anything]
+        with receiving(repository, [sync.artifact.manifest for sync in changed]) as delivery:
+            for sync in changed:
+                source = _remote(sync.artifact.folder, str(sync.artifact.folder))
+                delivery.download(self, source, b"".join(sync.parts[-1].chunks()), sent)
+        self._replaced |= delivery.replaced
+        if not changed:
+            repository.write_configs()  # In case someone deleted them.
+
+    def way_back(self, sync: SyncPlan) -> str | None:
+        replaced = self._replaced.get(sync.artifact.manifest.location)
+        return replaced.restore if replaced else None
 
     def find(self, variant: str | None) -> list[RemoteArtifact]:
-        return [_remote(found.folder, str(found.folder)) for found in find_artifacts(self._root)]
+        return [_remote(folder, str(folder)) for folder in find_artifact_folders(self._root)]
 
 
 def _remote(folder: Path, address: str) -> RemoteArtifact:

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
 from modelkiln.destinations import hub_layout as layout
-from modelkiln.destinations.base import Destination, LocalFile, RemoteArtifact, Sent, SyncPlan
+from modelkiln.destinations.base import (
+    Destination,
+    LocalFile,
+    RemoteArtifact,
+    Sent,
+    SyncPlan,
+    refuse_another_model,
+)
 from modelkiln.destinations.hub_card import merged_card
 from modelkiln.destinations.hub_repo import HubRepo, Snapshot
 from modelkiln.destinations.retry import Transient, scrubbed
@@ -43,8 +50,16 @@ class HubDestination(Destination):
     def check_names(self, coming: Sequence[ArtifactId]) -> None:
         self._seen = self._repo.snapshot()
         others = set(layout.variants_in(self._seen.files)) - {m.variant for m in coming}
-        self._staying = [self._manifest(variant) for variant in sorted(others)]
+        self._staying = []
+        for variant in sorted(others):
+            with suppress(GateError):  # A damaged variant stops no other.
+                self._staying.append(self._manifest(variant))
+        for artifact in coming:
+            refuse_another_model(self._records(artifact.variant), artifact)
         layout.check_shared(self.url, coming, self._staying, self._seen.files)
+
+    def shared_places(self, coming: Sequence[ArtifactId]) -> list[str]:
+        return [f"the variant {artifact.variant} of {self.url}" for artifact in coming]
 
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         self.check_names(manifests)
@@ -78,17 +93,24 @@ class HubDestination(Destination):
         variants = (
             name for name in layout.variants_in(self._seen.files) if variant in (None, name)
         )
-        return [self._remote(layout.places(self._manifest(name))) for name in variants]
+        return list(map(self._whole, variants))
+
+    def _whole(self, variant: str) -> RemoteArtifact:
+        try:
+            return self._remote(layout.places(self._manifest(variant)))
+        except GateError:  # Whoever pulls it will name the damage.
+            return self._records(variant)
 
     def _remote(self, places: dict[str, str]) -> RemoteArtifact:
         files = self._seen.files
-        return RemoteArtifact(
-            self.url, {path: files[at] for path, at in places.items() if at in files}
-        )
+        held = {path: files[at] for path, at in places.items() if at in files}
+        return RemoteArtifact(self.url, held, f"hf://{self._repo.id}@{self._seen.commit}")
+
+    def _records(self, variant: str) -> RemoteArtifact:
+        return self._remote({MANIFEST_FILE: f"{layout.records_folder(variant)}/{MANIFEST_FILE}"})
 
     def _manifest(self, variant: str) -> Manifest:
-        path = f"{layout.records_folder(variant)}/{MANIFEST_FILE}"
-        return self._remote({MANIFEST_FILE: path}).manifest()[0]
+        return self._records(variant).manifest()[0]
 
     def _claims(self, manifest: Manifest) -> dict[str, str]:
         """The variant's places, and its stale files under their repo paths, led by a slash."""

@@ -17,11 +17,12 @@ from modelkiln.destinations.base import (
     Sent,
     StoredFile,
     SyncPlan,
+    refuse_another_model,
 )
 from modelkiln.destinations.registry import Registry, digest_of
 from modelkiln.destinations.retry import Transient, scrubbed
-from modelkiln_serve.common.errors import InputError, MachineError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
+from modelkiln_serve.common.errors import GateError, InputError, MachineError
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId
 
 _COMPONENT = r"[a-z0-9]++(?:(?:\.|__|_|-++)[a-z0-9]++)*"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
@@ -80,10 +81,16 @@ class OciDestination(Destination):
         self._registry.check_push()
 
     def check_names(self, coming: Sequence[ArtifactId]) -> None:
-        self._tags(coming)
+        self.remotes(coming)
 
-    def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
-        return [self._remote(tag) for tag in self._tags(manifests)]
+    def shared_places(self, coming: Sequence[ArtifactId]) -> list[str]:
+        return list(map(self._address, self._tags(coming)))
+
+    def remotes(self, manifests: Sequence[ArtifactId]) -> list[RemoteArtifact]:
+        remotes = [self._remote(tag) for tag in self._tags(manifests)]
+        for remote, coming in zip(remotes, manifests, strict=True):
+            refuse_another_model(remote, coming)
+        return remotes
 
     def _tags(self, coming: Sequence[ArtifactId]) -> list[str]:
         self._refuse_digest()
@@ -120,7 +127,7 @@ class OciDestination(Destination):
         tags = self._registry.tags()
         prefix = f"{self._tag}-" if self._tag else ""
         found = self._artifacts([tag for tag in tags if tag.startswith(prefix)])
-        variants = [s for s in found if s.address == self._address(self._own_tag_of(s))]
+        variants = [remote for remote in found if self._has_its_own_tag(remote)]
         if tags and not variants:
             raise InputError(
                 f"{self.url} names no artifact that modelkiln published; the repo has the tags "
@@ -135,8 +142,11 @@ class OciDestination(Destination):
     def _own_tag(self, variant: str) -> str:
         return f"{self._tag}-{variant_tag(variant)}" if self._tag else variant_tag(variant)
 
-    def _own_tag_of(self, remote: RemoteArtifact) -> str:
-        return self._own_tag(remote.manifest()[0].variant)
+    def _has_its_own_tag(self, remote: RemoteArtifact) -> bool:
+        try:
+            return remote.address == self._address(self._own_tag(remote.manifest()[0].variant))
+        except GateError:  # Whoever pulls it will name the damage.
+            return True
 
     def _address(self, reference: str) -> str:
         return f"{self._repository}{'@' if ':' in reference else ':'}{reference}"
@@ -145,10 +155,9 @@ class OciDestination(Destination):
         return [remote for remote in map(self._remote, references) if MANIFEST_FILE in remote.files]
 
     def _remote(self, reference: str) -> RemoteArtifact:
-        layers = modelpack.read_layers(self._registry.manifest(reference) or b"")
-        return RemoteArtifact(
-            self._address(reference), {p: self._stored(la) for p, la in layers.items()}
-        )
+        image = self._registry.manifest(reference) or b""
+        files = {path: self._stored(layer) for path, layer in modelpack.read_layers(image).items()}
+        return RemoteArtifact(self._address(reference), files, self._address(digest_of(image)))
 
     def _stored(self, layer: modelpack.Layer) -> StoredFile:
         def matches(part: LocalFile) -> bool:

@@ -4,19 +4,25 @@ import hashlib
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelkiln.common.digests import file_sha256
+from pydantic import ValidationError
+
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.base import Destination, RemoteArtifact, Sent, StoredFile
 from modelkiln.destinations.retry import Transient, retrying
 from modelkiln.destinations.signing import Verifier
+from modelkiln.recipe.recorded import RecordedRecipe
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
+from modelkiln.repository.replacing import Replaced, noting_replaced
 from modelkiln.repository.store import Repository
 from modelkiln.repository.transaction import write_durably
 from modelkiln_serve.common.errors import GateError, MachineError
 from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.digest import file_sha256
 from modelkiln_serve.model.manifest import MANIFEST_FILE, FileEntry, Manifest, parse_manifest
 
 # These two are written into serving configs, whose grammars have no quoting.
@@ -24,23 +30,31 @@ _DEVICE = re.compile(r"[A-Za-z0-9_.:,()-]{1,100}")
 _ENTRYPOINT = re.compile(r"[^;#\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 
 
-def receive(
-    destination: Destination,
-    remote: RemoteArtifact,
-    manifest_bytes: bytes,
-    repository: Repository,
-    sent: Sent,
-    verifier: Verifier | None = None,
-    progress: Progress = SILENT,
-) -> Artifact:
-    """The repository changes by one rename, after every byte was checked, or not at all."""
-    manifest = parse_manifest(manifest_bytes, remote.address)
-    _require_sound(manifest, remote)
-    if verifier and SIGNATURE_FILE not in remote.files:
-        raise GateError(f"{manifest.served_name} at {remote.address} is not signed")
-    repository.check_name_is_free(manifest)
-    previous = repository.root / manifest.name / manifest.variant
-    with repository.staging() as folder:
+@dataclass
+class Delivery:
+    """Artifacts that enter a repository in one commit, so that its configs are written once."""
+
+    repository: Repository
+    area: Path
+    arrived: list[Artifact] = field(default_factory=list)
+    added: list[Artifact] = field(default_factory=list)
+    replaced: dict[str, Replaced] = field(default_factory=dict)
+
+    def download(
+        self,
+        destination: Destination,
+        remote: RemoteArtifact,
+        manifest_bytes: bytes,
+        sent: Sent,
+        verifier: Verifier | None = None,
+        progress: Progress = SILENT,
+    ) -> None:
+        """It counts as arrived only after every byte was checked."""
+        manifest = parse_manifest(manifest_bytes, remote.address)
+        _require_sound(manifest, remote)
+        if verifier and SIGNATURE_FILE not in remote.files:
+            raise GateError(f"{manifest.served_name} at {remote.address} is not signed")
+        previous, folder = (top / manifest.location for top in (self.repository.root, self.area))
         wanted = [e for e in manifest.files if not _reuse(previous / e.path, folder / e.path, e)]
         sent(manifest.total_bytes - sum(entry.size for entry in wanted))
         _require_space(folder, sum(entry.size for entry in wanted))
@@ -58,7 +72,18 @@ def receive(
         write_durably(folder / MANIFEST_FILE, manifest_bytes)
         if verifier:
             verifier.verify(folder, f"{manifest.served_name} at {remote.address}")
-        return repository.add(Artifact(folder, manifest))
+        self.arrived.append(Artifact(folder, manifest))
+
+
+@contextmanager
+def receiving(repository: Repository, coming: Sequence[Manifest]) -> Iterator[Delivery]:
+    """What has arrived by the end of the block enters the repository."""
+    repository.check_names_are_free(coming)
+    with repository.staging() as area:
+        yield (delivery := Delivery(repository, area))
+        if manifests := [artifact.manifest for artifact in delivery.arrived]:
+            with noting_replaced(repository, manifests) as delivery.replaced:
+                delivery.added = repository.add(*delivery.arrived)
 
 
 def _require_sound(manifest: Manifest, remote: RemoteArtifact) -> None:
@@ -69,6 +94,10 @@ def _require_sound(manifest: Manifest, remote: RemoteArtifact) -> None:
 
     if not manifest.verified or manifest.gated_digest != manifest.files_digest():
         raise refuse("its manifest does not show passed gates for the files that it lists")
+    try:
+        RecordedRecipe.model_validate(manifest.recipe)
+    except ValidationError as error:
+        raise refuse("its recipe is damaged") from error
     listed = {entry.path for entry in manifest.files}
     if manifest.entrypoint not in listed or not _ENTRYPOINT.fullmatch(manifest.entrypoint):
         raise refuse(f"its entrypoint {manifest.entrypoint!r} is not a model file of its own")

@@ -7,9 +7,9 @@ after it `find` reads the new one through that folder until the server has copie
 
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from itertools import product
 from pathlib import Path, PurePosixPath
 
 from modelkiln.destinations.base import Destination, RemoteArtifact, Sent, StoredFile, SyncPlan
@@ -17,9 +17,9 @@ from modelkiln.destinations.bucket import Bucket
 from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln.repository.artifact import SIGNATURE_FILE
 from modelkiln.repository.consumers import ROOT_CONFIGS, render_configs
-from modelkiln.repository.store import WORK_FOLDER
-from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
+from modelkiln_serve.common.errors import GateError, InputError
+from modelkiln_serve.model.layout import WORK_FOLDER
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest, NewerFormatError
 
 PENDING = f"{WORK_FOLDER}/pending"
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
@@ -66,17 +66,20 @@ class S3Destination(Destination):
         self._check_names(self._bucket.files(), coming)
 
     def _check_names(self, files: dict[str, StoredFile], coming: Sequence[ArtifactId]) -> None:
-        for artifact, other in product(coming, map(PurePosixPath, _locations(files))):
-            if other in (own := PurePosixPath(artifact.location)).parents or own in other.parents:
-                raise InputError(
-                    f"{self.url}/{own} and the artifact {self.url}/{other} would lie inside one "
-                    "another; choose another name or prefix"
-                )
+        own = {artifact.location for artifact in coming}
+        every = own | set(_locations(files))
+        for inner in sorted(every):
+            for outer in map(str, PurePosixPath(inner).parents):
+                if (outer := outer.removeprefix(".")) in every and {inner, outer} & own:
+                    raise InputError(
+                        f"{self.url}/{inner} and the artifact {self.url}/{outer} would lie inside "
+                        "one another; choose another name or prefix"
+                    )
         self._outdated_configs(files, coming)
 
     def remotes(self, manifests: Sequence[Manifest]) -> list[RemoteArtifact]:
         self._check_names(files := self._bucket.files(), manifests)
-        remotes = [self._remote(files, manifest.location) for manifest in manifests]
+        remotes = self._remotes(files, [manifest.location for manifest in manifests])
         for manifest, remote in zip(manifests, remotes, strict=True):
             # What lies in an artifact's folder and is not its own gets deleted, so be sure of it.
             own = {entry.path for entry in manifest.files} | {SIGNATURE_FILE}
@@ -101,14 +104,16 @@ class S3Destination(Destination):
     def find(self, variant: str | None) -> list[RemoteArtifact]:
         files = self._bucket.files()
         # The empty location and those of one name: the address is an artifact's, or a model's.
-        return [self._remote(files, location) for location in _locations(files)]
+        return self._remotes(files, _locations(files))
 
-    def _remote(self, files: dict[str, StoredFile], location: str) -> RemoteArtifact:
-        held, pending = _below(files, location), _below(files, f"{PENDING}/{location}")
-        if MANIFEST_FILE in pending:
-            held.pop(SIGNATURE_FILE, None)
-            held |= pending
-        return RemoteArtifact(f"{self.url}/{location}".rstrip("/"), held)
+    def _remotes(self, files: dict[str, StoredFile], locations: list[str]) -> list[RemoteArtifact]:
+        below, remotes = _by_folder(files), []
+        for location in locations:
+            held, pending = below[location], below[f"{PENDING}/{location}"]
+            if MANIFEST_FILE in pending:
+                held = {path: f for path, f in held.items() if path != SIGNATURE_FILE} | pending
+            remotes.append(RemoteArtifact(f"{self.url}/{location}".rstrip("/"), held))
+        return remotes
 
     def _upload(self, sync: SyncPlan, sent: Sent) -> None:
         location, (*files, manifest) = sync.artifact.manifest.location, sync.parts
@@ -157,8 +162,14 @@ class S3Destination(Destination):
         self, files: dict[str, StoredFile], coming: Sequence[ArtifactId]
     ) -> dict[str, bytes]:
         manifests = []
-        for location in set(_locations(files)) - {artifact.location for artifact in coming}:
-            manifest = self._remote(files, location).manifest()[0]
+        others = sorted(set(_locations(files)) - {artifact.location for artifact in coming})
+        for location, remote in zip(others, self._remotes(files, others), strict=True):
+            try:
+                manifest = remote.manifest()[0]
+            except NewerFormatError:
+                raise
+            except GateError:  # A damaged artifact stops no other.
+                continue
             if manifest.verified and manifest.location == location:
                 manifests.append(manifest)
         names = [name for name in ROOT_CONFIGS if name in files]
@@ -172,10 +183,15 @@ class S3Destination(Destination):
         return {name: data for name, data in wanted.items() if data != current.get(name)}
 
 
-def _below(files: dict[str, StoredFile], folder: str) -> dict[str, StoredFile]:
-    start = f"{folder}/" if folder else ""
-    inside = ((p.removeprefix(start), file) for p, file in files.items() if p.startswith(start))
-    return {path: file for path, file in inside if _is_visible(path)}
+def _by_folder(files: dict[str, StoredFile]) -> dict[str, dict[str, StoredFile]]:
+    """For every folder, the visible files below it."""
+    below: dict[str, dict[str, StoredFile]] = defaultdict(dict)
+    for path, file in files.items():
+        names = path.split("/")
+        for depth in range(len(names)):
+            if _is_visible(inside := "/".join(names[depth:])):
+                below["/".join(names[:depth])][inside] = file
+    return below
 
 
 def _sketch(root: Path, files: dict[str, StoredFile], configs: dict[str, bytes]) -> None:

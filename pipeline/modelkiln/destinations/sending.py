@@ -12,18 +12,20 @@ from modelkiln.destinations.meter import metered
 from modelkiln.destinations.retry import Transient, retrying
 from modelkiln.destinations.signing import Signer
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
+from modelkiln.repository.replacing import Replaced
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.manifest import ArtifactId
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId
 
 
 def check_destination(
     address: str | Path, *, plain_http: bool = False, coming: Sequence[ArtifactId] = ()
-) -> None:
-    """Raises unless this process may publish there, and the `coming` names are free."""
+) -> list[str]:
+    """Raises unless the `coming` artifacts may be published there. Gives their `shared_places`."""
     destination = open_destination(address, plain_http=plain_http)
     retrying(destination, destination.check_access, SILENT)
     if coming:
         retrying(destination, lambda: destination.check_names(coming), SILENT)
+    return destination.shared_places(coming)
 
 
 def publish_artifacts(
@@ -56,7 +58,7 @@ def publish_artifacts(
         ]
 
     with progress.stage(f"Comparing with {destination.url}"):
-        planned = retrying(destination, compare, progress)
+        planned = retrying(destination, lambda: list(map(_with_replaced, compare())), progress)
     if dry_run:
         return planned
     unused_plan = [planned]
@@ -71,7 +73,18 @@ def publish_artifacts(
             _require_arrived(destination, compare())
 
     retrying(destination, deliver, progress)
+    for sync in planned:
+        if sync.replaces and sync.replaces.digest:
+            sync.replaces.restore = destination.way_back(sync)
     return planned
+
+
+def _with_replaced(sync: SyncPlan) -> SyncPlan:
+    """A new card or signature on the same model replaces nothing."""
+    if MANIFEST_FILE not in sync.remote.files or sync.parts[-1] not in sync.upload:
+        return sync
+    old = Replaced.of(sync.address, lambda: sync.remote.manifest()[0], None)
+    return sync if old.digest == sync.artifact.manifest.digest else replace(sync, replaces=old)
 
 
 def _signed_files(artifact: Artifact, signer: Signer | None, dry_run: bool) -> list[LocalFile]:

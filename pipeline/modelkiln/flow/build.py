@@ -4,24 +4,28 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln.flow.effort import Chosen, as_asked, first_target, improve, plan_work
+from modelkiln.cases.model import CaseSet
+from modelkiln.flow.effort import Chosen, Work, as_asked, first_target, improve, plan_work
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.weights import make_weights
 from modelkiln.gates.context import SourceOutputs
 from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.reference import Reference
-from modelkiln.source.stages import compute_reference, compute_replies, scores_for
+from modelkiln.source.stages import compute_answers, compute_reference, compute_replies, scores_for
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.cores import usable_cores
+from modelkiln_serve.common.errors import KilnError
 
 
 class Built(NamedTuple):
     chosen: Chosen
     source: SourceOutputs
+    cases: CaseSet | None
+    source_fingerprint: str
 
 
-def build(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Built:
+def build(plan: Plan, source: Checkpoint, target: Target, run: Run, deferred: bool) -> Built:
     work, skipped = plan_work(plan, target), target.gates.skip
     measures = target.effort == "auto" and work.method != "stock"
     # A broken source must not wait for minutes of calibration to end.
@@ -38,7 +42,12 @@ def build(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Built:
     def score() -> Path | None:
         if "quality" in skipped and not measures:
             return None
-        return scores_for(source, target.gates.text, target.serve.context, run, threads)
+        try:
+            return scores_for(source, target.gates.text, target.serve.context, run, threads)
+        except KilnError:
+            if "quality" not in skipped:
+                raise
+            return None
 
     convert = partial(make_weights, plan, source, first_target(target), run)
     reference, made = run.run_in_parallel(
@@ -48,6 +57,11 @@ def build(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Built:
     if measures and scores:
         chosen = improve(plan, source, target, work, weights, scores, run)
     else:
-        chosen = as_asked(plan, target, weights)
+        work = Work("stock", reason="the source could not be scored") if measures else work
+        chosen = as_asked(plan, target, work, weights)
     kept = None if "quality" in skipped else scores
-    return Built(chosen, SourceOutputs(reference, kept, source.notices))
+    answer_cases, cases = partial(compute_answers, source, run), plan.cases.get(target.variant_name)
+    if cases and deferred:  # The device's machine will not have the source.
+        cases = CaseSet(cases=cases.cases, source_answers=answer_cases(cases.cases))
+    outputs = SourceOutputs(reference, kept, source.notices, answer_cases)
+    return Built(chosen, outputs, cases, source.fingerprint)

@@ -22,7 +22,7 @@ from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.stages.cache import cache_dir, pruning
 from modelkiln.stages.run import Run
-from modelkiln_serve.common.errors import GateError, KilnError
+from modelkiln_serve.common.errors import KilnError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.manifest import Quantization
@@ -39,6 +39,7 @@ _REMEDIES = {
     "fast": "Export with --effort auto (the default) or best, or use more bits.",
     "auto": "Export with --effort best, or use more bits.",
     "best": _MORE_BITS,
+    "nncf": "Remove awq and scale_estimation so that --effort auto applies, or use more bits.",
 }
 
 
@@ -92,11 +93,13 @@ def plan_work(plan: Plan, target: Target) -> Work:
         return Work("stock", reason=f"{target.quant} needs no calibration")
     for (method, most_seconds), tokens in product(backend.brief_methods, _token_counts(target)):
         cost = cost_of(method, plan.info, tokens)
+        # The calibrated file lies beside the stock one.
+        cost = cost._replace(disk_bytes=cost.disk_bytes + plan.artifact_bytes(target))
         if cost.seconds > most_seconds:
             reason = f"calibrating would take about {duration(cost.seconds)} on this machine"
         elif plan.least_memory(target) + cost.memory_bytes > host_memory():
             reason = f"calibrating needs {format_size(cost.memory_bytes)} more memory"
-        elif not _disk_has_room(cost.disk_bytes + plan.artifact_bytes(target)):
+        elif not _disk_has_room(cost.disk_bytes + plan.cache_bytes([target]) + plan.output_bytes):
             reason = f"calibrating needs {format_size(cost.disk_bytes)} more disk"
         else:
             return Work(method, cost, tokens)
@@ -109,9 +112,8 @@ def _disk_has_room(size: int) -> bool:
     return lacking < 0 or lacking < sum(entry.size for entry in pruning.results())
 
 
-def as_asked(plan: Plan, target: Target, weights: Weights) -> Chosen:
+def as_asked(plan: Plan, target: Target, work: Work, weights: Weights) -> Chosen:
     """For a target whose method no measurement decides."""
-    work = plan_work(plan, target)
     if work.method == "solver":
         method, note = "solver", "modelkiln's solver, since the effort is `best`."
     elif target.awq or target.scale_estimation:
@@ -120,7 +122,8 @@ def as_asked(plan: Plan, target: Target, weights: Weights) -> Chosen:
         method, note = "imatrix", f"{_METHODS['imatrix'][0]}."
     else:
         method, note = "stock", f"the stock quantizer, since {work.reason}."
-    remedy = _REMEDIES[target.effort] if plan.info.is_text_decoder else _MORE_BITS
+    remedy = _REMEDIES["nncf" if method == "nncf" else target.effort]
+    remedy = remedy if plan.info.is_text_decoder else _MORE_BITS
     return Chosen(weights, Quantization(method=method, note=note, remedy=remedy))
 
 
@@ -144,12 +147,12 @@ def improve(
     run: Run,
 ) -> Chosen:
     """The better of the stock file and a calibrated one. No failure here stops the export."""
-    first = as_asked(plan, first_target(target), stock).quantization.method
+    first = as_asked(plan, first_target(target), Work("stock"), stock).quantization.method
     maker = _METHODS[first][0] if first in _METHODS else "the stock quantizer"
     record_of = partial(Quantization, remedy=_REMEDIES["auto"])
     try:
         before = _measure(stock, target, scores, run)
-    except GateError:  # The gates will name the fault.
+    except KilnError:  # The gates will name the fault.
         return Chosen(stock, record_of(method=first, note=f"{maker}, whose file did not run."))
 
     def keep_stock(why: str) -> Chosen:
@@ -173,12 +176,14 @@ def improve(
         return keep_stock(f"calibrating brought no gain (KL {after['kl']:.3f})")
     text = "the recipe's" if target.calibration.text else "built-in"
     note = (
-        f"{name}, calibrated briefly on {text} text, since the stock file was far from the source "
-        f"(KL {before['kl']:.3f}, now {after['kl']:.3f})."
+        f"{name}, calibrated briefly on up to {work.tokens} tokens of {text} text, since the "
+        f"stock file was far from the source (KL {before['kl']:.3f}, now {after['kl']:.3f})."
     )
     # Nobody asked for the solver, so what it left undone is no warning.
     note = " ".join([note, *(f"{n[0].upper()}{n[1:]}." for n in better.record.notices)])
     record = better.record.model_copy(update={"notices": []})
     reused = better.reused if "weights" in stock.reused else stock.reused
-    quantization = record_of(method=work.method, note=note, stock_kl=before["kl"])
+    quantization = record_of(
+        method=work.method, note=note, stock_kl=before["kl"], calibration_tokens=work.tokens
+    )
     return Chosen(replace(better, record=record, reused=reused), quantization, after)

@@ -5,23 +5,24 @@ from dataclasses import replace
 from modelkiln.flow.build import build
 from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.package import package
-from modelkiln.flow.plan import planned
+from modelkiln.flow.plan import Plan, planned
 from modelkiln.flow.preflight import check_destinations, check_machine
 from modelkiln.flow.prove import prove
 from modelkiln.flow.release import sign_and_publish, store
 from modelkiln.flow.resources import check_resources
-from modelkiln.recipe.model import Recipe
-from modelkiln.reports.report import Report
+from modelkiln.gates.runner import case_results, reused_gates
+from modelkiln.recipe.model import Recipe, Target
+from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.store import Repository
-from modelkiln.source.fetch import fetch_source
+from modelkiln.source.fetch import Checkpoint, fetch_source
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.cache.pruning import trimmed_afterwards
-from modelkiln.stages.run import start_run
+from modelkiln.stages.run import Run, start_run
 from modelkiln_serve.common.errors import KilnError
 
 
 def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
-    report, repository = Report(), Repository(options.out)
+    report = Report()
     errors: list[KilnError] = []
     check_machine(recipe, options.defer_smoke)
     with (
@@ -38,16 +39,7 @@ def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
         for target in plan.targets:
             run.progress.note(f"Exporting {plan.id_of(target).served_name}")
             try:
-                built = build(plan, source, target, run)
-                with repository.staging() as root:
-                    packaged = package(plan, target, built, root, options.defer_smoke)
-                    artifact, reused = prove(
-                        packaged, plan, target, built, run, options.defer_smoke
-                    )
-                    if any(gate.status == "failed" for gate in artifact.manifest.gates):
-                        made = plan.stub(target, gates=artifact.manifest.gates, kept=run.folder)
-                    else:
-                        made = store(artifact, repository, built.chosen.weights.reused + reused)
+                made = _export_target(plan, source, target, run, options)
             except SourceError:
                 raise
             except KilnError as error:  # The other targets may still come through.
@@ -56,3 +48,18 @@ def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
             report.artifacts.append(made)
         sign_and_publish(recipe, report, errors, options)
     return report
+
+
+def _export_target(
+    plan: Plan, source: Checkpoint, target: Target, run: Run, options: ExportOptions
+) -> ArtifactReport:
+    repository, deferred = Repository(options.out), options.defer_smoke
+    built = build(plan, source, target, run, deferred)
+    with repository.staging() as root:
+        packaged = package(plan, target, built, root, deferred)
+        artifact, verdicts = prove(packaged, plan, target, built, run, deferred)
+        if any(verdict.result.status == "failed" for verdict in verdicts):
+            made = ArtifactReport.of(artifact.manifest, None).with_cases(case_results(verdicts))
+            return made.model_copy(update={"kept": run.folder})
+        reused = built.chosen.weights.reused + reused_gates(verdicts)
+        return store(artifact, repository, reused, case_results(verdicts))

@@ -16,4 +16,4 @@ class ExportOptions:
     signer: Signer | None = None
     progress: Progress = SILENT
     claimed: set[str] = field(default_factory=set)
-    """The artifacts of its earlier recipes."""
+    """The artifacts of its earlier recipes, and their places at destinations."""

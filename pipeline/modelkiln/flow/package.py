@@ -5,9 +5,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from modelkiln.cases.model import CASES_FILE
 from modelkiln.common.devices import fit_here
 from modelkiln.flow.build import Built
-from modelkiln.flow.effort import Chosen
 from modelkiln.flow.plan import Plan
 from modelkiln.formats import BACKENDS
 from modelkiln.gates.tensors import precision_figures
@@ -16,12 +16,13 @@ from modelkiln.recipe.recorded import RecordedRecipe
 from modelkiln.repository.artifact import LICENCE_FILE, Artifact, describe_files
 from modelkiln.repository.consumers import consumers_of, render_configs
 from modelkiln.source.licence import read_licence
-from modelkiln.source.reference import REFERENCE_FILE, SCORES_FILE
+from modelkiln.source.reference import SCORES_FILE
 from modelkiln_serve.chat.tool_formats import ovms_parsers
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.model.files import engine_path, read_facts, sampling_defaults
 from modelkiln_serve.model.manifest import (
     MANIFEST_FILE,
+    REFERENCE_FILE,
     ContextLimit,
     Manifest,
     SourceRecord,
@@ -39,7 +40,11 @@ def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool
     (folder / REFERENCE_FILE).write_bytes(built.source.reference.model_dump_json().encode())
     if deferred and built.source.scores:
         shutil.copyfile(built.source.scores, folder / SCORES_FILE)
-    manifest = _manifest(plan, target, built.chosen, engine_path(folder, weights.record.entrypoint))
+    if built.cases and (deferred or target.gates.record_cases):
+        (folder / CASES_FILE).write_bytes(
+            built.cases.model_dump_json(exclude_defaults=True).encode()
+        )
+    manifest = _manifest(plan, target, built, engine_path(folder, weights.record.entrypoint))
     for name, content in serving_files(manifest).items():
         (folder / name).write_bytes(content)
     artifact = Artifact(folder, manifest).updated(files=describe_files(folder, weights.digests))
@@ -47,13 +52,13 @@ def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool
     return artifact
 
 
-def _manifest(plan: Plan, target: Target, chosen: Chosen, path: Path) -> Manifest:
-    record = chosen.weights.record
+def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
+    record = built.chosen.weights.record
     source, origin, info = plan.source, plan.source.origin, plan.info
     facts, tensors = read_facts(target.format, path), BACKENDS[target.format].inventory(path)
     keys = {"model": origin.model_id, "revision": origin.commit}
     recipe = RecordedRecipe.of(
-        keys | {"trust_remote_code": source.trust_remote_code}, plan.name, target
+        keys | {"trust_remote_code": source.trust_remote_code}, plan.name, target, plan.keep
     )
     return Manifest(
         **dict(plan.id_of(target)),
@@ -65,13 +70,15 @@ def _manifest(plan: Plan, target: Target, chosen: Chosen, path: Path) -> Manifes
             model=origin.model_id,
             commit=origin.commit,
             adapter=source.adapter.origin.default_name if source.adapter else None,
+            folder=None if origin.model_id else origin.default_name,
+            fingerprint=built.source_fingerprint,
             architecture=info.architecture,
             parameters=plan.info.parameters,
             **read_licence(source.folder),
         ),
         recipe=recipe.model_dump(exclude_unset=True),
         tools={"modelkiln": version("modelkiln")} | record.tools,
-        quantization=chosen.quantization,
+        quantization=built.chosen.quantization,
         context_limit=record.context_limit,
         serving=Serving(
             **sized_for(target.format, target.device, path, target.serve, record.context_limit),

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.cases.model import CaseSet
+from modelkiln.cases.reading import cases_for, read_cases
 from modelkiln.common.devices import fit_here
 from modelkiln.formats import BACKENDS
 from modelkiln.quantize.cost import cost_of
@@ -42,6 +44,9 @@ class Plan:
     info: ModelInfo
     targets: list[Target]
     """With every unset key chosen."""
+    cases: dict[str, CaseSet]
+    """By variant."""
+    keep: int
 
     def id_of(self, target: Target) -> ArtifactId:
         return ArtifactId(name=self.name, variant=target.variant_name, format=target.format)
@@ -134,6 +139,8 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
     for target in targets:
         quality_texts(target.gates.text)
         check_calibration_text(target)
+        if file := _cases_file(target):
+            read_cases(file)
     try:
         with open_source(recipe, run) as source:
             name = recipe.name or (source.adapter or source).origin.default_name
@@ -141,12 +148,20 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
             check_headers(source.tensors, info)
             _refuse_unsupported(targets, source, info, run)
             fitted = [_fitted(target, info) for target in targets]
-            yield Plan(name, source, info, fitted)
+            files = {target.variant_name: _cases_file(target) for target in targets}
+            cases = {variant: cases_for(info.task, f) for variant, f in files.items() if f}
+            yield Plan(name, source, info, fitted, cases, recipe.keep)
     except SourceError as error:
         gates = [GateResult(gate="source", status="failed", message=str(error))]
         stubs = [_stub(name, target, gates=gates, kept=run.folder) for target in targets]
         failure = SourceError(f"{options.model} failed the source gate: {error}")
         raise Report(artifacts=stubs).failed_with(failure) from error
+
+
+def _cases_file(target: Target) -> Path | None:
+    if "min_pass_rate" in target.gates.model_fields_set and not target.gates.cases:
+        raise InputError("gates.min_pass_rate needs gates.cases, the file of the cases")
+    return None if "cases" in target.gates.skip else target.gates.cases
 
 
 def _fitted(target: Target, info: ModelInfo) -> Target:

@@ -28,7 +28,14 @@ def check_destinations(recipe: Recipe, plan: Plan, options: ExportOptions) -> No
             raise InputError(
                 f"an earlier recipe also makes {artifact.served_name}; set `name` or `variant`"
             )
-        Repository(options.out).check_name_is_free(artifact)
-    options.claimed.update(artifact.served_name.lower() for artifact in coming)
+
+    Repository(options.out).check_names_are_free(coming)
+    places = []
     for address in [] if options.defer_smoke else recipe.publish:
-        check_destination(address, plain_http=options.plain_http, coming=coming)
+        places += check_destination(address, plain_http=options.plain_http, coming=coming)
+    if taken := options.claimed.intersection(places):
+        raise InputError(
+            f"an earlier recipe is also published to {min(taken)}; give each model its own "
+            "repo or tag"
+        )
+    options.claimed.update(places, (artifact.served_name.lower() for artifact in coming))

@@ -7,49 +7,52 @@ from pathlib import Path
 
 import httpx
 
+from modelkiln.cases.reading import cases_for
+from modelkiln.common.case_result import CaseResult
 from modelkiln.common.findings import Findings
 from modelkiln.common.progress import SILENT, Progress
+from modelkiln.gates import cases
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.find_models import CheckOptions, find_models, report_on
 from modelkiln.gates.probes.by_task import probe_server
-from modelkiln.gates.probes.client import Server
+from modelkiln.gates.probes.client import ProbeError, Server
 from modelkiln.gates.probes.expectations import Expectations
+from modelkiln.gates.probes.speed import Speedometer
 from modelkiln.gates.runner import as_result, refuse_unused_keys
+from modelkiln.gates.table import GateName
+from modelkiln.recipe.keys import GateOptions
 from modelkiln.reports.report import ArtifactReport, Report
-from modelkiln.stages.run import start_run
-from modelkiln_serve.catalog import configured_entries
+from modelkiln.stages.run import Run, start_run
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
+from modelkiln_serve.configs.repository import configured_entries
+from modelkiln_serve.model.digest import combined_digest, file_sha256, model_files, short_digest
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.manifest import GateResult
+
+_AT_ONCE = 2
 
 
 def smoke_url(
     url: str, path: Path | None, asked: CheckOptions, progress: Progress = SILENT
 ) -> Report:
     options = asked.gates({})
-    refuse_unused_keys(asked.gate_keys, ["smoke"], "does not run with --url")
+    running: list[GateName] = ["smoke", "cases"] if options.cases else ["smoke"]
+    refuse_unused_keys(asked.gate_keys, running, "does not run with these arguments")
     server = _connect(url, options.timeout)
     with start_run(progress) as run, closing(server.http):
         listed, report = server.listed_names(), Report()
-
-        def probe(expected: Expectations) -> list[GateResult]:
-            findings = Findings()
-            with progress.stage(f"Asking for {expected.names[0]}"):
-                probe_server(server, expected, findings)
-            return [as_result("smoke", findings, options.strict)]
-
         if not path:
             names = [asked.name] if asked.name else listed
             if not names:
                 raise InputError("the server lists no model; say which to ask for with --name")
             for name in names:
-                gates = probe(
-                    Expectations(
-                        [name], asked.serve({}).context, may_lack_template=True, bundled=False
-                    )
+                context = asked.serve({}).context
+                expected = Expectations([name], context, may_lack_template=True, bundled=False)
+                gates, results = _probe(server, expected, {}, options, run)
+                entry = ArtifactReport(
+                    name=name, variant="", served_name=name, path=None, gates=gates
                 )
-                entry = ArtifactReport(name=name, variant="", served_name=name, path=None)
-                report.artifacts.append(entry.model_copy(update={"gates": gates}))
+                report.artifacts.append(entry.with_cases(results))
             return report.checked()
         found = find_models(path, asked, run)
         models = [item for item in found if isinstance(item, GateContext)]
@@ -59,11 +62,61 @@ def smoke_url(
         for ctx in models:
             if served and ctx.format not in served:
                 message = f"this server has no {ctx.format} model of the repository"
-                gates = [GateResult(gate="smoke", status="skipped", message=message)]
+                gates, results = [GateResult(gate="smoke", status="skipped", message=message)], []
             else:
-                gates = probe(_expectations(ctx, asked.name, listed))
-            report.artifacts.append(report_on(ctx, gates))
+                expected = _expectations(ctx, asked.name, listed)
+                # A plain name is one of the variants', and which one is the server's choice.
+                meant = {n: [m for m in models if n in m.names] or [ctx] for n in expected.names}
+                gates, results = _probe(server, expected, meant, options, run)
+            report.artifacts.append(report_on(ctx, gates).with_cases(results))
         return report.checked()
+
+
+def _probe(
+    server: Server,
+    expected: Expectations,
+    meant: dict[str, list[GateContext]],
+    options: GateOptions,
+    run: Run,
+) -> tuple[list[GateResult], list[CaseResult]]:
+    """`meant` has the models that may stand behind each name."""
+    name, smoked, judged = expected.names[0], Findings(), Findings()
+    own = cases_for(expected.task, options.cases) if options.cases else None
+    with run.step(f"Asking for {name}") as advance:
+        probe_server(server, expected, smoked)
+        _check_digests(server, meant, smoked)
+        try:
+            if options.min_tokens_per_second and not smoked.problems:
+                Speedometer(server, expected).single(options.min_tokens_per_second, smoked)
+            if own and not smoked.problems:
+                answers = cases.ask_all(server, name, expected.task, own, _AT_ONCE, advance)
+                cases.conclude(cases.judged(own.cases, answers, run), options, judged)
+        except ProbeError as error:
+            smoked.fail(str(error))
+    gates = [as_result("cases", judged, options.strict)] if judged.cases else []
+    return [*gates, as_result("smoke", smoked, options.strict)], judged.cases
+
+
+def _check_digests(server: Server, meant: dict[str, list[GateContext]], findings: Findings) -> None:
+    states = server.get_json("/v1/config")
+    told = {n: s.get("digest") for n in meant if isinstance(s := states.get(n), dict)}
+    for name, digest in told.items():
+        if digest and digest not in (wanted := list(map(_digest, meant[name]))):
+            findings.fail(
+                f"the server runs other weights as {name}: {short_digest(str(digest))}, not "
+                f"{short_digest(wanted[0])}; reload it with POST /v1/config/reload or SIGHUP"
+            )
+    if any(told.values()):
+        findings.summary += "; it runs these very weights"
+    elif meant:
+        findings.summary += "; it tells no digest, so it may run other weights"
+
+
+def _digest(ctx: GateContext) -> str:
+    if ctx.manifest:
+        return ctx.manifest.digest
+    files = model_files(ctx.path, read_facts(ctx.format, ctx.path).projector)
+    return combined_digest(map(file_sha256, files))
 
 
 def _connect(url: str, timeout: float) -> Server:

@@ -3,7 +3,7 @@
 from modelkiln.flow.build import Built
 from modelkiln.flow.plan import Plan
 from modelkiln.gates.context import GateContext
-from modelkiln.gates.runner import reused_gates, run_gates
+from modelkiln.gates.runner import Verdict, run_gates
 from modelkiln.gates.table import DEVICE_GATES, GATES
 from modelkiln.recipe.model import Target
 from modelkiln.repository.artifact import Artifact
@@ -12,8 +12,8 @@ from modelkiln.stages.run import Run
 
 def prove(
     artifact: Artifact, plan: Plan, target: Target, built: Built, run: Run, deferred: bool
-) -> tuple[Artifact, list[str]]:
-    """The artifact with its gate results, and the gates whose results came from the cache."""
+) -> tuple[Artifact, list[Verdict]]:
+    """The artifact with its gate results, and all that the gates said."""
     model = target.format, artifact.model_path, target.device, target.gates, target.serve, artifact
     ctx = GateContext(
         run,
@@ -21,11 +21,10 @@ def prove(
         sealed=False,
         root=artifact.folder.parents[artifact.manifest.location.count("/")],
         source=built.source,
+        cases=built.cases,
         build_notices=built.chosen.weights.record.notices,
         measured=built.chosen.measured,
     )
     later = DEVICE_GATES if deferred else ()
-    is_encoder = plan.info.task_config.is_encoder
-    names = [name for name, gate in GATES.items() if not (is_encoder and gate.needs_text)]
-    verdicts = run_gates(ctx, names, later, reuse=True, overlap=plan.overlaps_stages)
-    return artifact.updated(gates=[verdict.result for verdict in verdicts]), reused_gates(verdicts)
+    verdicts = run_gates(ctx, GATES, later, reuse=True, overlap=plan.overlaps_stages)
+    return artifact.updated(gates=[verdict.result for verdict in verdicts]), verdicts

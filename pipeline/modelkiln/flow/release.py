@@ -1,24 +1,34 @@
 """The end of an export: into the repository, then to the destinations."""
 
+from modelkiln.common.case_result import CaseResult
 from modelkiln.destinations.sending import publish_artifacts
 from modelkiln.flow.options import ExportOptions
 from modelkiln.recipe.model import Recipe
+from modelkiln.reports.comparison import with_comparison
 from modelkiln.reports.describe import describe
 from modelkiln.reports.report import ArtifactReport, Report, combined
 from modelkiln.repository.admission import admit
 from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.replacing import noting_replaced
 from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import KilnError
 
 
-def store(artifact: Artifact, repository: Repository, reused: list[str]) -> ArtifactReport:
-    return describe(admit(artifact, repository)).model_copy(update={"reused": sorted(reused)})
+def store(
+    artifact: Artifact, repository: Repository, reused: list[str], cases: list[CaseResult]
+) -> ArtifactReport:
+    with noting_replaced(repository, [artifact.manifest]) as replaced:
+        made = describe(admit(artifact, repository))
+    made.reused, made.replaced = sorted(reused), list(replaced.values())
+    return made.with_cases(cases)
 
 
 def sign_and_publish(
     recipe: Recipe, report: Report, errors: list[KilnError], options: ExportOptions
 ) -> None:
     """Raises unless every target came through; then signs and publishes them."""
+    if len(report.artifacts) > 1:
+        with_comparison(report, [made.variant for made in report.artifacts])
     if failures := errors + report.gate_failures():
         raise report.failed_with(combined(failures))
     if options.defer_smoke:
@@ -35,3 +45,4 @@ def sign_and_publish(
         )
         for made, sync in zip(report.artifacts, syncs, strict=True):
             made.published.append(sync.address)
+            made.replaced += [sync.replaces] if sync.replaces else []

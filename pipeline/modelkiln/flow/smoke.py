@@ -1,16 +1,25 @@
 """Proves stored artifacts on this machine's device, and records the results."""
 
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from modelkiln.cases.model import CASES_FILE
+from modelkiln.cases.reading import cases_for, read_stored
 from modelkiln.common.devices import check_device, has_device
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.package import serving_files, sized_for, write_trial_configs
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.find_models import CheckOptions, find_models, report_on
-from modelkiln.gates.runner import Verdict, refuse_unused_keys, reused_gates, run_gates
+from modelkiln.gates.runner import (
+    Verdict,
+    case_results,
+    refuse_unused_keys,
+    reused_gates,
+    run_gates,
+)
+from modelkiln.gates.smoke import served_model
 from modelkiln.gates.table import GATES, GateName
 from modelkiln.reports.describe import describe
 from modelkiln.reports.report import ArtifactReport, Report
@@ -20,7 +29,7 @@ from modelkiln.repository.store import Repository
 from modelkiln.source.reference import SCORES_FILE
 from modelkiln.source.small_files import link
 from modelkiln.stages.run import start_run
-from modelkiln_serve.common.errors import GateError, MachineError
+from modelkiln_serve.common.errors import GateError, InputError, MachineError
 from modelkiln_serve.model.manifest import GateResult, Manifest, read_manifest
 from modelkiln_serve.model.settings import Serving
 
@@ -50,10 +59,28 @@ def smoke_path(
         return report
 
 
+def with_cases(ctx: GateContext) -> GateContext:
+    """Those that the command gives, else the artifact's own. A bad file is no failed gate."""
+    stored = None
+    if ctx.artifact and (file := ctx.artifact.folder / CASES_FILE).is_file():
+        with suppress(GateError):  # The layout gate reports the file.
+            stored = read_stored(file)
+    if ctx.options.cases:
+        task = ctx.manifest.task if ctx.manifest else served_model(ctx)[1].task
+        given = cases_for(task, ctx.options.cases)
+        given.source_answers = stored.source_answers if stored else {}
+        return replace(ctx, cases=given)
+    if not stored and (keys := set(GATES["cases"].limits).intersection(ctx.asked)):
+        raise InputError(f"gates.{min(keys)} needs the cases too; add --set gates.cases=FILE")
+    return replace(ctx, cases=stored)
+
+
 def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
+    ctx = with_cases(ctx)
     if not (stored := ctx.artifact):
         refuse_unused_keys(ctx.asked, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported")
-        return report_on(ctx, [verdict.result for verdict in run_gates(ctx, _WITHOUT_SOURCE)])
+        verdicts = run_gates(ctx, _WITHOUT_SOURCE)
+        return report_on(ctx, [v.result for v in verdicts]).with_cases(case_results(verdicts))
     if ctx.source and (scores := stored.folder / SCORES_FILE).is_file():
         ctx = replace(ctx, source=replace(ctx.source, scores=scores))
     names = [name for name in GATES if _can_run(name, ctx, stored.manifest)]
@@ -69,7 +96,8 @@ def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     # A gate that was blocked has found nothing, so its earlier result stands.
     for result in (verdict.result for verdict in verdicts if not verdict.blocked):
         gates[result.gate] = _latest(gates.get(result.gate), result)
-    report = describe(_record(stored, artifact.updated(gates=list(gates.values())), rewritten))
+    smoked = artifact.updated(gates=list(gates.values()))
+    report = describe(_record(stored, smoked, rewritten)).with_cases(case_results(verdicts))
     kept = None if report.verified else ctx.run.folder
     return report.model_copy(update={"reused": reused_gates(verdicts), "kept": kept})
 
@@ -140,6 +168,8 @@ def _record(stored: Artifact, smoked: Artifact, rewritten: dict[str, bytes]) -> 
     passed = any(g.gate == "quality" and g.status == "passed" for g in smoked.manifest.gates)
     is_spent = smoked.manifest.verified and (passed or stored.recipe.own_text)
     spent = dict.fromkeys([SCORES_FILE] if is_spent else [])
+    if smoked.manifest.verified and not stored.recipe.gates.get("record_cases"):
+        spent[CASES_FILE] = None
     with repository.locked() if repository else nullcontext():
         if read_manifest(stored.folder).to_bytes() != stored.manifest.to_bytes():
             raise GateError(f"{stored.folder} changed while it was smoked; run `smoke` again")

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from modelkiln.common.digests import file_sha256
 from modelkiln_serve.common.errors import MachineError
+from modelkiln_serve.model.digest import file_sha256
 
 _SECTIONS = (":env:", "download", "install", "global")
 

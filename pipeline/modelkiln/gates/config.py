@@ -6,10 +6,8 @@ from modelkiln.common.findings import Findings, NotApplicableError
 from modelkiln.gates.context import GateContext
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.consumers import consumers_of
-from modelkiln_serve.catalog import configured_entries
 from modelkiln_serve.configs.entry import ConfigEntry
-
-_REWRITE = "`modelkiln smoke` on the repository writes its configs again"
+from modelkiln_serve.configs.repository import REPAIR_REMEDY, configured_entries
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
@@ -35,19 +33,21 @@ def check(ctx: GateContext, findings: Findings) -> None:
 def _check_listing(
     ctx: GateContext, root: Path, artifact: Artifact, findings: Findings
 ) -> list[str]:
-    manifest, entries = artifact.manifest, configured_entries(root)
+    manifest, entries = artifact.manifest, configured_entries(root, ctx.format)
     own = [entry for entry in entries if entry.path.resolve() == artifact.model_path.resolve()]
     names = [name for entry in own for name in entry.names]
     if ctx.sealed and not manifest.verified:
         if own:
-            findings.fail(f"it is not proven, yet the repository's configs serve it; {_REWRITE}")
+            findings.fail(
+                f"it is not proven, yet the repository's configs serve it; {REPAIR_REMEDY}"
+            )
         return names
     named = [entry for entry in own if {manifest.served_name, manifest.name} & set(entry.names)]
     if not named:
         listed = f"list it as {', '.join(names)}" if names else "do not list it"
         findings.fail(
             f"the repository's configs {listed}, so a request for {manifest.served_name} would "
-            f"get 404; {_REWRITE}"
+            f"get 404; {REPAIR_REMEDY}"
         )
     for entry in named:
         if entry.fault:

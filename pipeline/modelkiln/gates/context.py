@@ -1,10 +1,11 @@
 """What the gates look at: an artifact of ours, or a model that another tool made."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modelkiln.cases.model import Answer, Case, CaseSet
 from modelkiln.common.progress import Advance
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.base import Backend
@@ -29,6 +30,8 @@ class SourceOutputs:
     reference: Reference
     scores: Path | None = None
     notices: Sequence[str] = ()
+    answer_cases: Callable[[list[Case]], dict[str, Answer]] | None = None
+    """While the source is at hand. It is slow, so only failed cases are put to it."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class GateContext:
     client_name: str | None = None
     """The name that the user says clients will ask for."""
     source: SourceOutputs | None = None
+    cases: CaseSet | None = None
     build_notices: Sequence[str] = ()
     measured: Mapping[str, Any] | None = None
     """What `measure_kl` gave for these very files on the CPU, if the build needed it."""

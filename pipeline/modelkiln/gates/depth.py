@@ -18,7 +18,10 @@ def depth_figures(ctx: GateContext, deep: list[tuple[int, float]]) -> dict[str, 
     ends += (
         [ctx.manifest.context_limit.tokens] if ctx.manifest and ctx.manifest.context_limit else []
     )
-    places = [(row, kl) for row, kl in deep if all(row < end for end in ends if end)]
+    shallow = [kl for row, kl in deep if row < WINDOW_TOKENS]
+    places = [
+        (row, kl) for row, kl in deep[len(shallow) :] if all(row < end for end in ends if end)
+    ]
     depth = places[-1][0] + 1 if places else WINDOW_TOKENS
     by_depth, start = {}, WINDOW_TOKENS
     while start < depth:
@@ -26,7 +29,7 @@ def depth_figures(ctx: GateContext, deep: list[tuple[int, float]]) -> dict[str, 
         if len(values) >= _FEWEST_PLACES:
             by_depth[f"{start} to {min(2 * start, depth)}"] = round(fmean(values), 5)
         start *= 2
-    return {"depth": depth, "by_depth": by_depth}
+    return {"depth": depth, "by_depth": by_depth, "shallow_kl": round(fmean(shallow or [0]), 5)}
 
 
 def judge_depth(ctx: GateContext, findings: Findings) -> None:
@@ -34,12 +37,14 @@ def judge_depth(ctx: GateContext, findings: Findings) -> None:
     if "depth" in figures:
         findings.summary += f"; compared to token {figures['depth']}"
         findings.summary += f" of {manifest.serving.context}" if manifest else ""
+    # The deep window's text is not `gates.text`, and may cost more at any depth.
+    usual = max(figures["kl"], figures.get("shallow_kl", 0))
     for span, kl in figures.get("by_depth", {}).items():
-        if kl > _GROWTH * figures["kl"] + _NOISE:
+        if kl > _GROWTH * usual + _NOISE:
             window = ctx.reference.info.sliding_window if ctx.reference else None
             lost = f"sliding window of {window} tokens" if window else "RoPE scaling"
             (findings.fail if kl > ctx.max_kl else findings.warn)(
-                f"KL grows from {figures['kl']:.4f} to {kl:.4f} at tokens {span}: the runtime may "
+                f"KL grows from {usual:.4f} to {kl:.4f} at tokens {span}: the runtime may "
                 f"not apply the source's {lost}; set serve.context to {span.split()[0]}, or try "
                 "the other format"
             )

@@ -15,15 +15,16 @@ from modelkiln.recipe.keys import AUTO, GateOptions
 from modelkiln.recipe.recorded import UNRECORDED_GATE_KEYS
 from modelkiln.reports.report import ArtifactReport
 from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.store import Repository
-from modelkiln.source.reference import REFERENCE_FILE, Reference
+from modelkiln.repository.store import Repository, find_artifact_folders
+from modelkiln.source.reference import Reference
 from modelkiln.stages.run import Run
-from modelkiln_serve.catalog import configured_entries, find_entries, has_configs
+from modelkiln_serve.catalog import find_entries
 from modelkiln_serve.common.errors import GateError, InputError, KilnError
 from modelkiln_serve.configs.entry import ConfigEntry
 from modelkiln_serve.configs.ovms import CONFIG_FILE, GRAPH_FILE
+from modelkiln_serve.configs.repository import configured_entries, has_configs
 from modelkiln_serve.model.files import recognise
-from modelkiln_serve.model.manifest import MANIFEST_FILE, GateResult
+from modelkiln_serve.model.manifest import MANIFEST_FILE, REFERENCE_FILE, GateResult
 from modelkiln_serve.model.settings import ServeOptions
 
 # What a manifest may say about its gates. It never gets to name a file or a command.
@@ -67,17 +68,8 @@ class CheckOptions:
         return validated(ServeOptions, known | self._under("serve"))
 
 
-def _artifact_folders(path: Path) -> list[Path]:
-    if (path / MANIFEST_FILE).is_file():
-        return [path.absolute()]
-    of_one_name = sorted(file.parent.absolute() for file in path.glob(f"*/{MANIFEST_FILE}"))
-    return Repository(path).artifact_folders() or of_one_name
-
-
 def find_models(path: Path, asked: CheckOptions, run: Run) -> Found:
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
-    folders = _artifact_folders(path)
+    folders = find_artifact_folders(path)
     found = [_own_model(folder, asked, run) for folder in folders]
     if not folders or has_configs(path):
         found += _foreign_models(path, folders, asked, run)
@@ -108,14 +100,6 @@ def report_on(ctx: GateContext, gates: list[GateResult]) -> ArtifactReport:
     return report
 
 
-def _broken(path: Path, gate: str, error: KilnError) -> ArtifactReport:
-    gates = [GateResult(gate=gate, status="failed", message=str(error))]
-    name = path.resolve().name
-    return ArtifactReport(
-        name=name, variant="", served_name=name, path=path.absolute(), gates=gates
-    )
-
-
 def _own_model(folder: Path, asked: CheckOptions, run: Run) -> GateContext | ArtifactReport:
     damaged = GateError(f"{folder / MANIFEST_FILE} is damaged in its quant or recipe")
     try:
@@ -125,9 +109,9 @@ def _own_model(folder: Path, asked: CheckOptions, run: Run) -> GateContext | Art
             raise damaged
         options, serve = asked.gates(recipe.gates), asked.serve(recipe.serve)
     except ValidationError:
-        return _broken(folder, "layout", damaged)
+        return ArtifactReport.of_damaged(folder, "layout", damaged)
     except (GateError, InputError) as error:
-        return _broken(folder, "layout", error)
+        return ArtifactReport.of_damaged(folder, "layout", error)
     if repository := Repository.holding(artifact):
         repository.recover()
     source = None
@@ -153,7 +137,7 @@ def _foreign_models(
     except InputError as error:
         if not configured:
             raise
-        yield _broken(path, "config", error)
+        yield ArtifactReport.of_damaged(path, "config", error)
         return
     own = {folder.resolve() for folder in own_folders}
     for entry in entries:

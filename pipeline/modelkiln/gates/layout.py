@@ -3,6 +3,7 @@
 from modelkiln.common.findings import Findings, UnusableError
 from modelkiln.gates.context import GateContext
 from modelkiln_serve.common.errors import GateError, InputError
+from modelkiln_serve.model.manifest import DAMAGE_REMEDY
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
@@ -15,5 +16,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
     if ctx.artifact and ctx.sealed:
         findings.problems += ctx.artifact.changes()
         findings.summary += ", and match the manifest's digests"
+    if findings.problems and ctx.artifact and ctx.sealed:
+        findings.problems.insert(min(len(findings.problems), 4), DAMAGE_REMEDY)
     if unusable:
         raise UnusableError

@@ -45,7 +45,7 @@ def result_key(name: GateName, ctx: GateContext) -> object | None:
     return (
         name,
         comparable_fields(ctx.manifest, "gates"),
-        ctx.options.model_dump(exclude={"text"}),
+        ctx.options.model_dump(exclude={"text", *GATES["cases"].limits}),
         ctx.source.scores if ctx.source and gate.compares else None,
         ctx.build_notices,
         runtime_identity(ctx.format, device),

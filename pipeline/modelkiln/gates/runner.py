@@ -1,11 +1,12 @@
 """Runs gates in order, and turns their findings into results."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from modelkiln.common.case_result import CaseResult
 from modelkiln.common.findings import Findings, NotApplicableError, UnusableError
 from modelkiln.common.wording import truncated_list
 from modelkiln.gates.context import GateContext
@@ -22,6 +23,7 @@ class Verdict(NamedTuple):
     """An earlier gate's failure kept it from running."""
     unusable: bool = False
     """The files cannot be opened."""
+    cases: Sequence[CaseResult] = ()
 
 
 def run_gates(
@@ -58,7 +60,7 @@ def run_gates(
             keep_pass(key, verdict.result, ctx.run)
         return verdict
 
-    waiting = list(names)
+    waiting = [name for name in names if GATES[name].applies(ctx)]
     with closing(ctx.server):
         while waiting:
             name = waiting.pop(0)
@@ -73,6 +75,10 @@ def run_gates(
 
 def reused_gates(verdicts: list[Verdict]) -> list[str]:
     return [f"gate {verdict.result.gate}" for verdict in verdicts if verdict.reused]
+
+
+def case_results(verdicts: list[Verdict]) -> list[CaseResult]:
+    return [result for verdict in verdicts for result in verdict.cases]
 
 
 def _without_running(name: GateName, status: GateStatus, message: str) -> Verdict:
@@ -90,7 +96,9 @@ def _run_gate(name: GateName, ctx: GateContext) -> Verdict:
         unusable = True
     except (GateError, InputError) as error:
         findings.fail(str(error))
-    return Verdict(as_result(name, findings, ctx.options.strict), unusable=unusable)
+    return Verdict(
+        as_result(name, findings, ctx.options.strict), unusable=unusable, cases=findings.cases
+    )
 
 
 def as_result(name: str, findings: Findings, strict: bool) -> GateResult:

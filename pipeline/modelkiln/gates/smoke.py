@@ -9,9 +9,12 @@ from modelkiln.gates.probes.client import Server
 from modelkiln.gates.probes.expectations import Expectations
 from modelkiln.gates.probes.next_tokens import mean_regret, regret_limit
 from modelkiln.gates.probes.servers import command_server
+from modelkiln.gates.probes.speed import Speedometer
 from modelkiln.repository.artifact import Artifact
 from modelkiln_serve.catalog import discover
+from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.model.files import read_facts
+from modelkiln_serve.model.spec import ModelSpec
 
 
 def _served(ctx: GateContext) -> Path:
@@ -28,14 +31,18 @@ def start_server(ctx: GateContext) -> Server:
     return ctx.server.get(_served(ctx), arguments, ctx.run.folder, ctx.options.timeout)
 
 
-def check(ctx: GateContext, findings: Findings) -> None:
-    served, reference = _served(ctx), ctx.reference
+def served_model(ctx: GateContext) -> tuple[list[str], ModelSpec]:
+    """The names to ask that server for, and what it runs."""
     if ctx.artifact:
         # The plain name first: it is the one that every server has.
-        names, spec = ctx.names[::-1], discover(served)[0]
-    else:
-        names = ctx.names
-        spec = discover(served, name=names[0], device=ctx.device, options=ctx.serve)[0]
+        return ctx.names[::-1], discover(_served(ctx))[0]
+    found = discover(_served(ctx), name=ctx.names[0], device=ctx.device, options=ctx.serve)
+    return ctx.names, found[0]
+
+
+def check(ctx: GateContext, findings: Findings) -> None:
+    served, reference = _served(ctx), ctx.reference
+    names, spec = served_model(ctx)
     expected = Expectations(
         names=names,
         context=spec.serving.context,
@@ -58,6 +65,11 @@ def check(ctx: GateContext, findings: Findings) -> None:
                 f"on {ctx.device} the server picks tokens that the source finds unlikely (mean "
                 f"regret {regret:.2f}, over {limit:.2f}): its weights or kernels are wrong"
             )
+    if not findings.problems:
+        findings.figures |= {"speed_device": ctx.device, "threads": usable_cores()}
+        speedometer = Speedometer(server, expected)
+        speedometer.single(ctx.options.min_tokens_per_second, findings)
+        speedometer.loaded(spec.serving.parallel, findings)
     if ctx.options.server_command and not findings.problems:
         ctx.server.close()  # The device may not hold both.
         _check_own_server(ctx, served, expected, findings)

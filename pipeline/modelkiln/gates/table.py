@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from modelkiln.common.findings import Findings
 from modelkiln.gates import (
     behaviour,
+    cases,
     config,
     fit,
     layout,
@@ -33,8 +34,8 @@ class Gate(NamedTuple):
     """`--defer-smoke` leaves it to `modelkiln smoke`."""
     foreign: bool = False
     """`smoke` runs it on another tool's model too."""
-    needs_text: bool = False
-    """An encoder writes none, so it does not have this gate."""
+    applies: Callable[[GateContext], bool] = lambda _: True
+    """Where it does not, it is not even listed."""
     serves: bool = False
     """It starts a server, so `validate` leaves it out."""
     cached: bool = False
@@ -67,15 +68,25 @@ GATES: dict[GateName, Gate] = {
         on_device=True,
         serves=True,
         cached=True,
+        limits=("min_tokens_per_second",),
     ),
     "behaviour": Gate(
         behaviour.check,
         ("layout", "tensors", "fit", "smoke"),
-        needs_text=True,
+        applies=behaviour.applies,
         on_device=True,
         serves=True,
         cached=True,
         limits=("max_loop_rate",),
+    ),
+    "cases": Gate(
+        cases.check,
+        ("layout", "tensors", "fit", "smoke"),
+        applies=cases.applies,
+        foreign=True,
+        on_device=True,
+        serves=True,
+        limits=cases.KEYS,
     ),
 }
 DEVICE_GATES = [name for name, gate in GATES.items() if gate.on_device]

@@ -26,6 +26,8 @@ def clean_key(key: str) -> str:
 
 
 class Document:
+    max_depth, max_values, holds = MAX_DEPTH, MAX_VALUES, "one recipe"
+
     def __init__(self, text: str, origin: str) -> None:
         self.origin = origin
         self.lines: dict[KeyPath, int] = {}
@@ -49,6 +51,13 @@ class Document:
             path = path[:-1]
         return f"{self.origin}:{self.lines.get(path, 1)}"
 
+    def key(self, text: str, path: KeyPath) -> str:
+        return clean_key(text)
+
+    def plain(self, text: str, path: KeyPath) -> Any:
+        """The value of a scalar without quotes."""
+        return text
+
     def _refuse(self, event: Any, problem: str) -> NoReturn:
         raise InputError(f"{self.origin}:{event.start_mark.line + 1}: {problem}")
 
@@ -58,18 +67,20 @@ class Document:
             if isinstance(event, events.DocumentStartEvent):
                 value = self._value(next(self._events), ())
                 if data is not None and value is not None:
-                    self._refuse(event, "a second document starts here; a file holds one recipe")
+                    self._refuse(event, f"a second document starts here; a file holds {self.holds}")
                 data = data if value is None else value
         return data
 
     def _count(self, event: Any, values: int) -> None:
         self._values += values
-        if self._values > MAX_VALUES:
-            self._refuse(event, f"over the limit of {MAX_VALUES} values, with aliases expanded")
+        if self._values > self.max_values:
+            self._refuse(
+                event, f"over the limit of {self.max_values} values, with aliases expanded"
+            )
 
     def _value(self, event: Any, path: KeyPath) -> Any:
-        if len(path) > MAX_DEPTH:
-            self._refuse(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if len(path) > self.max_depth:
+            self._refuse(event, f"nested deeper than the limit of {self.max_depth} levels")
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 self._refuse(event, f"the alias *{event.anchor} has no finished anchor before it")
@@ -87,7 +98,7 @@ class Document:
         else:
             # The spaces of a template are a part of it.
             text = event.value if "{" in event.value else event.value.strip()
-            value = None if not event.style and text in _NULLS else text
+            value = text if event.style else None if text in _NULLS else self.plain(text, path)
         if event.anchor:
             self._anchors[event.anchor] = value, self._values - before
         return value
@@ -104,7 +115,7 @@ class Document:
         while not isinstance(event := next(self._events), events.MappingEndEvent):
             if not isinstance(event, events.ScalarEvent):
                 self._refuse(event, "a key must be plain text")
-            key = clean_key(event.value)
+            key = self.key(event.value, path)
             if key in mapping:
                 first = self.lines[(*path, key)]
                 self._refuse(event, f"duplicate key {key!r}; it is already set on line {first}")

@@ -20,6 +20,7 @@ AUTO = "auto"
 """The quant whose tensors get their precisions from a budget."""
 DEFAULT_TOKENS = 32768
 WINDOW = 256
+DEFAULT_KEEP = 1
 DEFAULT_FORMAT: Format = "openvino"
 
 
@@ -34,7 +35,7 @@ def _listed(value: Any) -> Any:
 Lower = BeforeValidator(_lower)
 Listed = BeforeValidator(_listed)
 OptionalGate = Literal[
-    "source", "layout", "tensors", "tokenizer", "config", "fit", "quality", "behaviour"
+    "source", "layout", "tensors", "tokenizer", "config", "fit", "quality", "behaviour", "cases"
 ]
 
 
@@ -71,6 +72,14 @@ class GateOptions(Strict):
     """Rerank: the least share of pairs in the source's order. Unset: 0.98, or 0.9 under 8 bits."""
     max_loop_rate: float | None = Field(default=None, ge=0, le=1)
     """The largest share of `behaviour`'s replies that may loop. Unset: an excess warns."""
+    min_tokens_per_second: float | None = Field(default=None, gt=0)
+    """The least speed at which `smoke` may find one request decoded; for an encoder, read."""
+    cases: Path | None = None
+    """Your own prompts and what to expect of the replies: JSON Lines, YAML or CSV."""
+    min_pass_rate: float = Field(default=1, ge=0, le=1)
+    """The least share of the cases that must pass."""
+    record_cases: bool = False
+    """Put the cases and their replies into the artifact, and so into what is published."""
     text: Path | None = None
     """A text file for `quality` to score instead of the built-in text."""
     strict: bool = False

@@ -71,7 +71,7 @@ def recipe_schema() -> str:
 def _without_blanks(value: Any) -> Any:
     """A key with no value is unset, as when the lines under it are commented out."""
     if isinstance(value, dict):
-        known = {"source", "name", "targets", "serve", "gates", "publish", "stop_tokens"}
+        known = {"source", "name", "targets", "serve", "gates", "publish", "stop_tokens", "keep"}
         kept = {k: v for k, v in value.items() if v is not None or k not in known}
         return {key: _without_blanks(item) for key, item in kept.items()}
     return [_without_blanks(item) for item in value] if isinstance(value, list) else value
@@ -94,8 +94,8 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     if isinstance(template := data.get("chat_template"), str) and not is_inline_template(template):
         data["chat_template"] = anchored(template)
     for section in (data, *_targets(data)):
-        if isinstance(gates := section.get("gates"), dict) and gates.get("text"):
-            gates["text"] = anchored(gates["text"])
+        if isinstance(gates := section.get("gates"), dict):
+            gates |= {key: anchored(gates[key]) for key in ("text", "cases") if gates.get(key)}
     for target in _targets(data):
         if isinstance(calibration := target.get("calibration"), dict) and calibration.get("text"):
             calibration["text"] = anchored(calibration["text"])

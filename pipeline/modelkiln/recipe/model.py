@@ -15,6 +15,7 @@ from modelkiln.recipe.errors import OptionError
 from modelkiln.recipe.formats import format_of_quant, settle_target
 from modelkiln.recipe.keys import (
     AUTO,
+    DEFAULT_KEEP,
     GateOptions,
     Listed,
     SourceOptions,
@@ -66,6 +67,9 @@ class Recipe(Strict):
     """What every target must pass."""
     publish: Annotated[list[str], Listed] = Field(default=[])
     """Where the artifacts go once every gate has passed."""
+
+    keep: int = Field(default=DEFAULT_KEEP, ge=0, le=100)
+    """Earlier versions of each variant that the repository keeps, for `rollback`."""
 
     @field_validator("source", mode="before", json_schema_input_type=str | SourceOptions)
     @classmethod

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from modelkiln.recipe.keys import TargetKeys
+from modelkiln.recipe.keys import DEFAULT_KEEP, TargetKeys
 
-UNRECORDED_GATE_KEYS = {"text", "server_command"}
+UNRECORDED_GATE_KEYS = {"text", "server_command", "cases"}
 
 
 class RecordedTarget(BaseModel, extra="allow"):
@@ -25,12 +25,13 @@ class RecordedRecipe(BaseModel, extra="allow"):
     gates: dict[str, Any] = {}
     own_text: bool = False
     own_server: bool = False
+    keep: int = Field(DEFAULT_KEEP, ge=0)
 
     def skips(self, gate: str) -> bool:
         return gate in (self.gates.get("skip") or ())
 
     @classmethod
-    def of(cls, source: dict[str, Any], name: str, target: TargetKeys) -> Self:
+    def of(cls, source: dict[str, Any], name: str, target: TargetKeys, keep: int) -> Self:
         keys = target.model_dump(exclude={"serve", "gates"}, exclude_none=True)
         return cls(
             source=source,
@@ -40,6 +41,7 @@ class RecordedRecipe(BaseModel, extra="allow"):
             gates=target.gates.model_dump(mode="json", exclude=UNRECORDED_GATE_KEYS),
             own_text=bool(target.gates.text),
             own_server=bool(target.gates.server_command),
+            keep=keep,
         )
 
 

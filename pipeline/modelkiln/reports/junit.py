@@ -1,8 +1,9 @@
-"""JUnit XML: a suite for each artifact, a case for each gate."""
+"""JUnit XML: a suite for each artifact, a test for each gate and each of the user's cases."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from modelkiln.common.markdown import printable
+from modelkiln.common.wording import shown
 from modelkiln.reports.report import ArtifactReport, Report
 
 _OUTCOMES = {"failed": "failure", "skipped": "skipped", "deferred": "skipped"}
@@ -39,6 +40,11 @@ def _artifact_suite(artifact: ArtifactReport) -> Element:
             _outcome(case, _OUTCOMES[gate.status], deferred + gate.message)
         lines = [gate.message, *(f"warning: {warning}" for warning in gate.warnings)]
         SubElement(case, "system-out").text = printable("\n".join(lines))
+    for result in artifact.cases:
+        title = printable(result.name or f"line {result.line}: {shown(result.prompt, 80)}")
+        case = SubElement(suite, "testcase", classname=f"{name}.cases", name=title)
+        if result.fault:
+            _outcome(case, "failure", result.in_words())
     for address in artifact.published:
         SubElement(suite, "testcase", classname=name, name=printable(f"published to {address}"))
     return suite

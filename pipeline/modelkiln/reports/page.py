@@ -8,7 +8,7 @@ from modelkiln.common.markdown import printable
 from modelkiln.reports import plots
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.reports.summary import facts
-from modelkiln.repository.figures import in_words, measurements
+from modelkiln.repository.figures import measurements
 
 
 def render_page(command: str, report: Report) -> str:
@@ -21,10 +21,11 @@ def render_page(command: str, report: Report) -> str:
     page = templates.get_template("page.html").render(
         command=command,
         report=report,
-        plots=plots.plots(report.artifacts),
+        plots=plots.plots(
+            report.artifacts, report.comparison.columns if report.comparison else None
+        ),
         frame=plots,
         facts=facts,
-        in_words=in_words,
         measurements=measurements,
         samples=_samples,
     )

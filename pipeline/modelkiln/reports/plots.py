@@ -1,4 +1,4 @@
-"""The geometry of the page's two plots. The template draws them as SVG, so no script is needed."""
+"""The geometry of the page's plots. The template draws them as SVG, so no script is needed."""
 
 import math
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ class Plot:
         return [point for one in self.series for point in [*one.points, one.marked] if point]
 
 
-def plots(artifacts: Sequence[ArtifactReport]) -> list[Plot]:
+def plots(artifacts: Sequence[ArtifactReport], names: Sequence[str] | None = None) -> list[Plot]:
     """Only those that have something to show."""
     quality = Plot(
         "Size against KL",
@@ -72,6 +72,7 @@ def plots(artifacts: Sequence[ArtifactReport]) -> list[Plot]:
         "Size (MB)",
         "KL from the source, a token",
     )
+    speed = Plot("Size against speed", "Upper left is better.", "Size (MB)", "Tokens a second")
     memory = Plot(
         "Memory against context",
         "A dot is the configured context; a dashed line is a budget.",
@@ -79,7 +80,10 @@ def plots(artifacts: Sequence[ArtifactReport]) -> list[Plot]:
         "Memory (MB)",
     )
     for colour, artifact in enumerate(artifacts):
-        name, figures = artifact.served_name, {g.gate: g.figures for g in artifact.gates}
+        name = names[colour] if names else artifact.served_name
+        figures = {gate.gate: gate.figures for gate in artifact.gates}
+        if _is_amount(rate := figures.get("smoke", {}).get("tokens_per_second")):
+            speed.series.append(Series(name, colour, [], (artifact.bytes / 1e6, rate)))
         if _is_amount(kl := figures.get("quality", {}).get("kl")):
             quality.series.append(Series(name, colour, [], (artifact.bytes / 1e6, kl)))
         fit = figures.get("fit", {})
@@ -90,7 +94,7 @@ def plots(artifacts: Sequence[ArtifactReport]) -> list[Plot]:
             budget = fit.get("budget_bytes")
             limit = budget / 1e6 if _is_amount(budget) else None
             memory.series.append(Series(name, colour, line, marked, limit))
-    return [plot for plot in (quality, memory) if plot.series]
+    return [plot for plot in (quality, speed, memory) if plot.series]
 
 
 def _is_amount(value: Any) -> TypeGuard[float]:

@@ -2,13 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
+from modelkiln.common.case_result import CaseResult
+from modelkiln.common.wording import truncated_list
+from modelkiln.repository.figures import in_words, provenance
+from modelkiln.repository.replacing import Replaced
 from modelkiln_serve.common.errors import GateError, KilnError
-from modelkiln_serve.model.manifest import GateResult, Manifest, Quantization
+from modelkiln_serve.model.layout import root_of, served_name_at
+from modelkiln_serve.model.manifest import GateResult, Manifest, Quantization, SourceRecord
+
+_SHOWN_CASES = 10
+
+
+class Comparison(BaseModel):
+    """Each list has an item for each artifact."""
+
+    columns: list[str]
+    figures: dict[str, list[Any]]
+    differing: list[dict[str, Any]]
+    """A `prompt` and its `replies`."""
 
 
 class ArtifactReport(BaseModel):
@@ -27,6 +44,14 @@ class ArtifactReport(BaseModel):
     quantization: Quantization | None = None
     """Which quantizer made it, and why."""
     verified: bool = False
+    digest: str | None = None
+    """Of the model's own files; the bundled server tells the same."""
+    source: SourceRecord | None = None
+    created: datetime | None = None
+    version: int | None = None
+    """Where versions are listed: 0 for the current one, 1 for the one before it, and so on."""
+    replaced: list[Replaced] = []
+    cases: list[CaseResult] = []
     published: list[str] = []
     """The destinations that hold it and were read back."""
     commands: dict[str, str] = {}
@@ -48,11 +73,44 @@ class ArtifactReport(BaseModel):
             **{key: getattr(manifest, key) for key in shared},
             served_name=manifest.served_name,
             quantization=manifest.quantization,
+            digest=manifest.digest,
+            source=manifest.source,
+            created=manifest.created,
             path=path and path.absolute(),
             bytes=manifest.total_bytes,
             tensors=len(manifest.tensors),
             verified=manifest.verified,
         )
+
+    @classmethod
+    def of_damaged(cls, folder: Path, gate: str, error: KilnError) -> Self:
+        """Named after its place, as `remove` takes it."""
+        root = root_of(folder := folder.absolute())
+        served = (
+            served_name_at(folder.relative_to(root).as_posix()) if root else folder.resolve().name
+        )
+        name, _, variant = served.partition(":")
+        gates = [GateResult(gate=gate, status="failed", message=str(error))]
+        return cls(name=name, variant=variant, served_name=served, path=folder, gates=gates)
+
+    def figures(self, gate: str) -> dict[str, Any]:
+        return next((result.figures for result in self.gates if result.gate == gate), {})
+
+    def with_cases(self, cases: list[CaseResult]) -> Self:
+        """Its `cases` gate then shows the failures, which the manifest's must not."""
+        failures = truncated_list([c.in_words() for c in cases if c.fault], _SHOWN_CASES, "\n")
+        gates = [gate.model_copy(deep=True) for gate in self.gates]
+        for gate in (gate for gate in gates if gate.gate == "cases" and failures):
+            if gate.status == "failed":
+                gate.message += f"\n{failures}"
+            else:
+                gate.warnings.append(failures)
+        return self.model_copy(update={"gates": gates, "cases": cases})
+
+    def in_words(self) -> list[str]:
+        made = [provenance(self.source, self.created)] if self.source and self.created else []
+        replaced = [old.in_words() for old in self.replaced]
+        return [*made, *in_words(self.gates, self.quantization), *replaced]
 
 
 class RecipeOutcome(BaseModel):
@@ -78,6 +136,12 @@ class Report(BaseModel):
     """For an export of several sources or of a folder of recipes: how each one went."""
     cache: dict[str, Any] | None = None
     """For `cache`: what it holds."""
+    comparison: Comparison | None = None
+    """For `compare`, and an export of several targets."""
+    table: list[list[str]] = Field(default=[], exclude=True)
+    """For the summary only. Its first row has the headings."""
+    brief: bool = Field(default=False, exclude=True)
+    """The table stands in for each artifact's own summary."""
     lines: list[str] = Field(default=[], exclude=True)
     """For the summary only: the same facts in words."""
 

@@ -4,19 +4,21 @@ from modelkiln.common.markdown import code_block, table, text
 from modelkiln.reports.overview import HEADINGS, overview_rows
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.card import gate_table
-from modelkiln.repository.figures import in_words, measurements
+from modelkiln.repository.figures import measurements
 from modelkiln_serve.common.sizes import format_size
 
 
 def render_summary(command: str, report: Report) -> str:
     blocks = [f"## modelkiln {command}: {'done' if report.ok else 'failed'}"]
+    if report.table:
+        blocks.append(table(report.table[0], report.table[1:]))
     if notes := [*report.lines, *filter(None, [report.error])]:
         blocks.append(code_block("\n".join(notes)))
     if report.recipes:
         blocks.append(table(HEADINGS, overview_rows(report)))
-    for artifact in report.artifacts:
+    for artifact in [] if report.brief else report.artifacts:
         blocks += [f"### {text(artifact.served_name)}", text(facts(artifact))]
-        blocks += map(text, in_words(artifact.gates, artifact.quantization))
+        blocks += map(text, artifact.in_words())
         if artifact.gates:
             blocks.append(gate_table(artifact.gates))
         if measured := measurements(artifact.gates):

@@ -1,33 +1,41 @@
 """Letting a newly gated artifact into a repository."""
 
-from contextlib import suppress
+from typing import Any
 
 from modelkiln.repository.artifact import CARD_FILE, Artifact
 from modelkiln.repository.sealing import seal
 from modelkiln.repository.store import Repository
-from modelkiln_serve.common.errors import KilnError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest
+from modelkiln_serve.common.errors import GateError
+from modelkiln_serve.model.manifest import Manifest
+
+# They depend on the machine's load, and on which requests happened to share a batch.
+_CHANCE_FIGURES = {
+    *("tokens_per_second", "prefill_tokens_per_second", "batch_tokens_per_second"),
+    *("batched_steps", "answers"),
+}
 
 
-def comparable_fields(manifest: Manifest, *without: str) -> dict[str, object]:
-    """All that a manifest says, apart from when it was made."""
+def comparable_fields(manifest: Manifest, *without: str) -> dict[str, Any]:
+    """All that a manifest says, apart from when it was made and how fast it then ran."""
     left_out = {"created", "first_created", "files", "gated_digest", *without}
-    files = {file.path: file.sha256 for file in manifest.files if file.path != CARD_FILE}
-    return manifest.model_dump(mode="json", exclude=left_out) | {"files": files}
+    fields = manifest.model_dump(mode="json", exclude=left_out)
+    for gate in fields.get("gates", []):
+        gate["figures"] = {k: v for k, v in gate["figures"].items() if k not in _CHANCE_FIGURES}
+    return fields | {"files": {f.path: f.sha256 for f in manifest.files if f.path != CARD_FILE}}
 
 
 def admit(staged: Artifact, repository: Repository) -> Artifact:
     """An equal artifact that is there already stays, and so keeps its date and signature."""
-    folder = repository.root / staged.manifest.location
     with repository.locked():
-        if (folder / MANIFEST_FILE).is_file():
-            with suppress(KilnError):  # Exporting again is the remedy for a damaged manifest.
-                earlier = Artifact.open(folder)
-                staged = staged.updated(first_created=earlier.manifest.first_created)
-                if _can_stay(earlier, staged.manifest, repository):
-                    repository.rewrite(earlier, {})
-                    return earlier
-        return repository.add(seal(staged))
+        try:
+            earlier = Artifact.open(repository.root / staged.manifest.location)
+        except GateError:  # There is none, or exporting again is the remedy for its damage.
+            return repository.add(seal(staged))[0]
+        staged = staged.updated(first_created=earlier.manifest.first_created)
+        if not _can_stay(earlier, staged.manifest, repository):
+            return repository.add(seal(staged))[0]
+        repository.write_configs()
+        return earlier
 
 
 def _can_stay(earlier: Artifact, new: Manifest, repository: Repository) -> bool:

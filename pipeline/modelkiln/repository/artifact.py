@@ -1,17 +1,23 @@
 """An artifact folder with its manifest: listing its files, and noticing when they change."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from modelkiln.common.digests import file_sha256
 from modelkiln.recipe.recorded import RecordedRecipe
 from modelkiln.repository import transaction
 from modelkiln_serve.common.errors import GateError
+from modelkiln_serve.model.digest import file_sha256
 from modelkiln_serve.model.files import engine_path
-from modelkiln_serve.model.manifest import MANIFEST_FILE, FileEntry, Manifest, read_manifest
+from modelkiln_serve.model.manifest import (
+    MANIFEST_FILE,
+    FileEntry,
+    Manifest,
+    NewerFormatError,
+    read_manifest,
+)
 
 CARD_FILE = "README.md"
 SIGNATURE_FILE = "model.sig"
@@ -62,14 +68,10 @@ class Artifact:
 
     def changes(self) -> list[str]:
         """How the files differ from the ones that the gates ran on. Reads every byte."""
-        manifest, found = self.manifest, []
+        manifest, cut = self.manifest, self.manifest.cut_files(self.folder)
+        found = list(cut.values())
         for entry in manifest.files:
-            file = self.folder / entry.path
-            if not file.is_file():
-                found.append(f"{entry.path} is missing")
-            elif (size := file.stat().st_size) != entry.size:
-                found.append(f"{entry.path} has {size} bytes, and the manifest says {entry.size}")
-            elif file_sha256(file) != entry.sha256:
+            if entry.path not in cut and file_sha256(self.folder / entry.path) != entry.sha256:
                 found.append(f"{entry.path} has changed since the gates ran (SHA-256 differs)")
         # A runtime reads some files just because they are there, such as a chat template.
         extra = set(content_files(self.folder)) - {entry.path for entry in manifest.files}
@@ -90,6 +92,17 @@ class Artifact:
             )
         if changes := self.changes():
             raise GateError(f"{manifest.served_name}: {'; '.join(changes)}; export it again")
+
+
+def readable(folders: Iterable[Path]) -> Iterator[Artifact]:
+    """Without those whose manifest is damaged."""
+    for folder in folders:
+        try:
+            yield Artifact.open(folder)
+        except NewerFormatError:
+            raise
+        except GateError:
+            continue
 
 
 LICENCE_FILE = re.compile(r"(licen[cs]e|notice|use_policy|copying)[\w.-]*", re.IGNORECASE)

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from modelkiln.common.markdown import code_block, table, text
 from modelkiln.repository.consumers import consumers_of
-from modelkiln.repository.figures import in_words, measurements
+from modelkiln.repository.figures import in_words, measurements, provenance
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.manifest import GateResult, Manifest, SourceRecord
 from modelkiln_serve.model.settings import Format
@@ -41,7 +41,8 @@ def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
     keys = _licence_keys(manifests[0].source)
     if bases := sorted(filter(None, {_base_model(manifest.source) for manifest in manifests})):
         keys["base_model"] = bases[0] if len(bases) == 1 else bases
-        keys["base_model_relation"] = "quantized"
+        is_tuned = any(manifest.source.adapter for manifest in manifests)
+        keys["base_model_relation"] = "finetune" if is_tuned else "quantized"
     tags = {"modelkiln", *formats, *(manifest.quant for manifest in manifests)}
     if any(TASKS[manifest.task].routes[0] == "chat/completions" for manifest in manifests):
         tags.add("conversational")
@@ -73,6 +74,7 @@ def overview(manifests: Sequence[Manifest]) -> str:
 
 def results(manifest: Manifest, heading: str) -> list[str]:
     blocks = [
+        text(provenance(manifest.source, manifest.created)),
         *map(text, in_words(manifest.gates, manifest.quantization)),
         f"{heading} Gates",
         gate_table(manifest.gates),

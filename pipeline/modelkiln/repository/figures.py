@@ -3,14 +3,30 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from modelkiln_serve.common.sizes import format_size
-from modelkiln_serve.model.manifest import GateResult, Quantization
+from modelkiln_serve.model.manifest import GateResult, Quantization, SourceRecord
 
 
 def _each(values: dict[str, float], form: str) -> str:
     return ", ".join(f"{key} {value:{form}}" for key, value in values.items())
+
+
+def _speed(figures: dict[str, Any]) -> str:
+    kinds = {"": "for one request", "prefill_": "in prefill", "batch_": "in a batch"}
+    parts = [
+        f"{figures[key]:,.1f} {words}"
+        for prefix, words in kinds.items()
+        if (key := f"{prefix}tokens_per_second") in figures
+    ]
+    return f"tokens a second: {', '.join(parts)}; {measured_on(figures)}"
+
+
+def measured_on(figures: dict[str, Any]) -> str:
+    threads = figures["threads"]
+    return f"{figures['speed_device']}, {threads} thread{'s' * (threads != 1)}"
 
 
 _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
@@ -30,6 +46,8 @@ _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
             f"{f['loop_rate']:.0%} of {f['replies']}; the source's {f['source_loop_rate']:.0%}"
         ),
     ),
+    ("cases", "Your cases that pass", lambda f: f"{f['passed']} of {f['total']}"),
+    ("smoke", "Speed", _speed),
     ("tensors", "Weights by type", lambda f: _each(f["types"], ".1%")),
     (
         "fit",
@@ -69,7 +87,22 @@ def in_words(gates: Sequence[GateResult], quantization: Quantization | None) -> 
         words = next(words for below, words in _KL_IN_WORDS if kl < below)
         line = f"Quality: {words}. It picks the source's next token {top1:.0%} of the time."
         lines.append(f"{line} {remedy(quantization)}" if kl >= _WORTH_IMPROVING else line)
-    return lines
+    return lines + [f"{name}: {value}." for name, value in measurements(gates) if name == "Speed"]
+
+
+def date_of(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def source_name(source: SourceRecord) -> str:
+    commit = f" at commit {source.commit[:12]}" if source.commit else ""
+    local = " ".join(filter(None, ["the local checkpoint", source.folder]))
+    return f"{source.model or local}{commit}"
+
+
+def provenance(source: SourceRecord, created: datetime) -> str:
+    adapter = f", with the adapter {source.adapter} merged in" if source.adapter else ""
+    return f"Made from {source_name(source)}{adapter}, on {date_of(created)}."
 
 
 def remedy(quantization: Quantization | None) -> str:

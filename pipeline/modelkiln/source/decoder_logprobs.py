@@ -20,6 +20,8 @@ from modelkiln_serve.common.errors import InputError
 _FEWEST_TOKENS = 48
 _MOST_WINDOWS = 16
 _DEEP_ROWS = 256
+# They tell what this text costs before any depth can matter.
+_SHALLOW_ROWS = np.arange(8, WINDOW_TOKENS, 4)
 
 
 def _windows(tokenizer: Any, kind: str, text: str, length: int) -> list[list[int]]:
@@ -79,6 +81,7 @@ def score(
     deep = {}
     if depth > WINDOW_TOKENS:
         rows = np.unique(np.geomspace(WINDOW_TOKENS, depth - 1, _DEEP_ROWS).round().astype(int))
+        rows = np.concatenate([_SHALLOW_ROWS, rows])
         window = _deep_window(tokenizer, depth)
         top = _logprobs(model, window, rows.tolist()).topk(tops[0].values.shape[1])
         deep = {"deep_tokens": np.array(window, np.int32), "deep_rows": rows}

@@ -33,9 +33,9 @@ def _passages(texts: list[tuple[str, str]], tokenizer: Any, longest: int) -> lis
     return passages
 
 
-def _vector(states: Any, task_config: TaskConfig) -> Any:
-    pooled = {"cls": states[0], "last": states[-1]}.get(task_config.pooling or "", states.mean(0))
-    return torch.nn.functional.normalize(pooled, dim=0) if task_config.normalize else pooled
+def pooled(states: Any, task_config: TaskConfig) -> Any:
+    vector = {"cls": states[0], "last": states[-1]}.get(task_config.pooling or "", states.mean(0))
+    return torch.nn.functional.normalize(vector, dim=0) if task_config.normalize else vector
 
 
 def score(
@@ -62,6 +62,6 @@ def score(
             queries = [" ".join(passage.split()[-_QUERY_WORDS:]) for passage in asked]
             rows = [torch.cat([run(query, passage) for passage in passages]) for query in queries]
         else:
-            rows = [_vector(run(passage), info.task_config) for passage in passages]
+            rows = [pooled(run(passage), info.task_config) for passage in passages]
     values = torch.stack(rows).numpy()
     EncoderOutputs(np.array(passages), np.array(queries, dtype=np.str_), values).save(output)

@@ -17,7 +17,6 @@ from modelkiln_serve.model.settings import Task
 from modelkiln_serve.model.shape import ModelShape
 from modelkiln_serve.model.task import TaskConfig
 
-REFERENCE_FILE = "modelkiln-reference.json"
 SCORES_FILE = "modelkiln-scores.npz"
 SAMPLE_VALUES = 32
 

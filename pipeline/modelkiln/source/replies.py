@@ -5,6 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+FEWEST_TOKENS = 32
+"""A shorter reply shows nothing of how it ends."""
 _QUESTIONS = Path(__file__).with_name("questions.jsonl")
 _PHRASE_CHARACTERS, _FEWEST_CHARACTERS, _MOST_REPEATED = 20, 120, 0.25
 

@@ -3,12 +3,13 @@
 import math
 from pathlib import Path
 
+from modelkiln.cases.model import Answer, Case, CaseSet
 from modelkiln.source import jobs
 from modelkiln.source.describe import cached_result
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import Reference
-from modelkiln.source.replies import SourceReplies, built_in_questions
+from modelkiln.source.replies import FEWEST_TOKENS, SourceReplies, built_in_questions
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.errors import MachineError
@@ -73,6 +74,11 @@ def compute_replies(source: Checkpoint, run: Run) -> SourceReplies | None:
         answer = run.job(jobs.generate.answer, what, label)
         questions = built_in_questions()[:count]
         replies = answer(source.folder, questions, source.info, source.trust_remote_code)
+        if replies.max_tokens < min(
+            FEWEST_TOKENS, source.info.shape.max_context - replies.longest_prompt
+        ):
+            # Not cached, since the machine may only have been busy.
+            raise MachineError("the source is too slow on this machine to give whole replies")
         path.write_bytes(replies.model_dump_json().encode())
 
     try:
@@ -81,3 +87,20 @@ def compute_replies(source: Checkpoint, run: Run) -> SourceReplies | None:
         run.progress.note(f"The behaviour gate will be skipped: {error}")
         return None
     return SourceReplies.model_validate_json(file.read_bytes())
+
+
+def compute_answers(source: Checkpoint, run: Run, cases: list[Case]) -> dict[str, Answer]:
+    """They only explain a failed case, so the export goes on without them."""
+
+    def write(path: Path) -> None:
+        ask = run.job(jobs.answer_cases.answer, "asking the source", "Asking the source your cases")
+        answers = ask(source.folder, cases, source.info, source.trust_remote_code)
+        path.write_bytes(CaseSet(cases=[], source_answers=answers).model_dump_json().encode())
+
+    inputs = source.fingerprint, [case.id for case in cases]
+    try:
+        file = cached_result("cases.json", source, run, inputs, write)
+    except (SourceError, MachineError) as error:
+        run.progress.note(f"The source could not be asked the cases: {error}")
+        return {}
+    return CaseSet.model_validate_json(file.read_bytes()).source_answers

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -33,6 +34,8 @@ class AccessRecord:
     reply: Reply | None = None
     encoded: Encoded | None = None
     error: ApiError | None = None
+    held: ExitStack = field(default_factory=ExitStack)
+    """What the request keeps until its last byte is sent."""
 
 
 class AccessMiddleware:
@@ -62,6 +65,7 @@ class AccessMiddleware:
             if record.status is None:
                 await record.error.response()(scope, receive, send)
         finally:
+            record.held.close()
             self._finish(scope, record)
 
     def _authorize(self, scope: Scope) -> None:

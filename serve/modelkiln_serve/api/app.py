@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import time
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -18,7 +17,9 @@ from modelkiln_serve.api.openai.replies import ChatReply, CompletionReply
 from modelkiln_serve.api.openai.requests import Body, ChatRequest, CompletionRequest, parse_body
 from modelkiln_serve.api.openai.translate import from_chat, from_completion
 from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.api.pool import Pool
 from modelkiln_serve.api.responses import CLIENT_GONE, GenerationResponse, encode
+from modelkiln_serve.api.status import StatusRoutes
 from modelkiln_serve.api.supervisor import Supervisor
 from modelkiln_serve.api.wire import json_response
 from modelkiln_serve.engines.base import RefusedError
@@ -29,12 +30,8 @@ _NO_TELEMETRY: Any = dict.fromkeys(("auto_configure", "tracing", "metrics", "log
 
 
 class Routes:
-    def __init__(
-        self, supervisors: list[Supervisor], options: ServerOptions, metrics: Metrics
-    ) -> None:
-        self._by_name = {name: one for one in supervisors for name in one.spec.names}
-        self._options, self._metrics = options, metrics
-        self._created = int(time.time())
+    def __init__(self, pool: Pool, options: ServerOptions, metrics: Metrics) -> None:
+        self._pool, self._options, self._metrics = pool, options, metrics
 
     async def chat(self, request: Request) -> Response:
         body, supervisor = await self._read(ChatRequest, request)
@@ -66,45 +63,16 @@ class Routes:
     async def rerank(self, request: Request) -> Response:
         return await _encode(request, *await self._read(RerankRequest, request))
 
-    async def models(self) -> Response:
-        return json_response({"object": "list", "data": list(map(self._describe, self._by_name))})
-
-    async def model(self, name: str) -> Response:
-        return json_response(self._describe(name))
-
-    async def config(self) -> Response:
-        return json_response({name: _status(one) for name, one in self._by_name.items()})
-
-    async def live(self) -> Response:
-        return Response()
-
-    async def ready(self) -> Response:
-        ready = all(supervisor.available for supervisor in self._by_name.values())
-        return Response(status_code=200 if ready else 503)
-
-    async def model_ready(self, name: str) -> Response:
-        return Response(status_code=200 if self._find(name).available else 503)
-
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def _describe(self, name: str) -> dict[str, Any]:
-        context = self._find(name).spec.serving.context
-        model = {"id": name, "object": "model", "created": self._created, "owned_by": "modelkiln"}
-        return model | {"max_model_len": context}
-
-    def _find(self, name: str) -> Supervisor:
-        if name not in self._by_name:
-            message = f"There is no model {quoted(name)}. Served here: {', '.join(self._by_name)}."
-            raise ApiError(404, message, code="model_not_found")
-        return self._by_name[name]
-
     async def _read(self, kind: type[Body], request: Request) -> tuple[Body, Supervisor]:
         body = parse_body(kind, await _read_body(request, self._options))
-        supervisor = self._find(body.model)
-        request.scope["access"].model = supervisor.name
-        _require_route(body.model, supervisor.spec.task, request.scope["path"])
-        return body, supervisor
+        record, spec = request.scope["access"], self._pool.find(body.model).spec
+        record.model = spec.names[0]
+        _require_route(body.model, spec.task, request.scope["path"])
+        version = await self._pool.opened(body.model)
+        return body, record.held.enter_context(version.in_use())
 
 
 async def _encode(
@@ -133,14 +101,6 @@ async def _read_body(request: Request, options: ServerOptions) -> bytes:
     return bytes(body)
 
 
-def _status(supervisor: Supervisor) -> dict[str, Any]:
-    """In the shape of OpenVINO Model Server."""
-    failure = supervisor.failure
-    status = {"error_code": "UNAVAILABLE" if failure else "OK", "error_message": failure or "OK"}
-    state = "AVAILABLE" if supervisor.available else "LOADING"
-    return {"model_version_status": [{"version": "1", "state": state, "status": status}]}
-
-
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RefusedError):
         error = ApiError(400, str(error), error.param, error.code)
@@ -152,23 +112,24 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return error.response()
 
 
-def create_app(supervisors: list[Supervisor], options: ServerOptions, metrics: Metrics) -> FastAPI:
-    routes = Routes(supervisors, options, metrics)
+def create_app(pool: Pool, options: ServerOptions, metrics: Metrics) -> FastAPI:
+    routes, status = Routes(pool, options, metrics), StatusRoutes(pool)
     app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
     openai = APIRouter()
     openai.post("/chat/completions")(routes.chat)
     openai.post("/completions")(routes.completions)
     openai.post("/embeddings")(routes.embeddings)
     openai.post("/rerank")(routes.rerank)
-    openai.get("/models")(routes.models)
-    openai.get("/models/{name:path}")(routes.model)
+    openai.get("/models")(status.models)
+    openai.get("/models/{name:path}")(status.model)
     # /v3 is where OpenVINO Model Server has them.
     for prefix in ("/v1", "/v3"):
         app.include_router(openai, prefix=prefix)
-    app.get("/v1/config")(routes.config)
-    app.get("/v2/health/live")(routes.live)
-    app.get("/v2/health/ready")(routes.ready)
-    app.get("/v2/models/{name:path}/ready")(routes.model_ready)
+    app.get("/v1/config")(status.config)
+    app.post("/v1/config/reload")(status.reload)
+    app.get("/v2/health/live")(status.live)
+    app.get("/v2/health/ready")(status.ready)
+    app.get("/v2/models/{name:path}/ready")(status.model_ready)
     app.get("/metrics")(routes.metrics)
     for kind in (ApiError, RefusedError, HTTPException):
         app.add_exception_handler(kind, _on_error)

@@ -27,7 +27,7 @@ class Metrics:
         self.generated_tokens = counter("generated_tokens", "Tokens generated")
         self.decode_steps = counter("decode_steps", "Forward passes that produced tokens")
         self.restarts = counter("engine_restarts", "Times that the engine process was restarted")
-        self.available = gauge("model_available", "1 if the model can answer")
+        self.available = gauge("model_available", "1 if the model is loaded and can answer")
         self.running = gauge("running_sequences", "Choices being decoded")
         self.queued = gauge("queued_sequences", "Choices waiting for room in the KV cache")
         self.kv_usage = gauge("kv_cache_usage_ratio", "Share of the KV cache in use, 0 to 1")
@@ -41,15 +41,18 @@ class Metrics:
         """Makes the model's series appear, at zero, before its first request."""
         for metric in (
             *(self.prompt_tokens, self.cached_tokens, self.restarts, self.available),
-            *(self.first_token, self.duration),
+            *(self.first_token, self.duration, self.running, self.queued, self.kv_usage),
         ):
             metric.labels(model)
-        self.record(model, EngineUpdate())
+        self.count(model, EngineUpdate())
 
-    def record(self, model: str, update: EngineUpdate) -> None:
+    def show(self, model: str, update: EngineUpdate, available: bool) -> None:
+        self.available.labels(model).set(available)
         self.running.labels(model).set(update.running)
         self.queued.labels(model).set(update.queued)
         self.kv_usage.labels(model).set(update.kv_usage)
+
+    def count(self, model: str, update: EngineUpdate) -> None:
         self.decode_steps.labels(model).inc(len(update.batch_sizes))
         if update.generates:
             self.generated_tokens.labels(model).inc(sum(update.batch_sizes))

@@ -30,6 +30,10 @@ class ServerOptions(BaseModel):
     max_body: Size = 8 * 2**20
     threads: int | None = Field(None, ge=1, le=1024)
     """CPU threads of each engine. Unset: one for each physical core that may be used."""
+    total_memory: Size | None = None
+    """The budget of all models together. Unset: the machine's memory."""
+    idle_timeout: Annotated[float, Field(gt=0, le=365 * 86400)] | None = None
+    """A model that gets no request for this many seconds is unloaded, until it gets one."""
     stream_interval: float = Field(0.06, ge=0, le=0.25)
     """Seconds over which a stream's tokens are gathered; more when over four streams run."""
     load_timeout: Seconds = 1800

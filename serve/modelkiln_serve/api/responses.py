@@ -11,6 +11,7 @@ from modelkiln_serve.api.errors import ApiError
 from modelkiln_serve.api.openai.replies import Reply
 from modelkiln_serve.api.supervisor import Supervisor
 from modelkiln_serve.api.wire import END_OF_STREAM, json_response, stream_event
+from modelkiln_serve.model.digest import short_digest
 from modelkiln_serve.worker.messages import Delta, Encoded, EncoderRequest
 
 CLIENT_GONE = 499
@@ -55,6 +56,7 @@ class GenerationResponse(Response):
         super().__init__()
         self._supervisor, self._reply, self._record = supervisor, reply, record
         self._client_timeout = client_timeout
+        reply.head["system_fingerprint"] = short_digest(supervisor.spec.digest or "")
         self._deltas: list[Delta] = []
         self._error: ApiError | None = None
         self._news = asyncio.Event()

@@ -19,6 +19,7 @@ from modelkiln_serve.api.metrics import Metrics
 from modelkiln_serve.api.options import ServerOptions
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 from modelkiln_serve.engines.base import ChatFormat
+from modelkiln_serve.model.digest import Stamp, short_digest
 from modelkiln_serve.model.spec import ModelSpec
 from modelkiln_serve.worker.messages import (
     Cancel,
@@ -54,9 +55,15 @@ class Supervisor:
         self.spec, self.name = spec, spec.names[0]
         self.failure: str | None = None
         """Why the last engine process ended. Cleared when a new one has produced a token."""
+        self.stamp: Stamp | None = None
+        """Of the files that it has loaded."""
+        self.holds_name = False
+        """During a swap two versions run, and the gauges show the one that takes requests."""
+        self.settled = asyncio.Event()
+        """Set once the model has answered, or has failed to load."""
         self._options, self._metrics = options, metrics
         self._chat_format: ChatFormat | None = None
-        self._available_since: float | None = None
+        self.available_since: float | None = None
         self._input: asyncio.StreamWriter | None = None
         self._request_ids = itertools.count()
         self._requests: dict[int, _Open] = {}
@@ -64,7 +71,7 @@ class Supervisor:
 
     @property
     def available(self) -> bool:
-        return self._available_since is not None
+        return self.available_since is not None
 
     def require_available(self) -> ChatFormat:
         if not self.available or self._chat_format is None:
@@ -99,13 +106,23 @@ class Supervisor:
     async def run(self) -> None:
         """Until it is cancelled, which ends the engine process."""
         backoff = FIRST_BACKOFF_SECONDS
-        while True:
-            if await self._run_process() > LONGEST_BACKOFF_SECONDS:
-                backoff = FIRST_BACKOFF_SECONDS
-            log.error("%s failed: %s; starting it again in %g s", self.name, self.failure, backoff)
-            await asyncio.sleep(backoff)
-            backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
-            self._metrics.restarts.labels(self.name).inc()
+        try:
+            while True:
+                if await self._run_process() > LONGEST_BACKOFF_SECONDS:
+                    backoff = FIRST_BACKOFF_SECONDS
+                again = f"; starting it again in {backoff:g} s" if self.holds_name else ""
+                log.error("%s failed: %s%s", self.name, self.failure, again)
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
+                self._metrics.restarts.labels(self.name).inc()
+        finally:
+            self.available_since = self._input = None
+            self.settled.clear()
+            self.show(EngineUpdate())
+
+    def show(self, update: EngineUpdate) -> None:
+        if self.holds_name:
+            self._metrics.show(self.name, update, self.available)
 
     async def _run_process(self) -> float:
         """One engine process, from start to end. Returns the seconds that it was available."""
@@ -116,9 +133,10 @@ class Supervisor:
             return 0
         try:
             self._input = process.stdin
-            self._send(LoadModel(self.spec, self._options.threads, self._options.stream_interval))
+            options = self._options
+            self._send(LoadModel(self.spec, options.threads, options.stream_interval, self.stamp))
             reason = await self._listen(process)
-            since = self._available_since
+            since = self.available_since
             self._become_unavailable(reason)
             return time.monotonic() - since if since else 0
         finally:
@@ -150,22 +168,26 @@ class Supervisor:
 
     def _become_available(self, ready: Ready, pid: int) -> None:
         self._chat_format, self.failure = ready.chat_format, None
-        self._available_since = time.monotonic()
-        self._metrics.available.labels(self.name).set(1)
+        self.available_since = time.monotonic()
+        self.spec, self.stamp = self.spec.model_copy(update={"digest": ready.digest}), ready.stamp
+        self.settled.set()
+        self.show(EngineUpdate())
         serving = self.spec.serving
         log.info(
-            "%s is available on %s: context %d, parallel %d, engine process %d",
-            *(self.name, self.spec.device, serving.context, serving.parallel, pid),
+            "%s is available on %s: digest %s, context %d, parallel %d, engine process %d",
+            *(self.name, self.spec.device, short_digest(ready.digest or "")),
+            *(serving.context, serving.parallel, pid),
         )
 
     def _become_unavailable(self, reason: str) -> None:
-        self.failure, self._available_since, self._input = reason, None, None
-        self._metrics.available.labels(self.name).set(0)
-        self._metrics.record(self.name, EngineUpdate())
+        self.failure, self.available_since, self._input = reason, None, None
+        self.settled.set()
+        self.show(EngineUpdate())
         self.fail_requests(f"The engine of {self.name} failed: {reason}.", "engine_failed")
 
     def _dispatch(self, update: EngineUpdate) -> None:
-        self._metrics.record(self.name, update)
+        self._metrics.count(self.name, update)
+        self.show(update)
         for event in update.events:
             entry = self._requests.get(event.request_id)
             if entry is None:

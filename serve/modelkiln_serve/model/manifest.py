@@ -9,14 +9,22 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from modelkiln_serve.common.errors import GateError
+from modelkiln_serve.model.digest import combined_digest, is_model_file
 from modelkiln_serve.model.names import Name, Variant
 from modelkiln_serve.model.settings import Format, Serving, Task
 
 MANIFEST_FILE = "modelkiln.json"
+REFERENCE_FILE = "modelkiln-reference.json"
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 * 2**20
 
+DAMAGE_REMEDY = "export or pull the artifact again, roll it back, or remove it"
+
 GateStatus = Literal["passed", "failed", "deferred", "skipped"]
+
+
+class NewerFormatError(GateError):
+    """The manifest is a later release's, which is no damage."""
 
 
 def _inside_artifact(path: str) -> str:
@@ -64,6 +72,10 @@ class SourceRecord(Record):
     commit: str | None = None
     adapter: str | None = None
     """The merged adapter's Hub id, or its folder's name."""
+    folder: str | None = None
+    """A local checkpoint's folder, by its own name only."""
+    fingerprint: str | None = None
+    """Of the source's files, with any adapter merged in. It tells two trainings apart."""
     architecture: str = ""
     parameters: int = 0
     license: str | None = None
@@ -80,6 +92,8 @@ class Quantization(Record):
     """The next step, should it be too far from the source."""
     stock_kl: float | None = None
     """What the stock quantizer's file measured, if `effort: auto` tried it."""
+    calibration_tokens: int | None = None
+    """The most that `effort: auto` calibrated on."""
 
 
 class ContextLimit(Record):
@@ -139,6 +153,11 @@ class Manifest(ArtifactId):
         return sum(file.size for file in self.files)
 
     @property
+    def digest(self) -> str:
+        """What a server tells of the model that it has loaded."""
+        return combined_digest(file.sha256 for file in self.files if is_model_file(file.path))
+
+    @property
     def verified(self) -> bool:
         """Whether it answered on its device and no gate is failed or still to run."""
         smoked = any(gate.gate == "smoke" and gate.status == "passed" for gate in self.gates)
@@ -146,6 +165,16 @@ class Manifest(ArtifactId):
 
     def gate(self, name: str) -> GateResult | None:
         return next((result for result in self.gates if result.gate == name), None)
+
+    def cut_files(self, folder: Path) -> dict[str, str]:
+        """The files that are missing or of another size, each with that in words. Reads none."""
+        found = {}
+        for entry in self.files:
+            if not (file := folder / (path := entry.path)).is_file():
+                found[path] = f"{path} is missing"
+            elif (size := file.stat().st_size) != entry.size:
+                found[path] = f"{path} has {size} bytes, and the manifest says {entry.size}"
+        return found
 
     def files_digest(self) -> str:
         lines = sorted(f"{file.sha256} {file.size} {file.path}\n" for file in self.files)
@@ -157,7 +186,7 @@ class Manifest(ArtifactId):
 
 def parse_manifest(data: bytes, origin: str) -> Manifest:
     """`origin` names the file in errors."""
-    remedy = "export or pull the artifact again"
+    remedy = DAMAGE_REMEDY
     if len(data) > MAX_MANIFEST_BYTES:
         raise GateError(f"{origin} is over the limit of {MAX_MANIFEST_BYTES} bytes; {remedy}")
     try:
@@ -168,7 +197,7 @@ def parse_manifest(data: bytes, origin: str) -> Manifest:
     if not isinstance(version, int) or version < 1:
         raise GateError(f"{origin} has no valid format_version; {remedy}")
     if version > FORMAT_VERSION:
-        raise GateError(
+        raise NewerFormatError(
             f"{origin} has format version {version}, and this modelkiln reads up to "
             f"{FORMAT_VERSION}; upgrade modelkiln"
         )
@@ -182,6 +211,8 @@ def parse_manifest(data: bytes, origin: str) -> Manifest:
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
+    if not path.is_file():
+        raise GateError(f"{path} is missing, so nothing there is proven; {DAMAGE_REMEDY}")
     with path.open("rb") as file:
         return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(path))
 

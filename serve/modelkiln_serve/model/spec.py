@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from modelkiln_serve.model.digest import model_files
 from modelkiln_serve.model.settings import Format, Serving, Task
 
 
@@ -21,3 +22,16 @@ class ModelSpec(BaseModel):
     """`chat` and `completion` are served alike: the template decides whether it can chat."""
     projector: Path | None = None
     """A vision GGUF's projector file."""
+    digest: str | None = None
+    """What its files must have. Unset: whatever they have when they are first loaded."""
+    artifact: Path | None = None
+    """Its folder, if modelkiln made it."""
+    proven: bool = False
+    memory_bytes: int = 0
+    """What it takes once it is loaded."""
+    device_bytes: int | None = None
+    """All of its device's memory, if that is not the host's."""
+
+    @property
+    def files(self) -> list[Path]:
+        return model_files(self.path, self.projector)

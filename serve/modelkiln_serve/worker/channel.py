@@ -24,6 +24,8 @@ class Channel:
         # Ctrl-C and service managers signal the whole group, and the front drains first.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if sys.platform != "win32":
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if sys.platform == "linux":
             # Works even when a hung native call holds the GIL, which would stall the reader.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

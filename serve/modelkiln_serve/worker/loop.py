@@ -8,6 +8,7 @@ from dataclasses import replace
 from modelkiln_serve.common.errors import GateError, KilnError
 from modelkiln_serve.engines import load_encoder, load_engine
 from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
+from modelkiln_serve.model.spec import ModelSpec
 from modelkiln_serve.model.task import TASKS
 from modelkiln_serve.worker.channel import Channel
 from modelkiln_serve.worker.encoder_scheduler import EncoderScheduler
@@ -20,6 +21,7 @@ from modelkiln_serve.worker.messages import (
     Ready,
     RequestError,
 )
+from modelkiln_serve.worker.pinning import pinned, require_unchanged
 from modelkiln_serve.worker.scheduler import Scheduler
 
 HEARTBEAT_SECONDS = 0.25
@@ -27,9 +29,11 @@ _WARM_UP = EngineRequest(["Hello"], Sampling(temperature=0, ignore_eos=True), ma
 
 
 def serve(channel: Channel, load: LoadModel) -> None:
-    scheduler, chat_format = start(load)
+    spec, stamp = pinned(load.spec, load.stamp)
+    scheduler, chat_format = start(spec, load.threads)
     warm_up(scheduler)
-    channel.send(Ready(chat_format))
+    require_unchanged(spec, stamp)
+    channel.send(Ready(chat_format, spec.digest, stamp))
     reported = time.monotonic()
     while True:
         for message in channel.receive(0 if scheduler.busy else HEARTBEAT_SECONDS):
@@ -55,14 +59,13 @@ def report_interval(streams: int, stream_interval: float) -> float:
     return min(HEARTBEAT_SECONDS, stream_interval * max(1, streams / 4))
 
 
-def start(load: LoadModel) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
+def start(spec: ModelSpec, threads: int | None) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
     """Loads the model, and queues the request that proves it."""
-    spec = load.spec
     if TASKS[spec.task].is_encoder:
-        encoding = EncoderScheduler(load_encoder(spec, load.threads))
+        encoding = EncoderScheduler(load_encoder(spec, threads))
         encoding.submit(-1, EncoderRequest(["Hello"], "Hello" if spec.task == "rerank" else None))
         return encoding, ChatFormat(None)
-    engine = load_engine(spec, load.threads)
+    engine = load_engine(spec, threads)
     scheduler = Scheduler(engine, spec.serving)
     request = _WARM_UP
     if spec.task == "vision":

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
+from modelkiln_serve.model.digest import Stamp
 from modelkiln_serve.model.spec import ModelSpec
 
 _HEADER_BYTES = 4
@@ -21,6 +22,8 @@ class LoadModel:
     spec: ModelSpec
     threads: int | None
     stream_interval: float
+    stamp: Stamp | None
+    """Of the files that this model was loaded from before, if it was."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Ready(NamedTuple):
     """The model has produced a token, or an encoder its first output."""
 
     chat_format: ChatFormat
+    digest: str | None
+    stamp: Stamp
 
 
 class Crashed(NamedTuple):

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.catalog import Catalog
 from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.server import run
 from tests.serve.harness import ROOT, Server, is_gone, read_all, spec_of, user, wait_until
@@ -86,7 +87,7 @@ def test_a_model_that_loads_but_gives_no_token_is_never_available(tiny_repositor
     copy = shutil.copyfile(spec.path, tmp_path / "nan.gguf")
     tensors = gguf.GGUFReader(copy, "r+").tensors
     next(one for one in tensors if one.name == "output_norm.weight").data[:] = float("nan")
-    with Server(tmp_path, [spec.model_copy(update={"path": copy})]) as server:
+    with Server(tmp_path, [spec.model_copy(update={"path": copy, "digest": None})]) as server:
         wait_until(lambda: server.status("nan")["status"]["error_code"] != "OK", "it fails")
         assert "produced no token" in server.status("nan")["status"]["error_message"]
         assert "is available" not in server.log
@@ -188,11 +189,11 @@ def test_what_cannot_start_is_refused_with_a_remedy(tiny_repository, model, monk
     with socket.create_server(("127.0.0.1", 0)) as taken:
         options = ServerOptions(port=taken.getsockname()[1])
         with pytest.raises(MachineError, match="another --port"):
-            run([spec], options)
+            run(lambda: Catalog([spec]), options)
         with pytest.raises(InputError, match="2 models are named m"):
-            run([spec, spec], options)
+            run(lambda: Catalog([spec, spec]), options)
         with pytest.raises(MachineError, match=r"no device 'GPU\.9' here; it has CPU"):
-            run([spec.model_copy(update={"device": "GPU.9"})], options)
+            run(lambda: Catalog([spec.model_copy(update={"device": "GPU.9"})]), options)
         monkeypatch.setattr("modelkiln_serve.engines.find_spec", lambda name: None)
         with pytest.raises(MachineError, match="pip install"):
-            run([spec], options)
+            run(lambda: Catalog([spec]), options)

@@ -27,7 +27,7 @@ _SAME_VECTOR, _SAME_SCORE = 0.99, 0.1
 
 
 def probe_encoder(server: Server, expected: Expectations, findings: Findings) -> None:
-    ask = _rerank if expected.task == "rerank" else _embed
+    ask = rerank if expected.task == "rerank" else embed
     for name in expected.names:
         first_answer(server, name, partial(ask, server, name, _TEXTS[:1]))
     name = expected.names[0]
@@ -40,7 +40,7 @@ def probe_encoder(server: Server, expected: Expectations, findings: Findings) ->
         if np.abs(batch - alone).max() > _SAME_SCORE:
             findings.fail(f"scores in a batch are {batch.tolist()}, and alone {alone.tolist()}")
     else:
-        packed = _embed(server, name, _TEXTS, encoding_format="base64")
+        packed = embed(server, name, _TEXTS, encoding_format="base64")
         for other, how in ((alone, "alone"), (packed, "as base64")):
             if (cosine := _least_cosine(batch, other)) < _SAME_VECTOR:
                 findings.fail(f"vectors in a batch and {how} differ (cosine {cosine:.3f})")
@@ -61,7 +61,7 @@ def _in_order(items: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
     return sorted(items, key=lambda item: item["index"])
 
 
-def _embed(server: Server, name: str, texts: list[str], **settings: str) -> Any:
+def embed(server: Server, name: str, texts: list[str], **settings: str) -> Any:
     with server.post("/embeddings", {"model": name, "input": texts} | settings) as response:
         response.read()
         vectors = [item["embedding"] for item in _in_order(response.json()["data"], len(texts))]
@@ -69,8 +69,8 @@ def _embed(server: Server, name: str, texts: list[str], **settings: str) -> Any:
         return np.array(list(unpacked), dtype=np.float32)
 
 
-def _rerank(server: Server, name: str, texts: list[str]) -> Any:
-    with server.post("/rerank", {"model": name, "query": _QUERY, "documents": texts}) as response:
+def rerank(server: Server, name: str, texts: list[str], query: str = _QUERY) -> Any:
+    with server.post("/rerank", {"model": name, "query": query, "documents": texts}) as response:
         response.read()
         results = _in_order(response.json()["results"], len(texts))
         return np.array([item["relevance_score"] for item in results], dtype=np.float64)

@@ -7,10 +7,15 @@ from modelkiln.repository.consumers.base import Consumer
 from modelkiln.repository.consumers.llama_server import LlamaServer
 from modelkiln.repository.consumers.ollama import Ollama
 from modelkiln.repository.consumers.ovms import OpenVinoModelServer
+from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.manifest import ArtifactId, Manifest
 
 CONSUMERS: tuple[Consumer, ...] = (OpenVinoModelServer(), LlamaServer(), Ollama())
 ROOT_CONFIGS = [consumer.root_config for consumer in CONSUMERS if consumer.root_config]
+
+
+SET_ASIDE = ".damaged"
+_NO_FILE = ".modelkiln-no-config"
 
 
 def consumers_of(manifest: Manifest) -> list[Consumer]:
@@ -18,13 +23,30 @@ def consumers_of(manifest: Manifest) -> list[Consumer]:
 
 
 def render_configs(
-    root: Path, manifests: Sequence[Manifest], coming: Sequence[ArtifactId] = ()
+    root: Path,
+    manifests: Sequence[Manifest],
+    coming: Sequence[ArtifactId] = (),
+    *,
+    afresh: bool = False,
 ) -> dict[str, bytes]:
-    """The root configs, merged with what `root` has. They must leave the `coming` names free."""
+    """The root configs, merged with what `root` has. They must leave the `coming` names free.
+
+    One that was cut short is set aside and written anew; with `afresh`, so is any that is at fault.
+    """
     ordered, configs = sorted(manifests, key=lambda manifest: manifest.served_name), {}
     for consumer in CONSUMERS:
         own = [manifest for manifest in ordered if manifest.format == consumer.format]
         new = [artifact for artifact in coming if artifact.format == consumer.format]
-        if (file := consumer.root_config) and (own or (root / file).exists()):
+        if not (file := consumer.root_config) or not (own or (root / file).exists()):
+            continue
+        try:
             configs[file] = consumer.render_root_config(root / file, own, new)
+        except InputError as error:
+            if not afresh and not consumer.is_cut_short((root / file).read_bytes()):
+                raise InputError(
+                    f"{error}. Or run `modelkiln repair` on the repository, which sets {file} "
+                    "aside and writes it anew"
+                ) from error
+            configs[file + SET_ASIDE] = (root / file).read_bytes()
+            configs[file] = consumer.render_root_config(root / _NO_FILE, own, new)
     return configs

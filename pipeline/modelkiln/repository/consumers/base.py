@@ -38,3 +38,7 @@ class Consumer(ABC):
     ) -> bytes:
         """The new `root_config`. Entries added by hand survive, unless their names are needed."""
         raise NotImplementedError
+
+    def is_cut_short(self, root_config: bytes) -> bool:
+        """For one that cannot be read. Any other fault is a slip of the hand, to be corrected."""
+        return False

@@ -119,3 +119,9 @@ class LlamaServer(Consumer):
         )
         blocks = ("\n".join(section.lines).strip() for section in by_hand + derived)
         return ("\n\n".join(filter(None, blocks)) + "\n").encode()
+
+    def is_cut_short(self, root_config: bytes) -> bool:
+        """Ours ends with a section's last setting and a newline."""
+        last = root_config.rpartition(b"\n")[2].decode(errors="replace")
+        is_ours = root_config.startswith(_PREAMBLE[0].encode())
+        return is_ours and bool(last) and (last.startswith("model") or not setting_of(last))

@@ -4,6 +4,8 @@ import json
 import shlex
 from pathlib import Path
 
+from pydantic_core import from_json
+
 from modelkiln.common.findings import Findings
 from modelkiln.common.markdown import code_block
 from modelkiln.repository.consumers.base import Consumer
@@ -72,3 +74,10 @@ class OpenVinoModelServer(Consumer):
         refuse_clashes(path, (item["name"] for item in listed_items(config)), [*derived, *needed])
         config[GRAPH_LIST] += [{"name": name, "base_path": base} for name, base in derived.items()]
         return (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()
+
+    def is_cut_short(self, root_config: bytes) -> bool:
+        try:
+            from_json(root_config)
+        except ValueError as error:
+            return str(error).startswith("EOF while parsing")
+        return False

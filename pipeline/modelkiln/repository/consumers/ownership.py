@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, Manifest, plain_name_rank
+from modelkiln_serve.model.layout import is_artifact
+from modelkiln_serve.model.manifest import Manifest, plain_name_rank
 
 
 def is_derived(root: Path, entry_name: str, folder: str) -> bool:
@@ -12,7 +13,7 @@ def is_derived(root: Path, entry_name: str, folder: str) -> bool:
     name, _, variant = folder.rpartition("/")
     named_after = entry_name in (name, f"{name}:{variant}", folder)
     holds_other_files = any((root / folder).glob("*"))
-    return named_after and ((root / folder / MANIFEST_FILE).is_file() or not holds_other_files)
+    return named_after and (is_artifact(root / folder) or not holds_other_files)
 
 
 def plain_name_holders(manifests: Iterable[Manifest]) -> set[str]:

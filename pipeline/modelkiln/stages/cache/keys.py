@@ -6,8 +6,8 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
-from modelkiln.common.digests import file_sha256
 from modelkiln.common.packages import PACKAGE_FOLDERS
+from modelkiln_serve.model.digest import file_sha256
 
 
 def key_of(*inputs: object) -> str:

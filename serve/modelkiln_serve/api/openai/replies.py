@@ -42,7 +42,7 @@ class Reply(ABC):
         self.id = self.id_prefix + secrets.token_hex(12)
         self.request = request
         self.latest: dict[int, Delta] = {}
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self.head: Json = {"id": self.id, "created": int(time.time()), "model": model}
         self._include_usage = include_usage
 
     @property
@@ -67,14 +67,14 @@ class Reply(ABC):
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._whole_choice(delta) for delta in merge(deltas)]
         return {
-            **self._head,
+            **self.head,
             "object": self.whole_object,
             "choices": choices,
             "usage": self.usage(),
         }
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
-        head = {**self._head, "object": self.chunk_object, "usage": None}
+        head = {**self.head, "object": self.chunk_object, "usage": None}
         chunks: list[Json] = [
             {**head, "choices": [choice]}
             for delta in merge(deltas)

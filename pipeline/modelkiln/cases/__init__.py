@@ -1,0 +1,1 @@
+"""The user's own prompts and expectations: reading them, and judging a reply."""

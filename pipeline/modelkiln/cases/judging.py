@@ -1,0 +1,113 @@
+"""A job: whether answers are what their cases expect.
+
+A regular expression, also one in a schema, can take for ever. A child can be interrupted.
+"""
+
+import json
+import re
+import signal
+import unicodedata
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from modelkiln.cases.model import Answer, Case, Json, ToolCall
+
+CPU_SECONDS = 1
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def _equals(wanted: str, answer: Answer) -> str | None:
+    same = len({unicodedata.normalize("NFC", t.strip()) for t in (wanted, answer.text)}) == 1
+    return None if same else "the reply is another"
+
+
+def _contains(wanted: list[str], answer: Answer) -> str | None:
+    return next(
+        (f"the reply lacks {w!r}" for w in wanted if _folded(w) not in _folded(answer.text)), None
+    )
+
+
+def _not_contains(banned: list[str], answer: Answer) -> str | None:
+    return next(
+        (f"the reply has {b!r}" for b in banned if _folded(b) in _folded(answer.text)), None
+    )
+
+
+def _regex(pattern: str, answer: Answer) -> str | None:
+    return None if re.search(pattern, answer.text.strip()) else "the regex does not match"
+
+
+def _json_schema(schema: Json, answer: Answer) -> str | None:
+    from jsonschema import exceptions, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    # With a registry of its own, the library fetches no reference.
+    validator = validators.validator_for(schema)(schema, registry=Registry())
+    try:
+        error = exceptions.best_match(validator.iter_errors(json.loads(answer.text)))
+    except ValueError:
+        return "the reply is not JSON"
+    except (Unresolvable, RecursionError):
+        return "the schema has a $ref that leads nowhere, or in a circle"
+    return error and f"the reply breaks the schema at {error.json_path}: {error.message[:200]}"
+
+
+def _tool_call(wanted: ToolCall, answer: Answer) -> str | None:
+    if not (calls := [call for call in answer.calls if call["name"] == wanted.name]):
+        return f"it does not call {wanted.name}"
+    for call in calls:
+        try:
+            if wanted.arguments.items() <= json.loads(call["arguments"]).items():
+                return None
+        except (ValueError, AttributeError):
+            continue
+    return f"it calls {wanted.name} with other arguments"
+
+
+def _first(wanted: int, answer: Answer) -> str | None:
+    return None if answer.best == wanted else f"document {answer.best} comes before {wanted}"
+
+
+_CHECKS: dict[str, Callable[[Any, Answer], str | None]] = {
+    "equals": _equals,
+    "contains": _contains,
+    "not_contains": _not_contains,
+    "regex": _regex,
+    "json_schema": _json_schema,
+    "tool_call": _tool_call,
+    "top": _first,
+    "nearest": _first,
+}
+
+
+def _fault(case: Case, answer: Answer) -> str | None:
+    if answer.refusal:
+        return answer.refusal
+    if answer.cut and not answer.text.strip() and not answer.calls:
+        return f"it had not begun its answer after {case.max_tokens} tokens; raise max_tokens"
+    faults = (_CHECKS[kind](getattr(case.expect, kind), answer) for kind in case.expect.kinds)
+    fault = next(filter(None, faults), None)
+    return f"{fault} (cut at {case.max_tokens} tokens)" if fault and answer.cut else fault
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise TimeoutError
+
+
+def judge(pairs: list[tuple[Case, Answer]]) -> list[str | None]:
+    """For each, why it fails. The limit counts CPU time, so a busy machine fails no case."""
+    signal.signal(signal.SIGVTALRM, _interrupt)
+    faults: list[str | None] = []
+    for case, answer in pairs:
+        signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
+        try:
+            faults.append(_fault(case, answer))
+        except TimeoutError:
+            faults.append(f"matching took over {CPU_SECONDS} s; simplify the regex or schema")
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return faults

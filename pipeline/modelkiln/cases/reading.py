@@ -1,0 +1,131 @@
+"""From a cases file to cases that suit a model. A bad row is refused with its line."""
+
+import base64
+import mimetypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from modelkiln.cases.model import Case, CaseSet, Expect
+from modelkiln.cases.rows import Rows, clean_key, json_rows, yaml_rows
+from modelkiln.cases.spreadsheet import ALIASES, table_rows
+from modelkiln.recipe.errors import explain
+from modelkiln_serve.api.errors import ApiError
+from modelkiln_serve.api.openai.requests import ChatRequest, parse_body
+from modelkiln_serve.common.documents import read_json, read_text
+from modelkiln_serve.common.errors import GateError, InputError
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.task import TASKS
+
+MAX_CASES = 5000
+MAX_IMAGE_BYTES = 64 * 2**20
+_MAX_STORED_BYTES = 256 * 2**20
+
+_READERS: dict[str, Callable[[str, str], Rows]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
+    **dict.fromkeys((".yaml", ".yml"), yaml_rows),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), table_rows),
+}
+_REMARKS = ("note", "notes", "comment", "description", "tags", "category")
+_OF_TEXT = {"prompt", "max_tokens", "equals", "contains", "not_contains", "regex", "json_schema"}
+_OF_CHAT = _OF_TEXT | {"system", "messages", "tools", "tool_call", "chat_template_kwargs"}
+_KEYS: dict[Task, set[str]] = {
+    "completion": _OF_TEXT,
+    "chat": _OF_CHAT,
+    "vision": _OF_CHAT | {"images"},
+    "embeddings": {"prompt", "documents", "nearest"},
+    "rerank": {"prompt", "documents", "top"},
+}
+
+
+def read_cases(path: Path) -> list[Case]:
+    if not (reader := _READERS.get(path.suffix.lower())):
+        raise InputError(f"{path}: save the cases as .jsonl, .yaml or .csv (UTF-8)")
+    cases, images = [], _Images(path.parent)
+    for line, row in reader(read_text(path), str(path)):
+        cases.append(_case(row, line, f"{path}:{line}", images))
+        if len(cases) > MAX_CASES:
+            raise InputError(f"{path} is over the limit of {MAX_CASES} cases")
+    if not cases:
+        raise InputError(f"{path} holds no case")
+    return cases
+
+
+def cases_for(task: Task, path: Path) -> CaseSet:
+    """Refuses a case that a model with this task cannot be asked."""
+    for case in (cases := read_cases(path)):
+        used = {*case.model_dump(exclude_defaults=True), *case.expect.kinds}
+        used |= {"images"} if _image_parts(case.messages) else set()
+        if unfit := used - _KEYS[task] - {"name", "line", "expect"}:
+            does = "has no chat template" if task == "completion" else TASKS[task].does
+            raise InputError(
+                f"{path}:{case.line}: this model {does}, so a case cannot have `{max(unfit)}`; "
+                f"it takes {', '.join(sorted(_KEYS[task]))}"
+            )
+    return CaseSet(cases=cases)
+
+
+def read_stored(file: Path) -> CaseSet:
+    try:
+        return CaseSet.model_validate(read_json(file, _MAX_STORED_BYTES))
+    except (InputError, ValidationError) as error:
+        raise GateError(f"{file} is damaged; export again") from error
+
+
+class _Images:
+    """Turns the paths of one file's cases into data URLs, within one limit for all."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._room = folder, MAX_IMAGE_BYTES
+
+    def inlined(self, url: str, place: str) -> str:
+        if url.lower().startswith("data:"):
+            return url
+        if "://" in url or not (file := self._folder / Path(url).expanduser()).is_file():
+            raise InputError(f"{place}: there is no image file {url}; save it beside the cases")
+        self._room -= file.stat().st_size
+        if self._room < 0:
+            raise InputError(f"{place}: the cases' images are over the limit of 64 MiB in all")
+        kind = mimetypes.guess_type(file)[0] or "image/png"
+        return f"data:{kind};base64,{base64.b64encode(file.read_bytes()).decode()}"
+
+
+def _image_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    return [part for parts in contents for part in parts if part["type"] == "image_url"]
+
+
+def _cleaned(mapping: dict[str, Any], place: str) -> dict[str, Any]:
+    keys = [ALIASES.get(clean_key(key), clean_key(key)) for key in mapping]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"{place}: {max(keys, key=keys.count)} is given twice")
+    pairs = zip(keys, mapping.values(), strict=True)
+    return {key: value for key, value in pairs if value is not None and key not in _REMARKS}
+
+
+def _case(row: Any, line: int, place: str, images: _Images) -> Case:
+    if not isinstance(row, dict):
+        raise InputError(f"{place}: a case is a mapping with `prompt` and `expect`")
+    keys = _cleaned(row, place)
+    # An expectation may stand beside the prompt, as it does in a spreadsheet.
+    beside = {key: keys.pop(key) for key in Expect.model_fields if key in keys}
+    if isinstance(expect := keys.get("expect", {}), dict):
+        keys["expect"] = _cleaned(expect | {key.upper(): v for key, v in beside.items()}, place)
+    try:
+        case = Case.model_validate(keys | {"line": line})
+        parse_body(ChatRequest, to_json(case.request("any", "chat")))
+        case.model_dump_json()
+    except ValidationError as error:
+        raise InputError(explain(error, Case, lambda _: place)) from error
+    except ApiError as error:
+        raise InputError(f"{place}: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place}: this case nests too deeply, or is not valid Unicode") from error
+    case.images = [images.inlined(url, place) for url in case.images]
+    for part in _image_parts(case.messages):
+        url = part["image_url"] if isinstance(part["image_url"], str) else part["image_url"]["url"]
+        part["image_url"] = {"url": images.inlined(url, place)}
+    return case

@@ -1,0 +1,117 @@
+"""`cases`: through the real server, the user's own prompts get the answers that they expect."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from modelkiln.cases import jobs
+from modelkiln.cases.model import Answer, Case, CaseSet
+from modelkiln.common.case_result import CaseResult
+from modelkiln.common.findings import Findings
+from modelkiln.common.progress import Advance
+from modelkiln.common.wording import truncated_list
+from modelkiln.gates.context import GateContext
+from modelkiln.gates.probes.cases import ask_case
+from modelkiln.gates.probes.client import ProbeError, Server
+from modelkiln.gates.smoke import served_model, start_server
+from modelkiln.recipe.keys import GateOptions
+from modelkiln.repository.figures import remedy
+from modelkiln.stages.run import Run
+from modelkiln_serve.model.settings import Task
+
+KEYS = ("cases", "min_pass_rate", "record_cases")
+_RETRAIN = "Train it further, or mend the case."
+
+
+def applies(ctx: GateContext) -> bool:
+    earlier = ctx.manifest.gate("cases") if ctx.manifest else None
+    is_open = earlier is not None and earlier.status in ("deferred", "failed")
+    return bool(ctx.cases or ctx.options.cases or is_open)
+
+
+def check(ctx: GateContext, findings: Findings) -> None:
+    if not (asked := ctx.cases):
+        findings.fail("the artifact does not hold its cases; give them with --set gates.cases=FILE")
+        return
+    names, spec = served_model(ctx)
+    task = ctx.manifest.task if ctx.manifest else spec.task
+    findings.device, server = ctx.device, start_server(ctx)
+    answers = ask_all(server, names[0], task, asked, spec.serving.parallel, ctx.advance)
+    ctx.server.close()  # The source may need its memory.
+    results = judged(asked.cases, answers, ctx.run)
+    if failed := [case for case, one in zip(asked.cases, results, strict=True) if one.fault]:
+        ask_source = ctx.source and ctx.source.answer_cases
+        known = asked.source_answers or (ask_source(failed) if ask_source else {})
+        answered = [case for case in failed if case.id in known]
+        originals = {r.id: r for r in judged(answered, [known[c.id] for c in answered], ctx.run)}
+        for result in (result for result in results if result.id in originals):
+            original = originals[result.id]
+            result.source_reply, result.source_passes = original.reply, not original.fault
+    conclude(
+        results, ctx.options, findings, remedy(ctx.manifest.quantization if ctx.manifest else None)
+    )
+
+
+def ask_all(
+    server: Server, name: str, task: Task, asked: CaseSet, at_once: int, advance: Advance | None
+) -> list[Answer]:
+    answers = []
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            for answer in pool.map(partial(ask_case, server, name, task), asked.cases):
+                answers.append(answer)
+                if advance:
+                    advance(len(answers), len(asked.cases))
+        except ProbeError as error:
+            # The server's words could quote the prompt, and this message is recorded.
+            cause = str(error).partition(": ")[0]
+            raise ProbeError(f"line {asked.cases[len(answers)].line}: {cause}") from error
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return answers
+
+
+def judged(cases: list[Case], answers: list[Answer], run: Run) -> list[CaseResult]:
+    pairs = list(zip(cases, answers, strict=True))
+    faults = run.job(jobs.judging.judge, "judging the cases", fresh=True)(pairs) if pairs else []
+    return [
+        CaseResult(
+            id=case.id,
+            line=case.line,
+            name=case.name,
+            prompt=case.question,
+            expectation=json.dumps(case.expect.kinds, ensure_ascii=False),
+            reply=answer.in_words(case),
+            fault=fault,
+        )
+        for (case, answer), fault in zip(pairs, faults, strict=True)
+    ]
+
+
+def conclude(
+    results: list[CaseResult], options: GateOptions, findings: Findings, more_bits: str = ""
+) -> None:
+    """The message and the figures are recorded, so they hold no text of the user's unless asked."""
+    failed, total = [result for result in results if result.fault], len(results)
+    passed, findings.cases = total - len(failed), results
+    findings.figures = {"passed": passed, "total": total, "pass_rate": round(passed / total, 4)}
+    findings.figures["cases"] = [_recorded(result, options.record_cases) for result in results]
+    findings.summary = f"{passed} of {total} cases pass"
+    if passed / total >= options.min_pass_rate:
+        return
+    said = [f"{findings.summary}, under gates.min_pass_rate {options.min_pass_rate:g}."]
+    for source_passes, words in (
+        (False, f"The source fails too ({{}}), so quantizing is not the cause. {_RETRAIN}"),
+        (True, f"The source passes ({{}}), so the conversion lost it. {more_bits}"),
+        (None, "The source has not answered ({})."),
+    ):
+        if lines := [str(one.line) for one in failed if one.source_passes is source_passes]:
+            said.append(words.format(f"line {truncated_list(lines, 8)}"))
+    findings.fail(" ".join(said))
+
+
+def _recorded(result: CaseResult, with_texts: bool) -> dict[str, Any]:
+    texts = result.model_dump(include={"prompt", "expectation", "reply"}) if with_texts else {}
+    verdicts = {"passed": not result.fault, "source_passed": result.source_passes}
+    return {"id": result.id, "line": result.line} | verdicts | texts

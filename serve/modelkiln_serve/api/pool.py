@@ -1,0 +1,214 @@
+"""The served names, and the version behind each. It loads on demand, and swaps in new versions."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from modelkiln_serve.api.errors import ApiError, quoted
+from modelkiln_serve.api.metrics import Metrics
+from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.api.residency import Residency, Version, over_budget
+from modelkiln_serve.api.supervisor import Supervisor
+from modelkiln_serve.catalog import Catalog, why_held_back
+from modelkiln_serve.common.errors import InputError, KilnError, MachineError
+from modelkiln_serve.engines import require_device, require_library
+from modelkiln_serve.model.digest import stamp_of
+from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.worker.messages import EngineUpdate
+
+log = logging.getLogger("modelkiln.serve")
+
+
+def servable(catalog: Catalog, options: ServerOptions) -> Catalog:
+    """Without the models that this machine cannot run. Raises if that leaves none."""
+    if not catalog.specs:
+        raise InputError("there is no model to serve; export one first")
+    name, count = Counter(name for spec in catalog.specs for name in spec.names).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} models are named {name}; give each its own name")
+    specs, refused, reason = [], dict(catalog.refused), None
+    for spec in catalog.specs:
+        require_library(spec.format)
+        # A CPU is always there, and asking would load the runtime into the front for good.
+        if spec.device != "CPU":
+            require_device(spec.format, spec.device)
+        if reason := over_budget(spec, options.total_memory):
+            refused |= dict.fromkeys(spec.names, reason)
+        else:
+            specs.append(spec)
+    if not specs:
+        raise MachineError(reason)
+    return Catalog(specs, refused)
+
+
+@dataclass
+class Reloaded:
+    """Each by the model's first name."""
+
+    changes: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+class Pool:
+    def __init__(self, read: Callable[[], Catalog], options: ServerOptions, metrics: Metrics):
+        self.by_name: dict[str, Version] = {}
+        self.refused: dict[str, str] = {}
+        self.residency = Residency(options.total_memory)
+        self._read, self._options, self._metrics = read, options, metrics
+        # One load, swap or unload at a time, so that the budget holds.
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, catalog: Catalog) -> None:
+        """Those that fit load at once, behind the open port."""
+        self.refused = catalog.refused
+        for reason in dict.fromkeys(catalog.refused.values()):
+            log.warning("not served: %s", reason)
+        for spec in catalog.specs:
+            self._give_names(version := self._new_version(spec), spec.names)
+            if self.residency.fit_together(version, *self.residency.loaded):
+                self.residency.start(version)
+                version.open.set()
+            else:
+                log.info("%s does not fit beside the others, so it loads on demand", spec.names[0])
+        if self._options.idle_timeout:
+            self.in_background(self._unload_idle(self._options.idle_timeout))
+
+    async def stop(self) -> None:
+        tasks = [*self._tasks, *self.residency.loaded.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    def find(self, name: str) -> Version:
+        if name in self.by_name:
+            return self.by_name[name]
+        if name in self.refused:
+            message = f"The model {name} is not served: {self.refused[name]}."
+            raise ApiError(503, message, code="model_unavailable")
+        message = f"There is no model {quoted(name)}. Served here: {', '.join(self.by_name)}."
+        raise ApiError(404, message, code="model_not_found")
+
+    async def opened(self, name: str) -> Version:
+        """The version that holds the name, after waiting through any load or swap."""
+        while not (version := self.find(name)).open.is_set():
+            if version.waiting >= version.spec.serving.parallel + self._options.max_queue:
+                message = f"{version.waiting} requests are waiting for {name} to load. Try again."
+                raise ApiError(429, message, code="queue_full")
+            if not version.waiting:
+                self.in_background(self._load_on_demand(version))
+            version.waiting += 1
+            try:
+                await version.open.wait()
+            finally:
+                version.waiting -= 1
+        return version
+
+    async def reload(self) -> Reloaded:
+        """Reads the repository again. Whatever fails there, what is being served goes on."""
+        result = Reloaded()
+        async with self._turn:
+            try:
+                catalog = await asyncio.to_thread(lambda: servable(self._read(), self._options))
+                await self._take(catalog, result)
+            except (KilnError, OSError) as error:
+                result.failures["the repository"] = str(error)
+        for name, change in result.changes.items():
+            log.info("Reload: %s %s", name, change)
+        for name, failure in result.failures.items():
+            log.error("Reload: %s stays as it was: %s", name, failure)
+        return result
+
+    async def _take(self, catalog: Catalog, result: Reloaded) -> None:
+        staying, self.refused = set(catalog.refused), catalog.refused
+        for name, reason in catalog.refused.items():
+            if reason not in result.failures.values():
+                result.failures[name] = reason
+        held_back = {v: why_held_back(v.spec) for v in self.by_name.values()}
+        for name, version in self.by_name.items():
+            if cause := held_back[version]:
+                result.failures[version.supervisor.name] = cause
+                staying.add(name)
+        for spec in catalog.specs:
+            staying.update(spec.names)
+            if (name := spec.names[0]) not in result.failures:
+                await self._swap(self.by_name.get(name), spec, result)
+        for name in [name for name in self.by_name if name not in staying]:
+            result.changes[name] = "is no longer served"
+            self._retire_if_nameless(self.by_name.pop(name))
+
+    async def _swap(self, old: Version | None, spec: ModelSpec, result: Reloaded) -> None:
+        if old and _is_the_same(old.supervisor, spec):
+            self._give_names(old, spec.names)
+            return
+        new, name, residency = self._new_version(spec), spec.names[0], self.residency
+        if not old and not residency.fit_together(new, *residency.loaded):
+            result.changes[name] = "is new, and loads on demand"
+            self._give_names(new, spec.names)
+            return
+        change = "has a new version" if old else "is new"
+        if old and old in residency.loaded and not residency.fit_together(new, old):
+            change += "; both did not fit in memory, so requests waited through the swap"
+            await residency.unload(old, "both versions do not fit in memory, so requests wait")
+        await residency.load(new, sparing=old)
+        if failure := new.supervisor.failure:
+            result.failures[name] = failure
+            self.refused |= dict.fromkeys(spec.names, failure)
+            await residency.unload(new, "its new version failed")
+        else:
+            result.changes[name] = change
+            new.open.set()
+            self._give_names(new, spec.names)
+
+    def _new_version(self, spec: ModelSpec) -> Version:
+        return Version(Supervisor(spec, self._options, self._metrics))
+
+    def _give_names(self, version: Version, names: list[str]) -> None:
+        former = {self.by_name[name] for name in names if name in self.by_name}
+        self.by_name |= dict.fromkeys(names, version)
+        for other in former - {version}:
+            self._retire_if_nameless(other)
+        if not version.supervisor.holds_name:
+            version.supervisor.holds_name = True
+            version.supervisor.show(EngineUpdate())
+
+    def _retire_if_nameless(self, version: Version) -> None:
+        if version not in self.by_name.values():
+            self._metrics.show(version.supervisor.name, EngineUpdate(), available=False)
+            version.supervisor.holds_name = False
+            self.in_background(self.residency.unload(version, "it was replaced or removed"))
+
+    async def _load_on_demand(self, version: Version) -> None:
+        async with self._turn:
+            if version.supervisor.holds_name and version not in self.residency.loaded:
+                await self.residency.load(version)
+            # Those who waited for a version that has since been replaced now look again.
+            version.open.set()
+            # They get hold of it before the next turn can push it out.
+            await asyncio.sleep(0)
+
+    async def _unload_idle(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(min(1, seconds / 4))
+            async with self._turn:
+                for version in list(self.residency.loaded):
+                    since = max(version.last_used, version.supervisor.available_since or math.inf)
+                    if version.idle.is_set() and time.monotonic() - since > seconds:
+                        await self.residency.unload(version, f"no request for {seconds:g} s")
+
+
+def _is_the_same(running: Supervisor, spec: ModelSpec) -> bool:
+    """Its other names can change without a new engine."""
+    settings = (one.model_dump(exclude={"names", "digest"}) for one in (running.spec, spec))
+    same_digest = spec.digest in (None, running.spec.digest)
+    same_files = spec.digest is not None or running.stamp in (None, stamp_of(spec.files))
+    return next(settings) == next(settings) and same_digest and same_files and not running.failure

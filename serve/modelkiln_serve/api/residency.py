@@ -1,0 +1,96 @@
+"""Which models are in memory: one budget for all, and the least recently used gives way."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from modelkiln_serve.api.supervisor import Supervisor
+from modelkiln_serve.common.host_memory import host_memory
+from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.spec import ModelSpec
+
+log = logging.getLogger("modelkiln.serve")
+
+
+class Version:
+    """One version of a model, loaded or not, with the requests that use it or wait for it."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+        self.open = asyncio.Event()
+        """While it is not set, requests wait."""
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self.waiting, self._users, self.last_used = 0, 0, time.monotonic()
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.supervisor.spec
+
+    @contextmanager
+    def in_use(self) -> Iterator[Supervisor]:
+        """It stays loaded for the block."""
+        self._users += 1
+        self.idle.clear()
+        try:
+            yield self.supervisor
+        finally:
+            self._users, self.last_used = self._users - 1, time.monotonic()
+            if not self._users:
+                self.idle.set()
+
+
+def budget_of(spec: ModelSpec, total_memory: int | None) -> int:
+    return spec.device_bytes or total_memory or host_memory()
+
+
+def over_budget(spec: ModelSpec, total_memory: int | None) -> str | None:
+    if spec.memory_bytes <= (budget := budget_of(spec, total_memory)):
+        return None
+    return (
+        f"{spec.names[0]} needs {format_size(spec.memory_bytes)}, over the budget of "
+        f"{format_size(budget)}; raise serve.total_memory, or lower serve.context or serve.parallel"
+    )
+
+
+def _memory_of(spec: ModelSpec) -> str:
+    return spec.device.removesuffix(".0") if spec.device_bytes else "host"
+
+
+class Residency:
+    def __init__(self, total_memory: int | None) -> None:
+        self._total_memory = total_memory
+        self.loaded: dict[Version, asyncio.Task[None]] = {}
+
+    def fit_together(self, first: Version, *others: Version) -> bool:
+        sharing = (v for v in (first, *others) if _memory_of(v.spec) == _memory_of(first.spec))
+        needed = sum(version.spec.memory_bytes for version in sharing)
+        return needed <= budget_of(first.spec, self._total_memory)
+
+    def start(self, version: Version) -> None:
+        version.last_used = time.monotonic()
+        self.loaded[version] = asyncio.create_task(version.supervisor.run())
+
+    async def load(self, version: Version, sparing: Version | None = None) -> None:
+        """Makes room, and returns once it has answered or failed."""
+        while not self.fit_together(version, *self.loaded):
+            memory = _memory_of(version.spec)
+            rivals = [v for v in self.loaded if v is not sparing and _memory_of(v.spec) == memory]
+            least_needed = min(rivals, key=lambda v: (not v.idle.is_set(), v.last_used))
+            await self.unload(least_needed, f"{version.supervisor.name} needs its memory")
+        self.start(version)
+        await version.supervisor.settled.wait()
+        version.last_used = time.monotonic()
+
+    async def unload(self, version: Version, reason: str) -> None:
+        """Its open requests finish first, and new ones wait."""
+        version.open.clear()
+        await version.idle.wait()
+        if engine := self.loaded.get(version):
+            if not engine.cancelling():
+                log.info("Unloading %s: %s", version.supervisor.name, reason)
+                engine.cancel()
+            await asyncio.wait([engine])
+            self.loaded.pop(version, None)

@@ -1,0 +1,73 @@
+"""The routes that tell what is served, and the one that reloads it."""
+
+import time
+from typing import Any
+
+from fastapi import Response
+
+from modelkiln_serve.api.errors import ApiError
+from modelkiln_serve.api.pool import Pool
+from modelkiln_serve.api.residency import Version
+from modelkiln_serve.api.wire import json_response
+
+
+class StatusRoutes:
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._created = pool, int(time.time())
+
+    async def models(self) -> Response:
+        models = list(map(self._describe, self._pool.by_name))
+        return json_response({"object": "list", "data": models})
+
+    async def model(self, name: str) -> Response:
+        return json_response(self._describe(name))
+
+    async def config(self) -> Response:
+        return json_response(self._states())
+
+    async def reload(self) -> Response:
+        result = await self._pool.reload()
+        if result.failures:
+            failed = [f"{name} stays as it was: {why}" for name, why in result.failures.items()]
+            done = [f"{name} {change}" for name, change in result.changes.items()]
+            raise ApiError(409, ". ".join([*failed, *done]) + ".", code="reload_failed")
+        states = self._states()
+        for name, change in result.changes.items():
+            states.setdefault(name, _status("END", None))["reload"] = f"{name} {change}"
+        return json_response(states)
+
+    async def live(self) -> Response:
+        return Response()
+
+    async def ready(self) -> Response:
+        """A model that was refused does not count, or it would keep traffic from the others."""
+        return Response(status_code=200 if all(map(_answers, self._pool.by_name.values())) else 503)
+
+    async def model_ready(self, name: str) -> Response:
+        return Response(status_code=200 if _answers(self._pool.find(name)) else 503)
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        spec = self._pool.find(name).spec
+        model = {"id": name, "object": "model", "created": self._created, "owned_by": "modelkiln"}
+        return model | {"max_model_len": spec.serving.context, "digest": spec.digest}
+
+    def _states(self) -> dict[str, dict[str, Any]]:
+        states = {name: _status("END", why) for name, why in self._pool.refused.items()}
+        for name, version in self._pool.by_name.items():
+            waking = "LOADING" if version in self._pool.residency.loaded else "UNLOADED"
+            state = "AVAILABLE" if version.supervisor.available else waking
+            states[name] = _status(state, version.supervisor.failure)
+            states[name]["digest"] = version.spec.digest
+        return states
+
+
+def _answers(version: Version) -> bool:
+    """Whether a request would be answered: at once, or after waiting for the model to load."""
+    supervisor = version.supervisor
+    return supervisor.available or not (version.open.is_set() or supervisor.failure)
+
+
+def _status(state: str, failure: str | None) -> dict[str, Any]:
+    """In the shape of OpenVINO Model Server."""
+    status = {"error_code": "UNAVAILABLE" if failure else "OK", "error_message": failure or "OK"}
+    return {"model_version_status": [{"version": "1", "state": state, "status": status}]}

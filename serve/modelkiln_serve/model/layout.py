@@ -1,0 +1,43 @@
+"""Where a repository has its artifacts, and the earlier versions of each."""
+
+from pathlib import Path
+
+from modelkiln_serve.model.manifest import MANIFEST_FILE, REFERENCE_FILE
+
+WORK_FOLDER = ".modelkiln"
+VERSIONS_FOLDER = f"{WORK_FOLDER}/versions"
+VERSION_MARK = "@"
+"""Starts a kept version's folder name, and no name or variant."""
+
+# An artifact that has lost its manifest must not pass for another tool's model.
+_MARKS = (MANIFEST_FILE, REFERENCE_FILE)
+
+
+def is_artifact(folder: Path) -> bool:
+    return any((folder / mark).is_file() for mark in _MARKS)
+
+
+def artifact_folders(root: Path) -> list[Path]:
+    """Damaged ones too."""
+    files = (file for at in ("*/*", "*/*/*") for m in _MARKS for file in root.glob(f"{at}/{m}"))
+    places = sorted({file.parent.relative_to(root) for file in files})
+    return [root / p for p in places if not any(name.startswith(".") for name in p.parts)]
+
+
+def served_name_at(location: str) -> str:
+    return ":".join(location.rsplit("/", 1))
+
+
+def root_of(folder: Path) -> Path | None:
+    """The repository that an artifact's folder lies in, going by the folders alone."""
+    return next((up for up in folder.absolute().parents[1:3] if (up / WORK_FOLDER).is_dir()), None)
+
+
+def version_number(folder: Path) -> int:
+    return int(folder.name.removeprefix(VERSION_MARK))
+
+
+def kept_versions(root: Path, location: str) -> list[Path]:
+    """The one that was replaced last comes first."""
+    folders = (root / VERSIONS_FOLDER / location).glob(f"{VERSION_MARK}*")
+    return sorted((f for f in folders if f.name[1:].isdecimal()), key=version_number, reverse=True)

@@ -1,0 +1,120 @@
+import json
+
+import pytest
+
+from modelkiln import InputError
+from modelkiln.cases.reading import MAX_CASES, cases_for, read_cases
+
+CLEAN = 'prompt,contains\n"Refunds, how long?",47 days\nÇa coûte ?,007\n'
+WANTED = [("Refunds, how long?", {"contains": ["47 days"]}), ("Ça coûte ?", {"contains": ["007"]})]
+LINES = [json.dumps({"prompt": prompt, "expect": expect}) for prompt, expect in WANTED]
+TOOL = {"type": "function", "function": {"name": "get", "parameters": {"maxProperties": 2}}}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(suffix, text):
+        file = tmp_path / f"cases.{suffix}"
+        file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return file
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        ("csv", CLEAN),
+        ("CSV", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("txt", "Prompt\tCONTAINS\nRefunds, how long?\t47 days\nÇa coûte ?\t007".encode("utf-16")),
+        ("csv", "sep=;\nPrompt;Expect.Contains;\nRefunds, how long?;47 days;\n;;\nÇa coûte ?;007;"),
+        ("csv", f'Our "best, prompt cases,\n,\n\n{CLEAN}\n,\nprompt,contains\n'),
+        (
+            "csv",
+            ',Notes, contains , prompt\n0,new,47 days, "Refunds, how long?"\n1,,007,Ça coûte ?',
+        ),
+        ("jsonl", "\ufeff" + "\r\n\r\n\ufeff".join(LINES)),
+        ("jsonl", "# ours\n" + "\n".join(LINES).replace("prompt", "Prompt")),
+        ("json", json.dumps([{"prompt": p, "notes": "x"} | e for p, e in WANTED], indent="\t")),
+        (
+            "yml",
+            "cases:\n- Prompt: Refunds, how long?\n  expect: {contains: 47 days}\n-\n"
+            "- {prompt: 'Ça coûte ?', contains: 007}\n",
+        ),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(suffix, text, saved):
+    cases = read_cases(saved(suffix, text))
+    assert [(case.prompt, case.expect.kinds) for case in cases] == WANTED
+    assert [case.id for case in cases] == [case.id for case in read_cases(saved("tsv", CLEAN))]
+
+
+def test_json_inside_yaml_keeps_its_keys_and_types(saved):
+    text = """
+- prompt: no
+  tools: [{type: function, function: {name: get, parameters: {maxProperties: 2}}}]
+  expect: {tool_call: {name: get, arguments: {orderId: 7, code: "7", paid: True}}}
+"""
+    (case,) = read_cases(saved("yaml", text))
+    assert (case.prompt, case.tools) == ("no", [TOOL])
+    assert case.expect.tool_call.arguments == {"orderId": 7, "code": "7", "paid": True}
+
+
+def test_a_spreadsheet_holds_documents_one_a_line_or_one_a_column(saved):
+    text = 'query,documents,document,top\nbread,"Rain.\nDough.",7,Dough.\ntrain,Rain.,Rails.,0'
+    first, second = cases_for("rerank", saved("csv", text)).cases
+    assert (first.documents, first.expect.top) == (["Rain.", "Dough.", "7"], 1)
+    assert (second.line, second.expect.top) == (4, 0)
+
+
+def row(**keys):
+    return f"{LINES[0]}\n\n{json.dumps({'prompt': 'a', 'contains': 'b'} | keys)}"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "words"),
+    [
+        ("csv", "prompt,contains\na,b\nRefunds, how long?,47", ":3: .*more cells"),
+        ("csv", 'prompt,contains\n"a\nb",c\nd,', ":4: .*nothing is expected"),
+        ("csv", 'prompt,contains\na,b\nc,"d\ne,f', ":3: not valid CSV"),
+        ("csv", "Title\nprompt,equals,contians\na,b,c", ":2: .*did you mean 'contains'"),
+        ("csv", "prompt,answer\na,b", ":1: no column says what to expect"),
+        ("csv", "prompt,regex,regex\na,b,c", ":1: .*twice"),
+        ("csv", "question,contains\na,b", ":1: found no header"),
+        ("csv", "prompt,contains\n", "holds no case"),
+        ("xlsx", "PK", "save the cases as"),
+        ("jsonl", row()[:-3] + f"\n{LINES[1]}", ":3: not valid JSON"),
+        ("jsonl", '{"prompt": "a", "contains": "b", "contains": "c"}', ":1: .*twice"),
+        ("jsonl", row(expect={"contains": "c"}), ":3: .*twice"),
+        ("jsonl", row(contains=" "), ":3: expect.contains"),
+        ("jsonl", row(regex="(a"), ":3: .*not a valid regular expression"),
+        ("jsonl", row(json_schema={"type": "text"}), ":3: .*not a valid JSON Schema"),
+        ("jsonl", row(json_schema={"$ref": "other.json"}), ":3: .*leaves the schema"),
+        ("jsonl", row(tool_call="put", tools=[TOOL]), ":3: .*not among the case's tools"),
+        ("jsonl", row(top=2, documents=["a", "b"]), ":3: .*index from 0 to 1"),
+        ("jsonl", row(promt="a"), ":3: .*did you mean 'prompt'"),
+        ("jsonl", row(prompt=None, messages=[{"role": "boss", "content": "a"}]), ":3: messages.0"),
+        ("jsonl", row(image="gone.png"), ":3: there is no image file"),
+        ("jsonl", row(name="\ud800"), ":3: "),
+        ("jsonl", "[" * 100_000, ":1: not valid JSON"),
+        ("jsonl", f"{LINES[0]}\n" * (MAX_CASES + 1), "over the limit"),
+        ("yaml", "- {prompt: a, contains: b}\n- just text", ":2: a case is a mapping"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_row_is_refused_with_its_line(suffix, text, words, saved):
+    with pytest.raises(InputError, match=words):
+        read_cases(saved(suffix, text))
+
+
+@pytest.mark.parametrize(
+    ("task", "keys", "unfit"),
+    [
+        ("chat", {"top": 0, "documents": ["a", "b"]}, "top"),
+        ("chat", {"image": "data:image/png;base64,AA=="}, "images"),
+        ("completion", {"system": "Be brief."}, "system"),
+    ],
+)
+def test_a_case_must_suit_the_model(task, keys, unfit, saved):
+    with pytest.raises(InputError, match=f":3: .*cannot have `{unfit}`"):
+        cases_for(task, saved("jsonl", row(**keys)))

@@ -1,0 +1,24 @@
+import pytest
+
+import modelkiln
+from tests.support.verdicts import assert_fails, gate_of, outcome
+
+
+@pytest.mark.parametrize("repository", ["tiny_repository", "embedding_repository"])
+def test_smoke_records_the_speed_and_where_it_was_measured(repository, request):
+    for made in modelkiln.list_artifacts(request.getfixturevalue(repository)).artifacts:
+        figures = made.figures("smoke")
+        assert figures["tokens_per_second"] > 0 < figures["batch_tokens_per_second"]
+        assert ("prefill_tokens_per_second" in figures) == (made.name == "tiny")
+        assert figures["speed_device"] == "CPU" and figures["threads"] >= 1
+        assert "tokens a second" in (made.path / "README.md").read_text()
+
+
+def test_a_limit_that_no_machine_reaches_fails_and_one_that_any_does_passes(repository_copy):
+    def smoked(limit):
+        settings = {"gates.min_tokens_per_second": limit, "gates.skip": "behaviour"}
+        report = outcome(modelkiln.smoke, repository_copy / "tiny/Q8_0", settings=settings)
+        return gate_of(report, "smoke")
+
+    assert_fails(smoked(1e9), "under gates.min_tokens_per_second")
+    assert smoked(1e-3).status == "passed"
