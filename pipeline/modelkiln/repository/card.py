@@ -9,13 +9,12 @@ from ruamel.yaml import YAML
 
 from modelkiln.common.markdown import code_block, table, text
 from modelkiln.repository.consumers import consumers_of
-from modelkiln.repository.figures import in_words, measurements, provenance
+from modelkiln.repository.figures import hub_id, in_words, measurements, provenance
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.manifest import GateResult, Manifest, SourceRecord
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.task import TASKS
 
-_HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+_-]*")
 _LICENCE_LINK = re.compile(r"https?://[^\s<>\"]+|(?:\./)?\w[\w.-]*")
 FORMAT_TITLES: dict[Format, str] = {"openvino": "OpenVINO IR", "gguf": "GGUF"}
@@ -39,7 +38,7 @@ def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
     """The Hub's keys. The Hub refuses a commit whose card breaks its rules for them."""
     formats = {manifest.format for manifest in manifests}
     keys = _licence_keys(manifests[0].source)
-    if bases := sorted(filter(None, {_base_model(manifest.source) for manifest in manifests})):
+    if bases := sorted(filter(None, {hub_id(manifest.source) for manifest in manifests})):
         keys["base_model"] = bases[0] if len(bases) == 1 else bases
         is_tuned = any(manifest.source.adapter for manifest in manifests)
         keys["base_model_relation"] = "finetune" if is_tuned else "quantized"
@@ -126,13 +125,9 @@ def _overview_row(manifest: Manifest) -> list[str]:
     ]
 
 
-def _base_model(source: SourceRecord) -> str | None:
-    return source.model if source.model and _HUB_ID.fullmatch(source.model) else None
-
-
 def _origin(source: SourceRecord) -> str:
     adapter = f", with the adapter {text(source.adapter)} merged in" if source.adapter else ""
-    if not (model := _base_model(source)):
+    if not (model := hub_id(source)):
         return f"a local checkpoint{adapter}"
     commit = f" at commit {text(source.commit[:12])}" if source.commit else ""
     return f"[{text(model)}](https://huggingface.co/{model}){commit}{adapter}"

@@ -1,6 +1,7 @@
 """What the gates measured, in words, for the card and the reports."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -8,6 +9,8 @@ from typing import Any
 
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.manifest import GateResult, Quantization, SourceRecord
+
+_HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def _each(values: dict[str, float], form: str) -> str:
@@ -94,10 +97,14 @@ def date_of(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
+def hub_id(source: SourceRecord) -> str | None:
+    return source.model if source.model and _HUB_ID.fullmatch(source.model) else None
+
+
 def source_name(source: SourceRecord) -> str:
     commit = f" at commit {source.commit[:12]}" if source.commit else ""
     local = " ".join(filter(None, ["the local checkpoint", source.folder]))
-    return f"{source.model or local}{commit}"
+    return f"{hub_id(source) or local}{commit}"
 
 
 def provenance(source: SourceRecord, created: datetime) -> str:

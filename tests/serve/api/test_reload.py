@@ -103,8 +103,8 @@ def test_a_restart_serves_the_bytes_that_were_proven_or_none(one_model, tmp_path
         old = digest(server.wait_ready())
         new_version(one_model, gates=[GateResult(gate="smoke", status="deferred", message="")])
         assert server.http.post("/v1/config/reload").status_code == 409
-        (first := server.engine(GGUF)).kill()
-        wait_until(lambda: server.engine(GGUF) != first, "the engine is back")
+        server.engine(GGUF).kill()
+        wait_until(lambda: server.log.count(" is available ") == 2, "the engine is back")
         assert digest(server) == old
         assert any("versions" in m.path for m in server.engine(GGUF).memory_maps())
         modelkiln.remove(one_model, GGUF, versions=True)
