@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 STEP := sh .ci/step $(VENV)/install.log
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 LISTS := pyproject.toml constraints.txt $(wildcard requirements/*.txt)
 
 # These reach the shell as variables, never as code, so any text is safe in them.

@@ -121,3 +121,9 @@ def pytest_collection_modifyitems(items):
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()
         if "oci" in map(str, parameters or ()) or "oci" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+    # One worker starts on SmolLM2's export, which takes minutes. Long files keep the others busy
+    # meanwhile, and the rest that need it come last.
+    needing = [item.path for item in items if "smol_repository" in item.fixturenames]
+    first = next((path for path in needing if path.name == "test_real_model.py"), None)
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda i: (i.path != first, i.path in needing, i.path not in slow))

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from modelkiln_serve.api.options import ServerOptions
-from modelkiln_serve.catalog import read_catalog
+from modelkiln_serve.catalog import catalog_reader
 from modelkiln_serve.common.errors import InputError, KilnError
 from modelkiln_serve.model.settings import ServeOptions
 from modelkiln_serve.server import run
@@ -64,7 +64,7 @@ def main() -> int:
     try:
         model, server = _options(arguments)
         choices = {"name": arguments.name, "options": model, "device": arguments.device}
-        run(lambda: read_catalog(arguments.path, **choices), server, on_listening=write_port)
+        run(catalog_reader(arguments.path, **choices), server, on_listening=write_port)
     except KilnError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code

@@ -1,8 +1,10 @@
 """Turns a path into the models to serve: a repository, an artifact, or another tool's files."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,7 @@ def read_catalog(
     name: str | None = None,
     options: ServeOptions | None = None,
     device: str | None = None,
+    may_rename: bool = True,
 ) -> Catalog:
     """`name` renames a single model, and picks one from several. Raises if none can be served."""
     entries = find_entries(path)
@@ -52,7 +55,7 @@ def read_catalog(
             "`modelkiln smoke` passes"
         )
     catalog, errors = Catalog([]), []
-    for entry in [_named(entries, name)] if name else entries:
+    for entry in [_named(entries, name, may_rename)] if name else entries:
         try:
             catalog.specs.append(resolve(entry, options or ServeOptions(), device))
         except KilnError as error:
@@ -61,6 +64,12 @@ def read_catalog(
     if not catalog.specs:
         raise errors[0]
     return catalog
+
+
+def catalog_reader(path: Path, name: str | None = None, **choices: Any) -> Callable[[], Catalog]:
+    """For reloads: a name that picked a model never comes to rename the last one left."""
+    picks = bool(name) and any(name in entry.names for entry in find_entries(path))
+    return partial(read_catalog, path, name=name, may_rename=not picks, **choices)
 
 
 def discover(path: Path, **choices: Any) -> list[ModelSpec]:
@@ -156,10 +165,10 @@ def _with_variant_names(entries: list[ConfigEntry]) -> list[ConfigEntry]:
     return named
 
 
-def _named(entries: list[ConfigEntry], name: str) -> ConfigEntry:
+def _named(entries: list[ConfigEntry], name: str, may_rename: bool) -> ConfigEntry:
     if found := next((entry for entry in entries if name in entry.names), None):
         return found
-    if len(entries) == 1:
+    if len(entries) == 1 and may_rename:
         return replace(entries[0], names=[name])
     names = ", ".join(name for entry in entries for name in entry.names)
     raise InputError(f"no model is named {name!r}; choose one of {names}")

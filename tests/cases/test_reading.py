@@ -25,6 +25,7 @@ def saved(tmp_path):
     ("suffix", "text"),
     [
         ("csv", CLEAN),
+        ("csv", f"Prompt, answer checks for week 12\n{CLEAN}"),
         ("CSV", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
         ("txt", "Prompt\tCONTAINS\nRefunds, how long?\t47 days\nÇa coûte ?\t007".encode("utf-16")),
         ("csv", "sep=;\nPrompt;Expect.Contains;\nRefunds, how long?;47 days;\n;;\nÇa coûte ?;007;"),
@@ -87,6 +88,9 @@ def row(**keys):
         ("jsonl", '{"prompt": "a", "contains": "b", "contains": "c"}', ":1: .*twice"),
         ("jsonl", row(expect={"contains": "c"}), ":3: .*twice"),
         ("jsonl", row(contains=" "), ":3: expect.contains"),
+        ("jsonl", row(contains=47.5), ":3: .*in quotes"),
+        ("jsonl", row(json_schema={"$schema": 5}), ":3: .*not a valid JSON Schema"),
+        ("jsonl", row(image="~" + "A" * 9000), ":3: there is no image file"),
         ("jsonl", row(regex="(a"), ":3: .*not a valid regular expression"),
         ("jsonl", row(json_schema={"type": "text"}), ":3: .*not a valid JSON Schema"),
         ("jsonl", row(json_schema={"$ref": "other.json"}), ":3: .*leaves the schema"),

@@ -10,7 +10,7 @@ import pytest
 
 import modelkiln
 from modelkiln.repository.consumers import render_configs
-from modelkiln.repository.store import find_artifacts
+from modelkiln.repository.store import Repository
 from modelkiln.source.reference import Reference
 from modelkiln_serve.model.manifest import REFERENCE_FILE
 
@@ -25,7 +25,9 @@ def test_the_repository_lists_as_proven():
     ]
 
 
-@pytest.mark.parametrize("artifact", find_artifacts(STORED), ids=lambda a: a.manifest.variant)
+@pytest.mark.parametrize(
+    "artifact", Repository(STORED).artifacts(), ids=lambda a: a.manifest.variant
+)
 def test_a_rewrite_keeps_every_key_and_the_binding(artifact):
     stored = json.loads((artifact.folder / "modelkiln.json").read_bytes())
     assert json.loads(artifact.manifest.to_bytes()).items() >= stored.items()
@@ -33,7 +35,9 @@ def test_a_rewrite_keeps_every_key_and_the_binding(artifact):
 
 
 def test_its_configs_are_recognised_as_ours():
-    configs = render_configs(STORED, [artifact.manifest for artifact in find_artifacts(STORED)])
+    configs = render_configs(
+        STORED, [artifact.manifest for artifact in Repository(STORED).artifacts()]
+    )
     assert configs == {name: (STORED / name).read_bytes() for name in configs} != {}
 
 

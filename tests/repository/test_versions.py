@@ -8,6 +8,8 @@ import sys
 import pytest
 
 import modelkiln
+from modelkiln.repository.sealing import seal
+from modelkiln.repository.store import Repository
 from modelkiln_serve.model.manifest import GateResult
 from modelkiln_serve.model.settings import Serving
 from tests.support.artifacts import GGUF, MEASURED_GATES, add_artifact, contents
@@ -36,6 +38,18 @@ def test_neither_a_repeat_nor_an_unproven_export_pushes_out_a_good_version(tmp_p
     assert versions(tmp_path) == [second, first]
     *_, last = (add(tmp_path, seed, gates=DEFERRED) for seed in (3, 4))
     assert versions(tmp_path) == [last, second]
+
+
+def test_proving_the_same_model_again_later_keeps_the_version_before_it(tmp_path):
+    first, second = (add(tmp_path, seed) for seed in (1, 2))
+    again = add_artifact(tmp_path, seed=2, gates=DEFERRED)
+    assert versions(tmp_path) == [second, second, first]
+    seal(again.updated(gates=MEASURED_GATES), repository=Repository(tmp_path))
+    assert versions(tmp_path) == [second, first]
+
+
+def test_weights_count_in_the_digest_whatever_their_name(tmp_path):
+    assert len({add(tmp_path, seed, entrypoint="modelkiln-demo.gguf") for seed in (1, 2)}) == 2
 
 
 def test_rollback_restores_files_and_configs_and_undoes_itself(tmp_path):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from modelkiln.recipe.errors import OptionError
 from modelkiln.recipe.keys import Listed
@@ -16,7 +16,14 @@ CASES_FILE = "modelkiln-cases.json"
 DEFAULT_MAX_TOKENS = 512
 _LONGEST_REGEX = 2000
 
-Text = Annotated[str, Field(pattern=r"\S")]
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_not_blank)]
 Json = dict[str, Any]
 
 
@@ -46,6 +53,13 @@ class Expect(_Part):
     top: int | str | None = None
     nearest: int | str | None = None
 
+    @field_validator("equals", "contains", "not_contains", mode="before")
+    @classmethod
+    def _is_no_fraction(cls, value: Any) -> Any:
+        if any(isinstance(one, float) for one in (value if isinstance(value, list) else [value])):
+            raise ValueError("put this number in quotes, since 47.50 and 47.5 are different texts")
+        return value
+
     @field_validator("regex")
     @classmethod
     def _compiles(cls, pattern: str | None) -> str | None:
@@ -62,7 +76,7 @@ class Expect(_Part):
 
         try:
             validators.validator_for(schema or {}).check_schema(schema or {})
-        except (SchemaError, TypeError) as error:
+        except (SchemaError, TypeError, AttributeError) as error:
             raise ValueError(f"not a valid JSON Schema: {str(error).splitlines()[0]}") from error
         if outside := next((ref for ref in _references(schema) if not ref.startswith("#")), None):
             raise ValueError(f"$ref {outside!r} leaves the schema; put it under $defs")
@@ -100,7 +114,7 @@ class Case(_Part):
     def _can_be_asked_and_can_fail(self) -> Self:
         expect = self.expect
         if bool(self.prompt) == bool(self.messages):
-            raise OptionError("prompt", "a case has either a prompt or messages")
+            raise OptionError("prompt", "give a prompt, or else messages, but not both")
         if self.images and self.messages:
             raise OptionError("images", "with `messages`, an image is an image_url part of one")
         if not expect.kinds:

@@ -2,6 +2,7 @@
 
 import base64
 import mimetypes
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ _READERS: dict[str, Callable[[str, str], Rows]] = {
     **dict.fromkeys((".yaml", ".yml"), yaml_rows),
     **dict.fromkeys((".csv", ".tsv", ".txt"), table_rows),
 }
-_REMARKS = ("note", "notes", "comment", "description", "tags", "category")
+_REMARKS = ("note", "notes", "remarks", "comment", "description", "tags", "category")
 _OF_TEXT = {"prompt", "max_tokens", "equals", "contains", "not_contains", "regex", "json_schema"}
 _OF_CHAT = _OF_TEXT | {"system", "messages", "tools", "tool_call", "chat_template_kwargs"}
 _KEYS: dict[Task, set[str]] = {
@@ -84,8 +85,11 @@ class _Images:
     def inlined(self, url: str, place: str) -> str:
         if url.lower().startswith("data:"):
             return url
-        if "://" in url or not (file := self._folder / Path(url).expanduser()).is_file():
-            raise InputError(f"{place}: there is no image file {url}; save it beside the cases")
+        # Unlike Path's, this test takes any text, such as bare base64.
+        if "://" in url or not os.path.isfile(file := self._folder / url):  # noqa: PTH113
+            raise InputError(
+                f"{place}: there is no image file {url[:80]}; save it beside the cases"
+            )
         self._room -= file.stat().st_size
         if self._room < 0:
             raise InputError(f"{place}: the cases' images are over the limit of 64 MiB in all")
@@ -113,7 +117,10 @@ def _case(row: Any, line: int, place: str, images: _Images) -> Case:
     # An expectation may stand beside the prompt, as it does in a spreadsheet.
     beside = {key: keys.pop(key) for key in Expect.model_fields if key in keys}
     if isinstance(expect := keys.get("expect", {}), dict):
-        keys["expect"] = _cleaned(expect | {key.upper(): v for key, v in beside.items()}, place)
+        inside = _cleaned(expect, place)
+        if twice := inside.keys() & beside.keys():
+            raise InputError(f"{place}: {min(twice)} is given twice")
+        keys["expect"] = inside | beside
     try:
         case = Case.model_validate(keys | {"line": line})
         parse_body(ChatRequest, to_json(case.request("any", "chat")))

@@ -4,7 +4,7 @@ import csv
 import difflib
 import io
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import islice, product, zip_longest
 from typing import Any
 
 from modelkiln.cases.model import Case, Expect
@@ -13,6 +13,7 @@ from modelkiln_serve.common.errors import InputError
 
 ALIASES = {"query": "prompt", "id": "name", "image": "images", "document": "documents"}
 _COLUMNS = [*(Case.model_fields.keys() - {"line"}), *Expect.model_fields]
+_EXPECTATIONS = {"expect", *Expect.model_fields}
 _REPEATABLE = ("contains", "not_contains", "documents", "images")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
@@ -25,11 +26,15 @@ def _column(heading: str) -> str:
 
 def _find_header(text: str, origin: str) -> tuple[int, str]:
     """The number of lines above it, and the delimiter."""
-    for above, line in enumerate(islice(io.StringIO(text), _MOST_TITLE_LINES)):
-        for delimiter in _DELIMITERS:
-            headings = [_column(cell) for cell in line.strip().split(delimiter) if cell.strip()]
-            if len(headings) > 1 and {"prompt", "messages"} & set(headings):
-                return above, delimiter
+    lines = enumerate(islice(io.StringIO(text), _MOST_TITLE_LINES))
+    found = []
+    for (above, line), delimiter in product(lines, _DELIMITERS):
+        headings = {_column(cell) for cell in line.strip().split(delimiter) if cell.strip()}
+        if len(headings) > 1 and {"prompt", "messages"} & headings:
+            # A title can hold the word too, but names no expectation.
+            found.append((_EXPECTATIONS.isdisjoint(headings), above, delimiter))
+    if found:
+        return min(found)[1:]
     raise InputError(
         f"{origin}:1: found no header with the column `prompt` and an expectation, such as "
         "`prompt,contains`"
@@ -42,7 +47,7 @@ def _check_header(columns: list[str], place: str) -> None:
         known
     ):
         raise InputError(f"{place}: the column {max(known, key=known.count)} stands twice")
-    if not {"expect", *Expect.model_fields} & set(columns):
+    if _EXPECTATIONS.isdisjoint(columns):
         kinds = ", ".join(Expect.model_fields)
         raise InputError(f"{place}: no column says what to expect; name one of them {kinds}")
     for column in (column for column in columns if column not in _COLUMNS):

@@ -7,7 +7,7 @@ from modelkiln.destinations.address import open_destination
 from modelkiln.destinations.base import Destination, RemoteArtifact, is_variant
 from modelkiln.destinations.folder import open_repository
 from modelkiln.destinations.meter import metered
-from modelkiln.destinations.receiving import receiving
+from modelkiln.destinations.receiving import receiving, require_sound
 from modelkiln.destinations.retry import retrying
 from modelkiln.destinations.signing import Verifier
 from modelkiln.reports.describe import describe
@@ -66,7 +66,9 @@ def _chosen(
     damaged: list[KilnError] = []
     for remote in destination.find(variant and variant.rpartition(":")[2]):
         try:
-            found.append((remote, *remote.manifest()))
+            manifest, data = remote.manifest()
+            require_sound(manifest, remote)
+            found.append((remote, manifest, data))
         except GateError as error:
             damaged.append(error)
     # Of two copies under one name, the last would replace the first.

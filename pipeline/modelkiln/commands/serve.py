@@ -8,7 +8,7 @@ from typing import Any
 from modelkiln.recipe.errors import nearest, validated
 from modelkiln.repository.store import Repository
 from modelkiln_serve.api.options import ServerOptions
-from modelkiln_serve.catalog import Catalog, read_catalog
+from modelkiln_serve.catalog import Catalog, catalog_reader
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.settings import ServeOptions
 from modelkiln_serve.server import run
@@ -35,8 +35,12 @@ def serve(
     options, server_options = validated(ServeOptions, model), validated(ServerOptions, server)
     device = device and device.strip().upper()
 
+    repository = Repository(Path(path))
+    repository.recover()
+    reader = catalog_reader(Path(path), name=name, options=options, device=device)
+
     def read() -> Catalog:
-        Repository(Path(path)).recover()
-        return read_catalog(Path(path), name=name, options=options, device=device)
+        repository.recover()
+        return reader()
 
     run(read, server_options)

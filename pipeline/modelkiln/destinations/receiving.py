@@ -51,7 +51,7 @@ class Delivery:
     ) -> None:
         """It counts as arrived only after every byte was checked."""
         manifest = parse_manifest(manifest_bytes, remote.address)
-        _require_sound(manifest, remote)
+        require_sound(manifest, remote)
         if verifier and SIGNATURE_FILE not in remote.files:
             raise GateError(f"{manifest.served_name} at {remote.address} is not signed")
         previous, folder = (top / manifest.location for top in (self.repository.root, self.area))
@@ -86,7 +86,7 @@ def receiving(repository: Repository, coming: Sequence[Manifest]) -> Iterator[De
                 delivery.added = repository.add(*delivery.arrived)
 
 
-def _require_sound(manifest: Manifest, remote: RemoteArtifact) -> None:
+def require_sound(manifest: Manifest, remote: RemoteArtifact) -> None:
     """Paths that leave the folder were refused when the manifest was parsed."""
 
     def refuse(fault: str) -> GateError:

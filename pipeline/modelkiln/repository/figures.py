@@ -24,7 +24,7 @@ def _speed(figures: dict[str, Any]) -> str:
         for prefix, words in kinds.items()
         if (key := f"{prefix}tokens_per_second") in figures
     ]
-    return f"tokens a second: {', '.join(parts)}; {measured_on(figures)}"
+    return f"{', '.join(parts)}; {measured_on(figures)}".replace(" ", " tokens a second ", 1)
 
 
 def measured_on(figures: dict[str, Any]) -> str:

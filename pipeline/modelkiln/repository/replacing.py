@@ -24,6 +24,8 @@ class Replaced(BaseModel):
     created: datetime | None = None
     restore: str | None
     """The command that brings it back, if the place still has it."""
+    freed: int = 0
+    """How many older versions went, to stay within `keep`."""
 
     @classmethod
     def of(cls, place: str, read: Callable[[], Manifest], restore: str | None) -> Self:
@@ -37,9 +39,11 @@ class Replaced(BaseModel):
         if not self.digest or not self.created:
             return f"Replaced a damaged version in {self.place}"
         old = f"version {short_digest(self.digest)} of {date_of(self.created)} in {self.place}"
+        freed = f", and freed {self.freed} older (see `keep`)" if self.freed else ""
         if self.restore:
-            return f"Replaced {old}. It is kept; to get it back: {self.restore}"
-        return f"Replaced {old}. It is not kept there; to get it back, export or publish it again"
+            return f"Replaced {old}{freed}. It is kept; to get it back: {self.restore}"
+        way_back = "to get it back, export or publish it again"
+        return f"Replaced {old}{freed}. It is not kept there; {way_back}"
 
 
 def rollback_command(repository: Repository, location: str) -> str:
@@ -64,7 +68,8 @@ def noting_replaced(
         for new in coming:
             if not (old := found.get(new.location)):
                 continue
-            was_kept = set(kept_versions(root, new.location)) - set(kept_before[new.location])
+            before, now = set(kept_before[new.location]), set(kept_versions(root, new.location))
+            was_kept, old.freed = now - before, len(before - now)
             if was_kept and old.digest:
                 old.restore = rollback_command(repository, new.location)
             if was_kept or old.digest != new.digest:

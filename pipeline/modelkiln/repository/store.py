@@ -12,7 +12,7 @@ from modelkiln.repository import transaction
 from modelkiln.repository.artifact import Artifact, readable
 from modelkiln.repository.consumers import ROOT_CONFIGS, render_configs
 from modelkiln.repository.transaction import Change, Move
-from modelkiln.repository.versions import making_way, setting_aside
+from modelkiln.repository.versions import making_way, setting_aside, without_twins
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.layout import (
     VERSION_MARK,
@@ -153,6 +153,7 @@ class Repository:
         """Changes files of an artifact that is here, whose new manifest is `artifact`'s."""
         changes = {f"{artifact.manifest.location}/{name}": change for name, change in files.items()}
         with self.locked():
+            changes |= without_twins(self.root, artifact.manifest)
             transaction.commit(self.root, changes | self._configs_with(artifact.manifest))
 
     def write_configs(self, *, afresh: bool = False) -> list[str]:

@@ -37,23 +37,34 @@ def setting_aside(root: Path, location: str) -> dict[str, Change]:
 def making_way(root: Path, coming: Manifest, keep: int) -> dict[str, Change]:
     """Keeps up to `keep` versions. One that is unproven or damaged never pushes out a good one."""
     current, kept = root / coming.location, kept_versions(root, coming.location)
-    replaces = is_artifact(current) and not serves_alike(current, coming)
-    candidates = [current] * replaces + kept
+    present = [current] * is_artifact(current) + kept
+    candidates = [folder for folder in present if not serves_alike(folder, coming)]
     if 0 < keep < len(candidates):
         candidates.sort(key=lambda folder: not _is_good(folder))
-    changes = setting_aside(root, coming.location) if current in candidates[:keep] else {}
-    dropped = (folder for folder in candidates[keep:] if folder != current)
-    return changes | dict.fromkeys(folder.relative_to(root).as_posix() for folder in dropped)
+    # Until `smoke` proves the same model again, its proven twin stays without counting.
+    twins = [folder for folder in candidates if keep and serves_alike(folder, coming, proven=True)]
+    staying = twins[:1] + [folder for folder in candidates if folder not in twins][:keep]
+    changes = setting_aside(root, coming.location) if current in staying else {}
+    return changes | _deleting(root, [folder for folder in kept if folder not in staying])
 
 
-def serves_alike(folder: Path, new: Manifest) -> bool:
+def without_twins(root: Path, proven: Manifest) -> dict[str, Change]:
+    kept = kept_versions(root, proven.location)
+    return _deleting(root, [folder for folder in kept if serves_alike(folder, proven)])
+
+
+def _deleting(root: Path, folders: list[Path]) -> dict[str, Change]:
+    return dict.fromkeys(folder.relative_to(root).as_posix() for folder in folders)
+
+
+def serves_alike(folder: Path, new: Manifest, *, proven: bool = False) -> bool:
     """The same model and settings, proven again, are no new version."""
     try:
         old = read_manifest(folder)
     except GateError:
         return False
     alike = (old.digest, old.serving, old.device) == (new.digest, new.serving, new.device)
-    return alike and (new.verified or not old.verified)
+    return alike and (proven or new.verified or not old.verified)
 
 
 def _is_good(folder: Path) -> bool:

@@ -97,7 +97,11 @@ def answer(
                 made = dict(list(made.items())[:_BASE_MODEL_REPLIES])
             rows = [r for r in batch.rows if r in made and r not in ended and len(made[r]) < most]
             batch.keep([row for row in rows if not loops(reply(row).text)])
-            report_progress(steps, most + longest - min(map(len, ids)))
+            total, spent = (
+                most + longest - min(map(len, ids)),
+                1 - (deadline - time.monotonic()) / _SECONDS,
+            )
+            report_progress(max(steps, int(min(spent, 1) * total)), total)
     return SourceReplies(
         questions=questions[: len(made)],
         replies=list(map(reply, made)),

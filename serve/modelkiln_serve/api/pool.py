@@ -134,14 +134,15 @@ class Pool:
             if reason not in result.failures.values():
                 result.failures[name] = reason
         held_back = {v: why_held_back(v.spec) for v in self.by_name.values()}
-        for name, version in self.by_name.items():
-            if cause := held_back[version]:
-                result.failures[version.supervisor.name] = cause
-                staying.add(name)
+        held = {name for name, version in self.by_name.items() if held_back[version]}
+        result.failures |= {v.supervisor.name: cause for v, cause in held_back.items() if cause}
+        staying |= held
         for spec in catalog.specs:
             staying.update(spec.names)
-            if (name := spec.names[0]) not in result.failures:
-                await self._swap(self.by_name.get(name), spec, result)
+            if (name := spec.names[0]) not in {*result.failures, *held}:
+                # The plain name of a version that stays must not pass to another variant.
+                free = spec.model_copy(update={"names": [n for n in spec.names if n not in held]})
+                await self._swap(self.by_name.get(name), free, result)
         for name in [name for name in self.by_name if name not in staying]:
             result.changes[name] = "is no longer served"
             self._retire_if_nameless(self.by_name.pop(name))

@@ -9,6 +9,7 @@ from modelkiln_serve.api.errors import ApiError
 from modelkiln_serve.api.pool import Pool
 from modelkiln_serve.api.residency import Version
 from modelkiln_serve.api.wire import json_response
+from modelkiln_serve.worker.pinning import where_it_is_now
 
 
 class StatusRoutes:
@@ -40,11 +41,22 @@ class StatusRoutes:
         return Response()
 
     async def ready(self) -> Response:
-        """A model that was refused does not count, or it would keep traffic from the others."""
-        return Response(status_code=200 if all(map(_answers, self._pool.by_name.values())) else 503)
+        """A model that has ended does not count, or it would keep traffic from the others."""
+        versions = [v for v in set(self._pool.by_name.values()) if not self._why_ended(v)]
+        return Response(status_code=200 if versions and all(map(_answers, versions)) else 503)
 
     async def model_ready(self, name: str) -> Response:
-        return Response(status_code=200 if _answers(self._pool.find(name)) else 503)
+        version = self._pool.find(name)
+        return Response(
+            status_code=200 if _answers(version) and not self._why_ended(version) else 503
+        )
+
+    def _why_ended(self, version: Version) -> str | None:
+        """For one that is not loaded, and would not load."""
+        if version in self._pool.residency.loaded:
+            return None
+        gone = "its files were replaced; POST /v1/config/reload takes what is there now"
+        return version.supervisor.failure or (None if where_it_is_now(version.spec) else gone)
 
     def _describe(self, name: str) -> dict[str, Any]:
         spec = self._pool.find(name).spec
@@ -56,7 +68,8 @@ class StatusRoutes:
         for name, version in self._pool.by_name.items():
             waking = "LOADING" if version in self._pool.residency.loaded else "UNLOADED"
             state = "AVAILABLE" if version.supervisor.available else waking
-            states[name] = _status(state, version.supervisor.failure)
+            ended = self._why_ended(version)
+            states[name] = _status("END" if ended else state, ended or version.supervisor.failure)
             states[name]["digest"] = version.spec.digest
         return states
 

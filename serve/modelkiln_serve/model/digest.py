@@ -15,7 +15,7 @@ Stamp = list[tuple[int, int, int]]
 def is_model_file(path: str) -> bool:
     file = PurePosixPath(path)
     hidden = any(part.startswith(".") for part in file.parts)
-    return file.suffix in _SUFFIXES and not hidden and not file.name.startswith("modelkiln")
+    return file.suffix in _SUFFIXES and not hidden and not file.match("modelkiln*.json")
 
 
 def model_files(path: Path, projector: Path | None) -> list[Path]:

@@ -12,7 +12,7 @@ from modelkiln_serve.model.spec import ModelSpec
 
 def pinned(spec: ModelSpec, known: Stamp | None) -> tuple[ModelSpec, Stamp]:
     """The spec with its digest, and with the place where those files are now."""
-    spec = _where_it_is_now(spec)
+    spec = where_it_is_now(spec) or spec
     stamp = stamp_of(spec.files)
     if stamp == known:
         return spec, stamp
@@ -31,8 +31,8 @@ def require_unchanged(spec: ModelSpec, stamp: Stamp) -> None:
         raise GateError(f"the files at {spec.path} changed while they were being loaded")
 
 
-def _where_it_is_now(spec: ModelSpec) -> ModelSpec:
-    """An export or a rollback moves what is being served among the kept versions."""
+def where_it_is_now(spec: ModelSpec) -> ModelSpec | None:
+    """An export or a rollback moves what is being served among the kept versions, or frees it."""
     if not (home := spec.artifact) or not (root := root_of(home)):
         return spec
     for folder in (home, *kept_versions(root, home.absolute().relative_to(root).as_posix())):
@@ -41,7 +41,7 @@ def _where_it_is_now(spec: ModelSpec) -> ModelSpec:
                 paths = {key: getattr(spec, key) for key in ("path", "projector")}
                 moved = {key: _moved(path, home, folder) for key, path in paths.items() if path}
                 return spec.model_copy(update=moved)
-    return spec
+    return None
 
 
 def _moved(path: Path, old: Path, new: Path) -> Path:

@@ -13,7 +13,7 @@ import modelkiln
 from modelkiln.repository.artifact import Artifact, describe_files
 from modelkiln.repository.sealing import seal
 from modelkiln.repository.store import Repository
-from modelkiln_serve.catalog import discover
+from modelkiln_serve.catalog import catalog_reader, discover
 from modelkiln_serve.model.manifest import GateResult
 from tests.serve.harness import Server, user, wait_until
 from tests.support.verdicts import assert_fails, gate_of, outcome
@@ -127,6 +127,20 @@ def test_smoke_tells_a_server_that_runs_last_weeks_weights(one_model, tmp_path):
         assert gate_of(report, "cases").message == "1 of 1 cases pass"
 
 
+def test_a_name_never_passes_to_another_model_behind_the_users_back(repository_copy, tmp_path):
+    new_version(repository_copy, default=True)
+    read = catalog_reader(repository_copy, GGUF)
+    with Server(tmp_path, repository_copy) as server:
+        old = digest(server, "tiny")
+        new_version(
+            repository_copy, gates=[GateResult(gate="smoke", status="deferred", message="")]
+        )
+        assert server.http.post("/v1/config/reload").status_code == 409
+        assert digest(server, "tiny") == old
+    with pytest.raises(modelkiln.InputError, match="no model is named"):
+        read()
+
+
 def states(server):
     return [server.status(name)["state"] for name in (IR, GGUF)]
 
@@ -149,6 +163,9 @@ def test_an_idle_model_is_unloaded_and_comes_back(one_model, tmp_path):
         assert not psutil.Process(server.process.pid).children()
         assert server.http.get("/v2/health/ready").status_code == 200
         assert ask(server).usage.completion_tokens
+        wait_until(lambda: server.status(GGUF)["state"] == "UNLOADED", "it is unloaded again")
+        modelkiln.remove(one_model, GGUF)
+        assert server.http.get("/v2/health/ready").status_code == 503
 
 
 @pytest.mark.parametrize("file", ["tiny/int8/openvino_model.bin", "tiny/int8/modelkiln.json"])
