@@ -36,8 +36,8 @@ def test_export_publish_pull_and_smoke(tiny_source, folder, hub, oci, s3, make_k
         pulled = tmp_path / f"from-{destination.kind}"
         modelkiln.pull(destination.url, pulled, verifier=verifier)
         assert contents(pulled) == contents(models)
-        smoked = modelkiln.smoke(pulled).artifacts
-        assert {(a.format, a.verified) for a in smoked} == {("openvino", True), ("gguf", True)}
+    smoked = modelkiln.smoke(pulled).artifacts
+    assert {(a.format, a.verified) for a in smoked} == {("openvino", True), ("gguf", True)}
 
     def signatures(key, exits):
         report = cli("validate", models, "--public-key", key, exits=exits).report

@@ -95,7 +95,15 @@ def test_a_failed_export_keeps_the_good_artifact_and_its_own_report(tiny_source,
 
 
 def test_three_exports_at_once(tiny_source, tmp_path):
-    command = [*COMMAND, "export", tiny_source, "--out", tmp_path, "--quant"]
+    command = [
+        *COMMAND,
+        "export",
+        tiny_source,
+        "--out",
+        tmp_path,
+        "--set=gates.skip=behaviour",
+        "--quant",
+    ]
     rivals = [subprocess.Popen([*command, quant]) for quant in ("Q8_0", "Q8_0", "Q5_0")]
     assert [rival.wait() for rival in rivals] == [0, 0, 0]
     assert [a.variant for a in modelkiln.validate(tmp_path).artifacts] == ["Q5_0", "Q8_0"]

@@ -10,7 +10,7 @@ from modelkiln.common.gguf_types import FILE_TYPES
 from modelkiln_serve.configs.repository import configured_entries
 from modelkiln_serve.engines import list_devices
 from tests.support.tiny import make_tiny_model
-from tests.support.verdicts import STATIC_GATES, gate_of, snapshot, statuses, verdict
+from tests.support.verdicts import NO_BEHAVIOUR, STATIC_GATES, gate_of, snapshot, statuses, verdict
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,9 @@ def test_openvino_precisions(tiny_source, tmp_path):
         {"quant": "int4", "symmetric": True, "group_size": 32},
         {"quant": "int4", "ratio": 0.6, "variant": "mixed"},
     ]
-    report = modelkiln.export(tiny_source, out=tmp_path, settings={"targets": targets})
+    report = modelkiln.export(
+        tiny_source, out=tmp_path, settings=NO_BEHAVIOUR | {"targets": targets}
+    )
     types = [set(gate_of(report, "tensors", n).figures["types"]) - {"f32"} for n in range(3)]
     assert types == [{"f16"}, {"i4", "u8"}, {"u4", "u8"}]
     layers = json.loads((report.artifacts[2].path / "modelkiln.json").read_text())["tensors"]

@@ -49,13 +49,22 @@ def test_healthy_exports_get_no_alarm(smol_repository, tiny_repository):
 
 
 @pytest.mark.slow
-def test_the_stock_int4_file_gets_the_warning_and_a_limit_fails_it(smol_repository, tmp_path):
-    result = gate_of(modelkiln.export(SMOL, effort="fast", out=tmp_path), "behaviour")
+def test_the_stock_int4_file_gets_the_warning(smol_repository, tmp_path):
+    settings = {"gates.skip": ["tensors", "tokenizer", "quality"]}
+    result = gate_of(
+        modelkiln.export(SMOL, effort="fast", out=tmp_path, settings=settings), "behaviour"
+    )
     assert result.figures["loop_rate"] > result.figures["source_loop_rate"] + 0.1
     (warning,) = result.warnings
     assert "loop" in warning and "the source says" in warning and "--effort auto" in warning
-    report = outcome(modelkiln.smoke, tmp_path, settings={"gates.max_loop_rate": 0.15})
-    assert_fails(gate_of(report, "behaviour"), "gates.max_loop_rate 0.15")
+
+
+def test_a_limit_on_loops_fails_the_gate(repository_copy):
+    # A random model loops, as its source does.
+    report = outcome(
+        modelkiln.smoke, repository_copy / "tiny/Q8_0", settings={"gates.max_loop_rate": 0}
+    )
+    assert_fails(gate_of(report, "behaviour"), "gates.max_loop_rate 0")
     assert not report.artifacts[0].verified
 
 

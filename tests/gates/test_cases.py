@@ -18,7 +18,7 @@ from modelkiln.source.resolve import open_source
 from modelkiln.source.stages import compute_answers
 from modelkiln.stages.run import start_run
 from modelkiln_serve.api.openai.conversation import spell_out_tools
-from tests.support.tiny import CROSS_ENCODER, MINILM, SMOLVLM, make_reasoning_model
+from tests.support.tiny import CROSS_ENCODER, MINILM, make_reasoning_model
 from tests.support.verdicts import Recorder, assert_fails, cli, gate_of, outcome, snapshot
 
 SECRET = "Where is order 5521 of Zyxwell?"
@@ -133,22 +133,15 @@ def test_encoders_are_asked_which_document_comes_first(repository, source, key, 
     assert [answer.best for answer in source_answers(source, file)] == [1, 1]
 
 
-@pytest.mark.slow
-def test_an_image_reaches_the_artifact_and_the_source(smolvlm_repository, tmp_path):
-    Image.new("RGB", (448, 112), "red").save(tmp_path / "red.png")
-    asked = {"prompt": "What color is this? Answer in one word.", "max_tokens": 4}
-    file = write(tmp_path, asked | {"image": "red.png", "contains": "red"})
-    (result,) = ask_cases(Artifact.open(smolvlm_repository / SMOLVLM / "Q8_0"), file, SILENT)
-    assert result.fault is None and result.prompt.startswith("[image]")
-
-
-def test_the_source_sees_an_image_too(llava_source, tmp_path):
+def test_an_image_reaches_the_artifact_and_the_source(llava_source, llava_repository, tmp_path):
     cases = []
     for colour in ("red", "blue"):
         Image.new("RGB", (64, 64), colour).save(tmp_path / f"{colour}.png")
         cases.append({"prompt": "?", "image": f"{colour}.png", "max_tokens": 8, "equals": "a"})
-    red, blue = source_answers(llava_source, write(tmp_path, *cases))
+    red, blue = source_answers(llava_source, file := write(tmp_path, *cases))
     assert red.text != blue.text
+    red, blue = ask_cases(Artifact.open(llava_repository / "llava/int8"), file, SILENT)
+    assert red.reply != blue.reply and red.prompt == "[image] ?"
 
 
 def test_a_prompt_beyond_the_context_fails_only_its_own_case(tiny_repository, tmp_path):

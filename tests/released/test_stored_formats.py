@@ -4,6 +4,8 @@ format-1/ is what that format wrote for a tiny model, without the weights. It is
 """
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,8 +19,14 @@ from modelkiln_serve.model.manifest import REFERENCE_FILE
 STORED = Path(__file__).with_name("format-1")
 
 
-def test_the_repository_lists_as_proven():
-    artifacts = modelkiln.list_artifacts(STORED).artifacts
+def test_the_repository_lists_as_proven(tmp_path):
+    root = shutil.copytree(STORED, tmp_path / "models")
+    # `list` looks at the files' sizes.
+    for artifact in Repository(root).artifacts():
+        for file in artifact.manifest.files:
+            (artifact.folder / file.path).touch()
+            os.truncate(artifact.folder / file.path, file.size)
+    artifacts = modelkiln.list_artifacts(root).artifacts
     assert [(a.served_name, a.verified) for a in artifacts] == [
         ("tiny:Q8_0", True),
         ("tiny:int8", True),
@@ -30,7 +38,7 @@ def test_the_repository_lists_as_proven():
 )
 def test_a_rewrite_keeps_every_key_and_the_binding(artifact):
     stored = json.loads((artifact.folder / "modelkiln.json").read_bytes())
-    assert json.loads(artifact.manifest.to_bytes()).items() >= stored.items()
+    assert holds(json.loads(artifact.manifest.to_bytes()), stored)
     assert artifact.manifest.files_digest() == stored["gated_digest"]
 
 

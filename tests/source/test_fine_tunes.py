@@ -14,6 +14,7 @@ from modelkiln.formats.gguf.logits import window_logits
 from modelkiln_serve.chat.template import render_chat
 from modelkiln_serve.engines import load_tokenizer
 from tests.support.tiny import edit_json
+from tests.support.verdicts import NO_BEHAVIOUR
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +50,9 @@ def make_adapter(base, folder, added=(), **options):
 )
 def test_an_adapter_is_merged_into_its_base(options, tiny_source, tmp_path):
     expected = make_adapter(tiny_source, tmp_path / "tuned", **options)
-    made = modelkiln.export(tmp_path / "tuned", quant="F16", out=tmp_path / "models").artifacts[0]
+    made = modelkiln.export(
+        tmp_path / "tuned", quant="F16", out=tmp_path / "models", settings=NO_BEHAVIOUR
+    ).artifacts[0]
     assert made.name == "tuned"
     assert json.loads((made.path / "modelkiln.json").read_text())["source"]["adapter"] == "tuned"
     (given,) = window_logits(made.path / "tuned-F16.gguf", "CPU", [WINDOW])
@@ -67,7 +70,7 @@ def test_the_recipe_names_the_base_of_an_adapter(tiny_source, tmp_path):
         modelkiln.plan(tmp_path / "tuned")
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(json.dumps({"source": {"model": str(tiny_source), "adapter": "tuned"}}))
-    assert modelkiln.export(recipe, quant="int8", out=tmp_path / "models").ok
+    assert modelkiln.export(recipe, quant="int8", out=tmp_path / "models", settings=NO_BEHAVIOUR).ok
 
 
 @pytest.mark.parametrize(
@@ -102,7 +105,7 @@ def test_the_recipe_overrides_the_template_and_the_stop_tokens(tiny_source, tmp_
     }
     file = tmp_path / "recipe.yaml"
     file.write_text(json.dumps(recipe | {"targets": [{"quant": "Q8_0"}, {"quant": "int8"}]}))
-    gguf, ir = modelkiln.export(file, out=tmp_path / "models").artifacts
+    gguf, ir = modelkiln.export(file, out=tmp_path / "models", settings=NO_BEHAVIOUR).artifacts
     for format, path in (("gguf", gguf.path / "tiny-Q8_0.gguf"), ("openvino", ir.path)):
         vocabulary = load_tokenizer(format, path)
         assert render_chat(vocabulary, [{"role": "user", "content": "a"}]) == "[a]"

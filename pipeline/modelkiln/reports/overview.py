@@ -12,7 +12,7 @@ def overview_rows(report: Report) -> list[list[str]]:
     for recipe in report.recipes:
         own = [next(artifacts) for _ in recipe.artifacts]
         for made in own:
-            size = format_size(made.bytes) if made.bytes else ""
+            size = format_size(made.bytes) if made.path else ""
             rows.append([recipe.source, made.served_name, size, _result(made)])
         # The recipe itself was refused, or publishing failed.
         if recipe.error and all(made.path for made in own):

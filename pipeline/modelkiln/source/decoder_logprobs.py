@@ -81,9 +81,11 @@ def score(
     deep = {}
     if depth > WINDOW_TOKENS:
         rows = np.unique(np.geomspace(WINDOW_TOKENS, depth - 1, _DEEP_ROWS).round().astype(int))
-        rows = np.concatenate([_SHALLOW_ROWS, rows])
         window = _deep_window(tokenizer, depth)
-        top = _logprobs(model, window, rows.tolist()).topk(tops[0].values.shape[1])
+        # A pass of their own, since LongRoPE changes the start of a long window too.
+        shallow = _logprobs(model, window[:WINDOW_TOKENS], _SHALLOW_ROWS.tolist())
+        both = torch.cat([shallow, _logprobs(model, window, rows.tolist())])
+        top, rows = both.topk(tops[0].values.shape[1]), np.concatenate([_SHALLOW_ROWS, rows])
         deep = {"deep_tokens": np.array(window, np.int32), "deep_rows": rows}
         deep |= {"deep_top_ids": top.indices.int().numpy(), "deep_top_logprobs": top.values.numpy()}
     ReferenceLogprobs(
