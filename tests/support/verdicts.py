@@ -8,7 +8,7 @@ import modelkiln
 from modelkiln.gates.table import GATES
 
 STATIC_GATES = [name for name, gate in GATES.items() if not gate.serves]
-# For a test of something else: this gate takes a third of a tiny model's export.
+# For a test of something else, since this gate is slow.
 NO_BEHAVIOUR = {"gates.skip": ["behaviour"]}
 COMMAND = [sys.executable, "-m", "modelkiln"]
 
