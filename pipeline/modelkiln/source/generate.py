@@ -19,7 +19,7 @@ from modelkiln.stages.children import report_progress
 from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START
 
 _MAX_TOKENS = 112
-_SECONDS = 120
+_SECONDS = 300
 # A model that has ended no reply by then is a base model, of which a few replies tell enough.
 _BASE_MODEL_STEPS, _BASE_MODEL_REPLIES = 64, 12
 
