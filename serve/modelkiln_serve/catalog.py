@@ -188,9 +188,13 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
     if manifest:
         proven = manifest.serving.model_dump(include={"context", "parallel", "max_tokens"})
         settings = proven | entry.limits
+        settings["kv_cache"] = entry.kv_cache or manifest.serving.kv_cache
     else:
         # Another server's max_num_seqs caps a shared pool; it does not size one.
         settings = entry.limits | ({} if "context" in entry.limits else {"parallel": None})
+        # An IR that names no precision gets the runtime's own choice, which on a CPU is 8 bits.
+        narrow = facts.shape.narrow_cache and device == "CPU"
+        settings["kv_cache"] = entry.kv_cache or ("q8" if narrow else "f16")
     if context := settings.get("context"):
         settings["context"] = min(context, facts.shape.max_context)
     if parallel := settings.get("parallel"):
@@ -208,6 +212,7 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         context=fit.context,
         parallel=fit.parallel,
         max_tokens=options.max_tokens,
+        kv_cache=options.kv_cache or "f16",
         kv_cache_bytes=fit.kv_cache_bytes,
         stop_token_ids=manifest.serving.stop_token_ids if manifest else [],
         sampling=manifest.serving.sampling if manifest else facts.sampling,

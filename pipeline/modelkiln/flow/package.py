@@ -83,6 +83,7 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
         serving=Serving(
             **sized_for(target.format, target.device, path, target.serve, record.context_limit),
             max_tokens=target.serve.max_tokens,
+            kv_cache=target.serve.kv_cache or "f16",
             stop_token_ids=info.tokenizer.stop_ids,
             sampling=sampling_defaults(
                 read_optional_json(source.folder / "generation_config.json")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
-from modelkiln_serve.model.settings import Format, Pooling
+from modelkiln_serve.model.settings import Format, KvCache, Pooling
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class ConfigEntry:
     """Why a server would not answer under these names."""
     projector: Path | None = None
     pooling: Pooling | None = None
+    kv_cache: KvCache | None = None
 
 
 def pooling_named(word: str) -> Pooling | None:

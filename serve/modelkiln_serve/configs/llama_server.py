@@ -15,7 +15,8 @@ _SETTING = re.compile(r"([A-Za-z_][\w.-]*)\s*=([^;#]*)(?:[;#].*)?")
 _NOTHING = re.compile(r"\s*(?:[;#].*)?")
 _LONG_KEYS = {"m": "model", "a": "alias", "c": "ctx-size", "np": "parallel", "n": "n-predict"}
 _LONG_KEYS |= {"ngl": "n-gpu-layers", "gpu-layers": "n-gpu-layers", "kvu": "kv-unified"}
-_LONG_KEYS |= {"mm": "mmproj"}
+_LONG_KEYS |= {"mm": "mmproj", "ctk": "cache-type-k", "ctv": "cache-type-v"}
+CACHE_TYPE_KEYS = ("cache-type-k", "cache-type-v")
 
 
 @dataclass
@@ -81,6 +82,7 @@ def read_presets(path: Path) -> list[ConfigEntry]:
                 f"[{section.name}] points at {absent}, which does not exist" if absent else None,
                 projector,
                 pooling_named(settings.get("pooling", "")),
+                "q8" if all(settings.get(key) == "q8_0" for key in CACHE_TYPE_KEYS) else None,
             )
         )
     return entries

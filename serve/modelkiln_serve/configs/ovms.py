@@ -1,5 +1,7 @@
 """Reads an OpenVINO Model Server `config.json` and its graphs, resolving paths as it does."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ _CALCULATORS = {
 }
 _STREAMS = ("input_stream", "output_stream", "input_side_packet")
 _LIMITS = {"max_num_seqs": "parallel", "max_tokens_limit": "max_tokens"}
+_NARROW_CACHE = re.compile(r"KV_CACHE_PRECISION\W+[ui]8")
 
 
 def is_server_config(path: Path) -> bool:
@@ -133,4 +136,6 @@ def read_graph(graph: Path, name: str) -> ConfigEntry | None:
     unset = "cls" if known == "EmbeddingsCalculatorOV" else ""
     pooling = pooling_named(next(iter(values_of(fields, "pooling")), unset))
     absent = None if path.exists() else f"{graph} points at {path}, which does not exist"
-    return ConfigEntry([name], "openvino", path, device, limits, absent, pooling=pooling)
+    narrow = any(map(_NARROW_CACHE.search, values_of(fields, "plugin_config")))
+    entry = ConfigEntry([name], "openvino", path, device, limits, absent, pooling=pooling)
+    return replace(entry, kv_cache="q8") if narrow else entry

@@ -9,6 +9,7 @@ from modelkiln_serve.common.sizes import Size
 Format = Literal["openvino", "gguf"]
 Task = Literal["chat", "completion", "vision", "embeddings", "rerank"]
 Pooling = Literal["mean", "cls", "last"]
+KvCache = Literal["f16", "q8"]
 
 # llama.cpp decodes at most this many sequences together.
 MAX_PARALLEL = 256
@@ -27,6 +28,8 @@ class ServeOptions(BaseModel):
     """The reply limit of a request that sets none. Unset: the context that is left."""
     memory: Size | None = None
     """The device's memory budget. Unset: what the device really has."""
+    kv_cache: KvCache | None = None
+    """The KV cache's precision. `q8` takes about half the memory of `f16`, the default."""
 
 
 class Serving(BaseModel):
@@ -37,6 +40,7 @@ class Serving(BaseModel):
     context: int = Field(ge=1)
     parallel: int = Field(ge=1, le=MAX_PARALLEL)
     max_tokens: int | None = None
+    kv_cache: KvCache = "f16"
     kv_cache_bytes: int = 0
     stop_token_ids: list[int] = []
     """Tokens that end a reply, besides those that the model's own files name."""

@@ -7,6 +7,7 @@ from modelkiln.common.markdown import code_block
 from modelkiln.repository.consumers.base import Consumer
 from modelkiln.repository.consumers.ownership import is_derived, plain_name_holders, refuse_clashes
 from modelkiln_serve.configs.llama_server import (
+    CACHE_TYPE_KEYS,
     PRESETS_FILE,
     Section,
     load_sections,
@@ -40,6 +41,8 @@ def preset_settings(manifest: Manifest) -> dict[str, object]:
         settings |= {"main-gpu": index, "split-mode": "none"}
     if serving.max_tokens:
         settings["n-predict"] = serving.max_tokens
+    if serving.kv_cache == "q8":
+        settings |= dict.fromkeys(CACHE_TYPE_KEYS, "q8_0")
     if manifest.projector:
         settings["mmproj"] = manifest.projector
     if manifest.task == "embeddings":
@@ -66,11 +69,15 @@ def _section(manifest: Manifest, holds_plain_name: bool, added_by_hand: list[str
     if manifest.projector:
         settings["mmproj"] = f"{folder}/{manifest.projector}"
     lines = [f"[{header}]", *(f"{key} = {value}" for key, value in settings.items())]
-    return Section(header, lines + added_by_hand)
+    kept = [line for line in added_by_hand if (setting_of(line) or [""])[0] not in settings]
+    return Section(header, lines + kept)
 
 
 def _added_by_hand(section: Section) -> list[str]:
     derived = _DERIVED_KEYS | (_EMBEDDING_KEYS if "embeddings" in section.settings else set())
+    # A cache type is ours only where it is the one that we write.
+    if all(section.settings.get(key) == "q8_0" for key in CACHE_TYPE_KEYS):
+        derived |= set(CACHE_TYPE_KEYS)
     keyed = ((line, setting_of(line)) for line in section.lines[1:] if line.strip())
     return [line for line, setting in keyed if not setting or setting[0] not in derived]
 

@@ -13,6 +13,10 @@ from modelkiln_serve.model.manifest import Manifest
 
 MODELFILE = "Modelfile"
 _SAMPLING_NAMES = {"repetition_penalty": "repeat_penalty"}
+# Ollama has no setting of this kind for one model.
+_NARROW_CACHE = (
+    "For an 8-bit KV cache, start Ollama with OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q8_0."
+)
 
 
 def render_modelfile(manifest: Manifest) -> bytes:
@@ -24,6 +28,7 @@ def render_modelfile(manifest: Manifest) -> bytes:
     lines = [
         # A TEMPLATE is Go, not Jinja, and a REQUIRES line would stop older releases outright.
         "# Written by modelkiln. Ollama 0.30 and later render the GGUF's own chat template.",
+        *([f"# {_NARROW_CACHE}"] if serving.kv_cache == "q8" else []),
         *(f"FROM ./{part.name}" for part in gguf_parts(Path(manifest.entrypoint))),
         *([f"FROM ./{manifest.projector}"] if manifest.projector else []),
         *(f"PARAMETER {key} {value:.10g}" for key, value in parameters.items()),
@@ -53,6 +58,7 @@ class Ollama(Consumer):
         return [
             "With Ollama; releases before 0.30 may put a chat template of their own in its place:",
             code_block(f"ollama create {name} -f {MODELFILE}\nollama run {name}", "sh"),
+            *([_NARROW_CACHE] if manifest.serving.kv_cache == "q8" else []),
         ]
 
     def artifact_files(self, manifest: Manifest) -> dict[str, bytes]:

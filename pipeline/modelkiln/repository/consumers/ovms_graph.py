@@ -73,9 +73,11 @@ def _graph_options(manifest: Manifest) -> dict[str, Any]:
     if manifest.device == "NPU":
         options["plugin_config"] = json.dumps({"MAX_PROMPT_LEN": serving.context})
     else:
+        properties = {"KV_CACHE_PRECISION": "u8"} if serving.kv_cache == "q8" else {}
         if manifest.device.startswith("HETERO"):
-            policy = {"MODEL_DISTRIBUTION_POLICY": "PIPELINE_PARALLEL"}
-            options["plugin_config"] = json.dumps(policy)
+            properties["MODEL_DISTRIBUTION_POLICY"] = "PIPELINE_PARALLEL"
+        if properties:
+            options["plugin_config"] = json.dumps(properties)
         options["cache_size"] = max(1, math.ceil(serving.kv_cache_bytes / 2**30))
         options["max_num_seqs"] = serving.parallel
         options["enable_prefix_caching"] = True

@@ -11,7 +11,7 @@ import numpy as np
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.engines.base import Engine, Failure, ImagePrompt, Sampling, Token
-from modelkiln_serve.engines.llamacpp.loading import load_model, take_errors
+from modelkiln_serve.engines.llamacpp.loading import CACHE_TYPES, load_model, take_errors
 from modelkiln_serve.engines.llamacpp.sampler import Floats, Sampler, log_softmax, top_indices
 from modelkiln_serve.engines.llamacpp.slots import Slot, Slots
 from modelkiln_serve.engines.llamacpp.tiles import TiledPrompt, Tiles
@@ -53,11 +53,14 @@ def create_context(model: Any, spec: ModelSpec, threads: int | None) -> Any:
     # Sliding-window layers keep their window only.
     params.swa_full = False
     params.no_perf = True
+    params.type_k = params.type_v = CACHE_TYPES[serving.kv_cache]
     context = llama_cpp.llama_init_from_model(model, params)
     if not context:
+        # 8 bits need a head size that 32 divides.
+        other = ", or set serve.kv_cache to f16" if serving.kv_cache == "q8" else ""
         raise MachineError(
-            f"llama.cpp cannot make a context of {serving.context} tokens for "
-            f"{serving.parallel} requests: {take_errors()}; lower serve.context or serve.parallel"
+            f"llama.cpp cannot make a context of {serving.context} tokens for {serving.parallel} "
+            f"requests: {take_errors()}; lower serve.context or serve.parallel{other}"
         )
     return context
 

@@ -11,8 +11,11 @@ import llama_cpp
 
 from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.engines.llamacpp.devices import find_device
+from modelkiln_serve.model.settings import KvCache
 
 log = logging.getLogger("modelkiln.llama")
+
+CACHE_TYPES: dict[KvCache, int] = {"f16": llama_cpp.GGML_TYPE_F16, "q8": llama_cpp.GGML_TYPE_Q8_0}
 
 _WARNING, _ERROR = 3, 4  # enum ggml_log_level
 _errors: deque[str] = deque(maxlen=4)

@@ -10,7 +10,7 @@ import openvino_genai
 from openvino_genai import GenerationStatus
 
 from modelkiln_serve.engines.base import Failure, Sampling, Token
-from modelkiln_serve.engines.openvino.devices import members
+from modelkiln_serve.engines.openvino.devices import cache_properties, members
 from modelkiln_serve.engines.openvino.generation import GenAiEngine, generation_config
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -29,7 +29,7 @@ def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any
     scheduler.max_num_batched_tokens = STEP_TOKENS
     scheduler.dynamic_split_fuse = True
     scheduler.enable_prefix_caching = True
-    properties: dict[str, Any] = {}
+    properties: dict[str, Any] = {**cache_properties(serving.kv_cache, spec.device)}
     if threads and spec.device == "CPU":
         properties["INFERENCE_NUM_THREADS"] = threads
     if spec.device.startswith("HETERO"):

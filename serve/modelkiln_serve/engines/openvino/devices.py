@@ -4,7 +4,8 @@ from functools import cache
 
 import openvino
 
-from modelkiln_serve.common.errors import MachineError
+from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.model.settings import KvCache
 
 _COMBINERS = ("AUTO", "HETERO")
 
@@ -53,3 +54,12 @@ def device_memory(device: str) -> int | None:
     if first.startswith("GPU") and "DISCRETE" in str(core.get_property(first, "DEVICE_TYPE")):
         return int(core.get_property(first, "GPU_DEVICE_TOTAL_MEM_SIZE"))
     return None
+
+
+def cache_properties(kv_cache: KvCache, device: str) -> dict[str, str]:
+    """What makes the runtime keep its KV cache in this precision, whatever the IR asks for."""
+    if not device.startswith("NPU"):
+        return {"KV_CACHE_PRECISION": "u8" if kv_cache == "q8" else "f16"}
+    if kv_cache == "q8":
+        raise InputError("serve.kv_cache cannot be q8 on an NPU; leave it out")
+    return {}

@@ -10,6 +10,7 @@ import openvino_genai
 from openvino_genai import StreamingStatus
 
 from modelkiln_serve.engines.base import Failure, Sampling, Token
+from modelkiln_serve.engines.openvino.devices import cache_properties
 from modelkiln_serve.engines.openvino.generation import GenAiEngine, generation_config, refuse
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -50,7 +51,7 @@ class _Reply(openvino_genai.StreamerBase):  # type: ignore[misc]
 class SequentialEngine(GenAiEngine):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        properties = {}
+        properties: dict[str, Any] = {**cache_properties(spec.serving.kv_cache, spec.device)}
         if spec.device.startswith("NPU"):
             # The NPU's cache has a fixed size, the sum of these; a reply may use the prompt's part.
             properties = {"MAX_PROMPT_LEN": spec.serving.context, "MIN_RESPONSE_LEN": 1}
