@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from modelkiln.formats.package_index import download_archive
+from modelkiln.stages.package_index import download_archive
 from modelkiln_serve.common.errors import MachineError
 from tests.support.tiny import SMOL
 from tests.support.verdicts import cli, cli_json

@@ -33,11 +33,20 @@ def smol_file(name):
 
 
 def make_tiny_model(folder, family="llama", seed=0, **config):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
+    return save_with_random_weights(folder, AutoConfig.for_model(family, **DEFAULTS | config), seed)
+
+
+def save_with_random_weights(folder, config, seed=0):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        size = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert size < 10**8, f"it still has {size} parameters"
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **DEFAULTS | config))
+    model = AutoModelForCausalLM.from_config(config)
     # The usual small weights give flat logits, which hide every error.
     with torch.no_grad():
         for name, parameter in model.named_parameters():

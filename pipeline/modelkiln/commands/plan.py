@@ -10,10 +10,11 @@ from modelkiln.common.progress import SILENT, Progress, duration
 from modelkiln.flow.effort import CLOSE_KL, plan_work
 from modelkiln.flow.plan import Plan, planned
 from modelkiln.flow.resources import check_resources
+from modelkiln.formats import BACKENDS
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Target
 from modelkiln.reports.report import ArtifactReport, Report
-from modelkiln.stages.run import start_run
+from modelkiln.stages.run import Run, start_run
 from modelkiln_serve.common.sizes import format_size
 
 
@@ -33,14 +34,17 @@ def plan(
     overrides = Overrides(format, quant, device, effort, name, settings or {})
     recipe = load_recipe(fspath(source), overrides)
     with start_run(progress) as run, planned(recipe, run) as plan:
-        report = Report(artifacts=[_describe(plan, target, Path(out)) for target in plan.targets])
+        report = Report(
+            artifacts=[_describe(plan, target, Path(out), run) for target in plan.targets]
+        )
         with report.kept_on_failure():
             check_resources(plan, Path(out), deferred=False)
         return report
 
 
-def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
+def _describe(plan: Plan, target: Target, out: Path, run: Run) -> ArtifactReport:
     fit, info = plan.fit(target), plan.info
+    transformers = BACKENDS[target.format].transformers_version(plan.source, info, run)
     figures, present = fit.figures(), has_device(target.format, target.device)
     # An unset `parallel` gives way to the context.
     figures["largest_context"] = largest = fit.estimate.largest_context(target.serve.parallel or 1)
@@ -54,6 +58,8 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         f"{plan.info.parameters / 1e6:,.1f}M parameters (from its {basis})",
         f"Disk: {format_size(plan.download_bytes)} to download, {format_size(plan.output_bytes)} "
         f"to write, {format_size(cached)} in the cache, {format_size(free)} free",
+        f"Toolchain: transformers {transformers}",
+        *(f"Normalised: {change}" for change in plan.source.normalised.changes),
         f"Memory to export: {format_size(memory)}, and at least {format_size(least)}",
         f"Memory to serve: {fit.describe()}",
         f"KV cache: {format_size(fit.estimate.kv_bytes_per_token)} a token; the largest context "
@@ -87,6 +93,7 @@ def _describe(plan: Plan, target: Target, out: Path) -> ArtifactReport:
         | {"download_bytes": plan.download_bytes, "disk_bytes": plan.output_bytes}
         | {"cache_bytes": cached, "export_memory_bytes": memory, "least_memory_bytes": least}
         | {"calibration": work.method, "calibration_seconds": round(work.cost.seconds)}
-        | {"calibration_bytes": work.cost.disk_bytes}
+        | {"calibration_bytes": work.cost.disk_bytes, "transformers": transformers}
+        | {"changes": plan.source.normalised.changes}
         | {"free_disk_bytes": free, "device_present": present},
     )

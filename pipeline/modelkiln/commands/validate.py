@@ -72,6 +72,9 @@ def _with_source(found: Found, recipe: Recipe, run: Run) -> Found:
             )
             if "quality" not in ctx.options.skip:
                 scores = scores_for(source, ctx.options.text, context, run)
-            return replace(ctx, source=SourceOutputs(reference, scores, source.notices))
+            changes = source.normalised.changes
+            return replace(
+                ctx, source=SourceOutputs(reference, scores, source.notices, None, changes)
+            )
 
         return [compared(model) if isinstance(model, GateContext) else model for model in found]

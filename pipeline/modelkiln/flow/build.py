@@ -63,5 +63,7 @@ def build(plan: Plan, source: Checkpoint, target: Target, run: Run, deferred: bo
     answer_cases, cases = partial(compute_answers, source, run), plan.cases.get(target.variant_name)
     if cases and deferred:  # The device's machine will not have the source.
         cases = CaseSet(cases=cases.cases, source_answers=answer_cases(cases.cases))
-    outputs = SourceOutputs(reference, kept, source.notices, answer_cases)
+    outputs = SourceOutputs(
+        reference, kept, source.notices, answer_cases, source.normalised.changes
+    )
     return Built(chosen, outputs, cases, source.fingerprint)

@@ -83,12 +83,12 @@ def first_target(target: Target) -> Target:
 
 def plan_work(plan: Plan, target: Target) -> Work:
     backend = BACKENDS[target.format]
-    if target.effort == "best" and plan.info.is_text_decoder:
+    if target.effort == "best" and plan.info.is_decoder:
         return Work("solver", cost_of("solver", plan.info, target.calibration.tokens))
     if target.effort == "fast":
         return Work("stock", reason="the effort is `fast`")
-    if not plan.info.is_text_decoder:
-        return Work("stock", reason="only text decoders are calibrated")
+    if not plan.info.is_decoder:
+        return Work("stock", reason="only decoders are calibrated")
     if backend.quants[target.quant] >= FULL_BITS:
         return Work("stock", reason=f"{target.quant} needs no calibration")
     for (method, most_seconds), tokens in product(backend.brief_methods, _token_counts(target)):
@@ -123,7 +123,7 @@ def as_asked(plan: Plan, target: Target, work: Work, weights: Weights) -> Chosen
     else:
         method, note = "stock", f"the stock quantizer, since {work.reason}."
     remedy = _REMEDIES["nncf" if method == "nncf" else target.effort]
-    remedy = remedy if plan.info.is_text_decoder else _MORE_BITS
+    remedy = remedy if plan.info.is_decoder else _MORE_BITS
     return Chosen(weights, Quantization(method=method, note=note, remedy=remedy))
 
 

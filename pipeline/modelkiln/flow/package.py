@@ -56,7 +56,8 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
     record = built.chosen.weights.record
     source, origin, info = plan.source, plan.source.origin, plan.info
     facts, tensors = read_facts(target.format, path), BACKENDS[target.format].inventory(path)
-    keys = {"model": origin.model_id, "revision": origin.commit}
+    keys: dict[str, object] = {"model": origin.model_id, "revision": origin.commit}
+    keys |= {"text_only": True} if source.normalised.text_only else {}
     recipe = RecordedRecipe.of(
         keys | {"trust_remote_code": source.trust_remote_code}, plan.name, target, plan.keep
     )
@@ -72,6 +73,7 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
             adapter=source.adapter.origin.default_name if source.adapter else None,
             folder=None if origin.model_id else origin.default_name,
             fingerprint=built.source_fingerprint,
+            dequantized=source.normalised.dequantized,
             architecture=info.architecture,
             parameters=plan.info.parameters,
             **read_licence(source.folder),

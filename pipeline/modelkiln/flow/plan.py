@@ -85,7 +85,7 @@ class Plan:
         calibration = (
             cost_of("solver", self.info, target.calibration.tokens).disk_bytes
             for target in targets
-            if target.effort == "best" and self.info.is_text_decoder
+            if target.effort == "best" and self.info.is_decoder
         )
         artifacts = sum(map(self.artifact_bytes, targets))
         return copies * self.checkpoint_bytes + artifacts + max(calibration, default=0)
@@ -188,4 +188,6 @@ def _refuse_unsupported(targets: list[Target], source: Source, info: ModelInfo, 
                 reason += (
                     f"; --format {other} {'cannot take it either' if refused else 'can take it'}"
                 )
+        if info.task == "vision":
+            reason += "; source.text_only exports its decoder alone"
         raise InputError(reason)

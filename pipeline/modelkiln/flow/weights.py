@@ -14,7 +14,7 @@ from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.stages.cache.entries import listed_digests
 from modelkiln.stages.cache.pruning import make_room
-from modelkiln.stages.children import JobError
+from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.files import engine_path
@@ -60,14 +60,13 @@ def make_weights(plan: Plan, source: Checkpoint, target: Target, run: Run) -> We
         (folder := entry / _FILES).mkdir()
         with tempfile.TemporaryDirectory(dir=run.folder) as scratch:
             build = Build(source, target, plan.name, folder, Path(scratch), entry, run)
-            try:
+            with blaming_input(InputError, f"cannot convert {source.origin.label}: "):
                 converted = backend.convert(build)
                 entrypoint, notices = backend.quantize(build, converted.folder)
                 limit = backend.context_limit(build, entrypoint)
-            except JobError as error:
-                raise InputError(f"cannot convert {source.origin.label}: {error}") from error
-        if target.effort == "best" and not source.info.is_text_decoder:
-            notices.append("the stock quantizer did every tensor: `best` takes text decoders only")
+
+        if target.effort == "best" and not source.info.is_decoder:
+            notices.append("the stock quantizer did every tensor: `best` takes decoders only")
         record = BuildRecord(
             entrypoint=entrypoint, tools=backend.tools(build), notices=notices, context_limit=limit
         )

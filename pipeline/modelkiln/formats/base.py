@@ -89,6 +89,14 @@ class Backend(ABC):
         """Where `quality` can be scored for this device."""
         return device
 
+    def keeps_mxfp4(self, target: Target, info: ModelInfo) -> bool:
+        """MXFP4 holds such a source's experts exactly, so no wider type is better."""
+        return (
+            info.mxfp4_experts
+            and 4 <= self.quants.get(target.quant, 4) < 16
+            and target.device != "NPU"
+        )
+
     # Before any weight is downloaded.
 
     @abstractmethod
@@ -99,13 +107,16 @@ class Backend(ABC):
     def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
         """Why the converter cannot take this architecture, with versions."""
 
+    def transformers_version(self, source: Source, info: ModelInfo, run: Run) -> str:
+        """The one that converts this model."""
+        return source.normalised.transformers
+
     @abstractmethod
     def estimate_bytes(self, target: Target, info: ModelInfo) -> int:
         """The size of the weight files."""
 
-    @abstractmethod
-    def prefetch(self, run: Run) -> None:
-        """Gets whatever converting would download."""
+    def prefetch(self, run: Run) -> None:  # noqa: B027
+        """Gets whatever converting would download, besides transformers."""
 
     # Making the artifact.
 
@@ -133,6 +144,9 @@ class Backend(ABC):
 
     @abstractmethod
     def check_layout(self, path: Path, findings: Findings, /) -> None: ...
+
+    def check_vocabulary(self, path: Path, findings: Findings, /) -> None:  # noqa: B027
+        """What the file itself tells is wrong with its tokenizer."""
 
     @abstractmethod
     def inventory(self, path: Path) -> list[TensorEntry]: ...

@@ -27,7 +27,9 @@ def calibration_windows(build: Build) -> tuple[Windows, list[str]]:
     """With a notice if the user's text is short."""
     calibration = calibration_of(build)
     label = "Reading the calibration text" if calibration.text else "Sampling calibration text"
-    windows = build.run.job(jobs.steps.windows, "making calibration text", label)(calibration)
+    windows = build.run.job(
+        jobs.steps.windows, "making calibration text", label, paths=build.source.paths
+    )(calibration)
     tokens = sum(map(len, windows))
     notice = f"the calibration text gave {tokens} tokens of the {calibration.tokens} asked for"
     return windows, [notice] if tokens < calibration.tokens / 2 else []
@@ -45,13 +47,15 @@ def _collect_hessians(build: Build, windows: Windows) -> None:
         return
     partial = build.scratch / folder.name
     partial.mkdir()
-    collect = build.run.job(jobs.steps.collect_hessians, "calibrating", "Collecting Hessians")
+    collect = build.run.job(
+        jobs.steps.collect_hessians, "calibrating", "Collecting Hessians", paths=build.source.paths
+    )
     collect(calibration_of(build), windows, partial)
     shutil.move(partial, folder)
 
 
 def solver_applies(build: Build) -> bool:
-    return build.target.effort == "best" and build.source.info.is_text_decoder
+    return build.target.effort == "best" and build.source.info.is_decoder
 
 
 def quantize_accurately(
@@ -61,13 +65,17 @@ def quantize_accurately(
     run, target = build.run, build.target
     arguments = calibration_of(build), rewrite, kind, _hessians_folder(build)
     if target.max_size:
-        check = run.job(jobs.steps.check_budget, "the solver", "Checking the budget")
+        check = run.job(
+            jobs.steps.check_budget, "the solver", "Checking the budget", paths=build.source.paths
+        )
         check(*arguments, target.max_size)
     windows, notices = calibration_windows(build)
     _collect_hessians(build, windows)
     texts = quality_texts(None, SEARCH_TEXTS)
     scores = compute_outputs(build.source, texts, run) if target.max_kl else None
-    solve = run.job(jobs.steps.solve, "the solver", f"Solving for {target.quant}")
+    solve = run.job(
+        jobs.steps.solve, "the solver", f"Solving for {target.quant}", paths=build.source.paths
+    )
     left = solve(*arguments, runtime.window_logits, scores)
     for reason in dict.fromkeys(left.values()):
         names = [name for name in left if left[name] == reason]
@@ -79,8 +87,8 @@ def quantize_accurately(
 
 def check_model_calibrates(info: ModelInfo, calibrates: bool) -> None:
     """`effort: best` alone is no such demand: it falls back to the stock quantizer, and says so."""
-    if calibrates and not info.is_text_decoder:
+    if calibrates and not info.is_decoder:
         raise InputError(
-            f"this target needs calibration, which takes text decoders only, not a model for "
+            f"this target needs calibration, which takes decoders only, not a model for "
             f"{info.task}; choose a plain quant"
         )

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from modelkiln.common.findings import Findings
 from modelkiln.common.wording import grouped, truncated_list
-from modelkiln.source.reference import ModelInfo, Shapes, is_vision_tensor
+from modelkiln.source.reference import ModelInfo, Shapes
+from modelkiln.source.tensor_names import is_vision_tensor
 
 _LAYER = re.compile(r"\.(\d+)\.")
 # A graph holds a few tables of its own, and folds a few vectors away.

@@ -32,6 +32,8 @@ class SourceOutputs:
     notices: Sequence[str] = ()
     answer_cases: Callable[[list[Case]], dict[str, Answer]] | None = None
     """While the source is at hand. It is slow, so only failed cases are put to it."""
+    changes: Sequence[str] = ()
+    """What normalising changed."""
 
 
 @dataclass(frozen=True)

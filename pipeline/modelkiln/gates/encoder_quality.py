@@ -28,7 +28,7 @@ def check_encoder(ctx: GateContext, info: ModelInfo, scores: Path, findings: Fin
 
     measure = ctx.run.job(agreement.measure, what, fresh=True, timeout=timeout)
     findings.figures = measure(spec, scores)
-    differs = source.pooling and spec.serving.pooling != source.pooling
+    differs = spec.serving.pooling and source.pooling and spec.serving.pooling != source.pooling
     cause = f"it pools by {spec.serving.pooling}, and the source by {source.pooling}"
     judge_encoder(ctx, findings, cause if differs else None)
 

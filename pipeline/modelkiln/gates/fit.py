@@ -12,7 +12,9 @@ def check(ctx: GateContext, findings: Findings) -> None:
     facts, options = read_facts(ctx.format, ctx.path), ctx.serve
     if ctx.manifest:
         served = ctx.manifest.serving
-        options = options.model_copy(update=served.model_dump(include={"context", "parallel"}))
+        options = options.model_copy(
+            update=served.model_dump(include={"context", "parallel", "kv_cache"})
+        )
     elif not options.context and (tuned_for := facts.task_config.max_input):
         options = options.model_copy(update={"context": min(tuned_for, facts.shape.max_context)})
     fit = fit_model(ctx.format, ctx.device, facts.shape, facts.weight_bytes, options)

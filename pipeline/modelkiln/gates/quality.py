@@ -1,5 +1,7 @@
 """`quality`: through the real runtime, the artifact predicts what its source does."""
 
+from functools import partial
+
 import numpy as np
 
 from modelkiln.common.findings import Findings, NotApplicableError
@@ -29,10 +31,13 @@ def check(ctx: GateContext, findings: Findings) -> None:
     what, logits = "the runtime, scoring the text,", ctx.backend.runtime_jobs.window_logits
     timeout = ctx.options.timeout * 4
     measure = ctx.run.job(measure_kl, what, advance=ctx.advance, fresh=True, timeout=timeout)
-    known = ctx.measured if device == "CPU" else None
+    narrow = (ctx.manifest.serving if ctx.manifest else ctx.serve).kv_cache == "q8"
+    if narrow:
+        logits = partial(logits, kv_cache="q8")
+    known = ctx.measured if device == "CPU" and not narrow else None
     figures = dict(known or measure(logits, ctx.path, device, scores))
     deep = figures.pop("deep")
-    findings.figures = figures | depth_figures(ctx, deep)
+    findings.figures = figures | depth_figures(ctx, deep) | {"kv_cache": "q8" if narrow else "f16"}
     _judge(ctx, findings)
 
 
@@ -53,6 +58,8 @@ def _judge(ctx: GateContext, findings: Findings) -> None:
     kl, top1, ratio = figures["kl"], figures["top1"], figures["perplexity_ratio"]
     measured = f"top-1 agreement {top1:.1%}, perplexity x{ratio:.3f}"
     findings.summary = f"KL {kl:.4f} (limit {limit:g}), {measured}, on {findings.device}"
+    if figures.get("kv_cache") == "q8":
+        findings.summary += " with the 8-bit KV cache"
     if findings.device != ctx.device:
         findings.summary += f", since {ctx.device} pipelines give no logits"
     if kl > limit:

@@ -6,6 +6,7 @@ soon as they can be seen: by source/headers.py before the download, and source/w
 
 from modelkiln.common.findings import Findings, NotApplicableError
 from modelkiln.gates.context import GateContext
+from modelkiln.source.tensor_names import is_audio_tensor
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
@@ -21,5 +22,10 @@ def check(ctx: GateContext, findings: Findings) -> None:
         )
     if info.task == "embeddings" and not info.task_config.pooling:
         findings.warn("the source has no modules.json to say how it pools, so the mean is taken")
+    if info.task == "vision" and any(map(is_audio_tensor, info.saved_tensors)):
+        findings.warn("the source also hears, and the server takes only text and images")
     count = len(info.untied(info.saved_tensors))
     findings.summary = f"{count} tensors are finite and agree with the config and tokenizer"
+    if changes := list(ctx.source.changes):
+        findings.figures["changes"] = changes
+        findings.summary = "; ".join([findings.summary, *changes])

@@ -8,7 +8,7 @@ from pathlib import Path
 from modelkiln.common.findings import Findings
 from modelkiln.gates.context import GateContext
 from modelkiln.source import prompts
-from modelkiln.source.reference import TokenizerFacts
+from modelkiln.source.reference import TextCase, TokenizerFacts
 from modelkiln_serve.chat.template import render_chat
 from modelkiln_serve.engines import load_tokenizer, require_library
 from modelkiln_serve.engines.base import RefusedError, Tokenizer
@@ -26,6 +26,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
     job = ctx.run.job(compare, "the runtime's tokenizer", fresh=True, timeout=ctx.options.timeout)
     found = job(ctx.format, ctx.path, facts, is_encoder)
     vars(findings).update(vars(found))
+    ctx.backend.check_vocabulary(ctx.path, findings)
 
 
 def compare(format: Format, path: Path, facts: TokenizerFacts | None, is_encoder: bool) -> Findings:
@@ -61,12 +62,24 @@ def _difference(text: str, source: list[int], artifact: list[int]) -> str:
     return f"{text[:120]!a} is {shown(source)} in the source and {shown(artifact)} in the artifact"
 
 
+def _lacks_only_the_mark(tokenizer: Tokenizer, facts: TokenizerFacts, case: TextCase) -> bool:
+    if facts.marks_after_special or not facts.template:
+        return False
+    return tokenizer.encode(f" {case.text}", add_special=case.add_special) in case.ids
+
+
 def _compare_texts(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Findings) -> None:
     differing = [
         (case, ids)
         for case in facts.texts
         if (ids := tokenizer.encode(case.text, add_special=case.add_special)) not in case.ids
     ]
+    if unmarked := [case for case, _ in differing if _lacks_only_the_mark(tokenizer, facts, case)]:
+        differing = [(case, ids) for case, ids in differing if case not in unmarked]
+        findings.warn(
+            "a plain prompt gets no space mark before its first word, as it does in the source: "
+            "llama.cpp would put one after every special token of a chat too"
+        )
     if common := [(case, ids) for case, ids in differing if not case.rare]:
         case, ids = common[0]
         what = "special tokens (BOS doubled or dropped)" if case.add_special else "token ids"
@@ -123,7 +136,11 @@ def _compare_chats(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Findin
         if prompt != case.prompt:
             findings.fail(f"a chat renders as {prompt[:300]!a}, not as {case.prompt[:300]!a}")
             return
-        if (ids := tokenizer.encode(prompt, add_special=False)) not in case.ids:
+        ids, as_text = (
+            tokenizer.encode(prompt, add_special=False),
+            TextCase(text=prompt, ids=case.ids),
+        )
+        if ids not in case.ids and not _lacks_only_the_mark(tokenizer, facts, as_text):
             findings.fail(f"a chat's ids differ: {_difference(prompt, case.ids[0], ids)}")
             return
 

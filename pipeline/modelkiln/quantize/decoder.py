@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from modelkiln.quantize.matmul_hook import WeightId, matrices_in
 from modelkiln.source.precision import compute_dtype
+from modelkiln.source.tensor_names import is_text_tensor
 from modelkiln.source.weights import load_model
 from modelkiln_serve.common.errors import InputError
 
@@ -35,9 +36,10 @@ class Decoder:
     def _find_layers(self) -> Any:
         stacks = [
             module
-            for module in self.model.modules()
+            for name, module in self.model.named_modules()
             if isinstance(module, torch.nn.ModuleList)
             and len(module) == self.config.num_hidden_layers
+            and is_text_tensor(name)
         ]
         if not stacks:
             raise InputError(
@@ -61,7 +63,11 @@ class Decoder:
     def outer_parameters(self) -> list[Any]:
         """The embedding, the last norm and the head."""
         inner = set(self.layers.parameters())
-        return [parameter for parameter in self.model.parameters() if parameter not in inner]
+        return [
+            p
+            for name, p in self.model.named_parameters()
+            if p not in inner and is_text_tensor(name)
+        ]
 
     def matrices(self, layer: int | None) -> dict[WeightId, Tensor]:
         """A layer's matrices, or the outer ones, as [outputs, inputs]."""

@@ -45,6 +45,9 @@ class Rewrite:
     target: Target
     importance: Path | None = None
     """For the tensors that are left to the stock quantizer."""
+    beside_bytes: int = 0
+    """Of the artifact's other weight files, such as a vision tower's, which `max_size` counts."""
+    keeps_mxfp4: bool = False
 
 
 def _is_message(message: Any) -> bool:

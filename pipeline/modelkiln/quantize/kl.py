@@ -1,10 +1,10 @@
 """A job: how far a runtime's next-token distributions are from the source's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,22 @@ from numpy.typing import NDArray
 from modelkiln.source.outputs import ReferenceLogprobs
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.common.errors import GateError
+from modelkiln_serve.model.settings import KvCache
 
 Rows = list[list[int]]
-WindowLogits = Callable[[Path, str, list[list[int]], Rows], Iterator[NDArray[np.float32]]]
-"""From a model, a device, windows of token ids and the rows wanted of each: their logits."""
+
+
+class WindowLogits(Protocol):
+    def __call__(
+        self,
+        path: Path,
+        device: str,
+        windows: list[list[int]],
+        rows: Rows,
+        kv_cache: KvCache = "f16",
+    ) -> Iterator[NDArray[np.float32]]:
+        """The logits of the wanted rows of each window of token ids."""
+
 
 # With next to no context, any model's first guesses are noise.
 _UNSCORED = 8

@@ -21,6 +21,7 @@ class Rewriter(ABC):
     def __init__(self, rewrite: Rewrite) -> None:
         self.unquantized, self.output = rewrite.unquantized, rewrite.output
         self.target, self.importance = rewrite.target, rewrite.importance
+        self.keeps_mxfp4 = rewrite.keeps_mxfp4
 
     @abstractmethod
     def float_tensors(self) -> Iterator[tuple[str, Tensor]]:

@@ -41,9 +41,13 @@ def _solver(
     return Solver(_decoder(calibration), kind(rewrite), hessians)
 
 
-def _fixed_size(solver: Solver) -> int:
+def _fixed_size(solver: Solver, rewrite: Rewrite) -> int:
     """`auto` is first laid out in its widest types."""
-    return solver.rewriter.finish() - sum(max(s.values()) for s in solver.sizes().values())
+    return (
+        rewrite.beside_bytes
+        + solver.rewriter.finish()
+        - sum(max(s.values()) for s in solver.sizes().values())
+    )
 
 
 def windows(calibration: Calibration) -> Windows:
@@ -59,7 +63,7 @@ def check_budget(
 ) -> None:
     solver = _solver(calibration, rewrite, kind, hessians)
     smallest = sum(min(sizes.values()) for sizes in solver.sizes().values())
-    check_size(max_size, _fixed_size(solver) + smallest)
+    check_size(max_size, _fixed_size(solver, rewrite) + smallest)
 
 
 def solve(
@@ -78,9 +82,10 @@ def solve(
 
     search = Search(
         solver.candidates(),
-        _fixed_size(solver),
-        lambda allocation: solver.solve_as(
-            {name: candidate.type for name, candidate in allocation.items()}
+        _fixed_size(solver, rewrite),
+        lambda allocation: (
+            rewrite.beside_bytes
+            + solver.solve_as({name: candidate.type for name, candidate in allocation.items()})
         ),
     )
     if target.max_kl and scores:

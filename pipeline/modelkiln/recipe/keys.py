@@ -57,6 +57,8 @@ class SourceOptions(Strict):
     """A PEFT LoRA adapter (Hub id or folder) to merge into the model first."""
     trust_remote_code: bool = False
     """Run the model's own Python code, and open pickled weights that need code."""
+    text_only: bool = False
+    """Export only the decoder of a model that also sees or hears."""
 
 
 class GateOptions(Strict):

@@ -63,6 +63,8 @@ def introduction(manifests: Sequence[Manifest]) -> str:
         proof = "Each variant below has answered real requests on the device that is named for it."
     else:
         proof = "**Not proven yet:** run `modelkiln smoke` on a machine that has its device."
+    for kind in sorted({m.source.dequantized for m in manifests if m.source.dequantized}):
+        proof += f" The source was already {kind}; every figure compares with it dequantized."
     return f"Made by modelkiln from {origins}. {proof}"
 
 

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from modelkiln.common.digests import folder_sha256
 from modelkiln.source import jobs, weight_files
 from modelkiln.source.locate import find_origin
 from modelkiln.source.origin import Origin
+from modelkiln.source.small_files import write_json
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.cache import installed
-from modelkiln.stages.children import JobError
+from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import InputError
@@ -15,10 +17,6 @@ from modelkiln_serve.common.errors import InputError
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
 _EMBEDDING_ENDINGS = (".base_layer.weight", ".modules_to_save.weight", ".weight")
-
-
-def is_only_an_adapter(origin: Origin) -> bool:
-    return ADAPTER_CONFIG in origin.files and not weight_files.find_index(origin.files)
 
 
 class Adapter:
@@ -52,17 +50,35 @@ class Adapter:
                 return tensor.shape[0]
         return None
 
-    def merged_into(self, base: Path, base_digest: str, trust_remote_code: bool, run: Run) -> Path:
+    def adapt_config(self, file: Path) -> None:
+        """Makes the base's config that of the merged model."""
+        config = read_json(file)
+        text = config.get("text_config") or config
+        if rows := self.embedding_rows():
+            text["vocab_size"] = rows
+        if spans := self.config.get("layer_replication"):
+            layers = [layer for span in spans for layer in range(*span)]
+            text["num_hidden_layers"] = len(layers)
+            if kinds := text.get("layer_types"):
+                text["layer_types"] = [kinds[layer % len(kinds)] for layer in layers]
+        write_json(file, config)
+
+    def merged_into(self, base: Path, trust_remote_code: bool, paths: list[Path], run: Run) -> Path:
         """A folder with the merged weights and their config."""
         weights = self.origin.fetch([_WEIGHTS])[0]
         weight_files.read_safetensors(weights)
-        inputs = base_digest, weights, self.config, installed("peft", "torch", "transformers")
+        inputs = (
+            folder_sha256(base),
+            weights,
+            self.config,
+            installed("peft", "torch", "transformers"),
+        )
 
         def merge(folder: Path) -> None:
-            job = run.job(jobs.merge.merge, "PEFT", f"Merging the adapter {self.origin.label}")
-            try:
+            job = run.job(
+                jobs.merge.merge, "PEFT", f"Merging the adapter {self.origin.label}", paths=paths
+            )
+            with blaming_input(SourceError, "the adapter does not fit its base: "):
                 job(base, self.config, weights, self.embedding_rows(), folder, trust_remote_code)
-            except JobError as error:
-                raise SourceError(f"the adapter does not fit its base: {error}") from error
 
         return run.stage("merged", inputs, merge).folder

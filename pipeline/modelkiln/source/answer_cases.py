@@ -13,7 +13,7 @@ from transformers import AutoProcessor, GenerationConfig
 
 from modelkiln.cases.model import Answer, Case
 from modelkiln.source.describe_tokenizer import load_tokenizer
-from modelkiln.source.encoder_outputs import pooled
+from modelkiln.source.encoder_outputs import SourceEncoder
 from modelkiln.source.precision import compute_quickly
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.weights import load_model
@@ -30,14 +30,11 @@ from modelkiln_serve.model.settings import Serving
 _SECONDS = 300
 
 
-def _scores(model: Any, tokenizer: Any, info: ModelInfo, case: Case) -> Answer:
-    def run(*pair: str | None) -> Any:
-        return model(**tokenizer(*pair, truncation=True, return_tensors="pt"))[0][0].float()
-
+def _scores(encoder: SourceEncoder, info: ModelInfo, case: Case, _: float) -> Answer:
     if info.task == "rerank":
-        return Answer(scores=[run(case.prompt, document).item() for document in case.documents])
-    query, *others = (pooled(run(t), info.task_config) for t in [case.prompt, *case.documents])
-    return Answer(scores=torch.cosine_similarity(query[None], torch.stack(others)).tolist())
+        return Answer(scores=encoder.score(case.prompt or "", case.documents).tolist())
+    vectors = encoder.embed([case.prompt or "", *case.documents])
+    return Answer(scores=torch.cosine_similarity(vectors[:1], vectors[1:]).tolist())
 
 
 class _Decoder:
@@ -105,12 +102,15 @@ class _Decoder:
 @torch.inference_mode()  # type: ignore[untyped-decorator]
 def answer(folder: Path, cases: list[Case], info: ModelInfo, trusted: bool) -> dict[str, Answer]:
     """By id, for as many as a bounded time allows."""
-    tokenizer, model = load_tokenizer(folder, trusted), compute_quickly(load_model(folder, trusted))
-    ask: Callable[[Case, float], Answer | None] = (
-        (lambda case, _: _scores(model, tokenizer, info, case))
-        if info.task_config.is_encoder
-        else _Decoder(model, tokenizer, info, folder, trusted).answer
-    )
+    ask: Callable[[Case, float], Answer | None]
+    if info.task_config.is_encoder:
+        ask = partial(_scores, SourceEncoder(folder, info, trusted), info)
+    else:
+        tokenizer, model = (
+            load_tokenizer(folder, trusted),
+            compute_quickly(load_model(folder, trusted)),
+        )
+        ask = _Decoder(model, tokenizer, info, folder, trusted).answer
     answers, deadline = {}, time.monotonic() + _SECONDS
     for done, case in enumerate(cases, 1):
         try:

@@ -8,28 +8,29 @@ from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.cache import installed
-from modelkiln.stages.children import JobError
+from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers")
 
 
 def cached_result(
     name: str, source: Source, run: Run, inputs: object, write: Callable[[Path], object]
 ) -> Path:
-    inputs = inputs, source.trust_remote_code, installed("torch", "transformers", "tokenizers")
-    try:
+    inputs = inputs, source.trust_remote_code, installed(*_LIBRARIES)
+    with blaming_input(SourceError):
         return run.stage(Path(name).stem, inputs, lambda folder: write(folder / name)).folder / name
-    except JobError as error:
-        raise SourceError(str(error)) from error
 
 
 def get_model_info(source: Source, run: Run) -> ModelInfo:
     def write(path: Path) -> None:
         what, label = "building the model from its config", "Describing the config and tokenizer"
-        info = run.job(jobs.describe_model.describe_model, what, label)(
+        info = run.job(jobs.describe_model.describe_model, what, label, paths=source.paths)(
             source.folder, source.trust_remote_code
         )
         path.write_bytes(info.model_dump_json().encode())
 
     # `cache --json` has released this name for the kind.
     file = cached_result("blueprint.json", source, run, source.settings_fingerprint, write)
-    return ModelInfo.model_validate_json(file.read_bytes())
+    info = ModelInfo.model_validate_json(file.read_bytes())
+    return info.model_copy(update={"mxfp4_experts": source.normalised.dequantized == "MXFP4"})

@@ -12,7 +12,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from modelkiln.source.describe_tokenizer import describe_tokenizer
-from modelkiln.source.reference import ModelInfo, Rope, Shapes, is_vision_tensor
+from modelkiln.source.reference import ModelInfo, Rope, Shapes
+from modelkiln.source.tensor_names import is_text_tensor
 from modelkiln.source.weight_files import SourceError
 from modelkiln.source.weights import model_class
 from modelkiln_serve.common.documents import read_json
@@ -22,11 +23,11 @@ from modelkiln_serve.model.task import detect_task
 
 # Older transformers releases saved these buffers with the weights.
 _OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"\.masked_bias$", r"\.position_ids$"]
-# An embedding is pooled from the tokens, so BERT's own pooler is dead weight.
-_POOLER = "pooler."
+# An embedding is pooled from the tokens, so BERT's own pooler and a decoder's head are dead weight.
+_UNUSED_BY_EMBEDDINGS = ("pooler.", "lm_head.")
 
 
-def _load_config(folder: Path, trust_remote_code: bool) -> Any:
+def load_config(folder: Path, trust_remote_code: bool) -> Any:
     raw = read_json(folder / "config.json")
     kind = raw.get("model_type")
     if kind not in CONFIG_MAPPING_NAMES and not (trust_remote_code and raw.get("auto_map")):
@@ -53,7 +54,7 @@ def _row_widths(model: Any) -> list[int]:
     head, widths = model.get_output_embeddings(), set()
     for name, module in model.named_modules():
         if (
-            not is_vision_tensor(name)
+            is_text_tensor(name)
             and module is not head
             and not isinstance(module, torch.nn.Embedding)
         ):
@@ -81,7 +82,7 @@ def _rope(config: Any) -> Rope | None:
 
 def _rope_frequencies(model: Any) -> list[list[float]]:
     """Buffers have no values on the meta device, so the rotary module is built again."""
-    modules = (module for name, module in model.named_modules() if not is_vision_tensor(name))
+    modules = (module for name, module in model.named_modules() if is_text_tensor(name))
     rotary = next((m for m in modules if type(m).__name__.endswith("RotaryEmbedding")), None)
     try:
         buffers = dict(type(rotary)(rotary.config).named_buffers()) if rotary else {}
@@ -94,8 +95,15 @@ def _rope_frequencies(model: Any) -> list[list[float]]:
     ]
 
 
+def _mtp_patterns(config: Any) -> list[str]:
+    """A head for multi-token prediction, which only drafts tokens, and transformers ignores."""
+    count = getattr(config, "num_nextn_predict_layers", None) or 0
+    first = getattr(config, "num_hidden_layers", 0)
+    return [r"(^|\.)mtp\.", *(rf"layers\.{first + layer}\." for layer in range(count))]
+
+
 def describe_model(folder: Path, trust_remote_code: bool) -> ModelInfo:
-    config = _load_config(folder, trust_remote_code)
+    config = load_config(folder, trust_remote_code)
     task_config, text_config = detect_task(folder), config.get_text_config()
     try:
         with torch.device("meta"):
@@ -107,7 +115,7 @@ def describe_model(folder: Path, trust_remote_code: bool) -> ModelInfo:
             f"transformers cannot build a {config.model_type} model for {task_config.task}, "
             f"so neither format can take it: {str(error).splitlines()[0]}"
         ) from error
-    unused = (_POOLER,) if task_config.task == "embeddings" else ()
+    unused = _UNUSED_BY_EMBEDDINGS if task_config.backbone == "embeddings" else ()
     state = {name: t for name, t in model.state_dict().items() if not name.startswith(unused)}
     embedding = model.get_input_embeddings().weight
     return ModelInfo(
@@ -119,6 +127,7 @@ def describe_model(folder: Path, trust_remote_code: bool) -> ModelInfo:
         tied=dict(model.all_tied_weights_keys or {}),
         ignorable=[
             *_OLD_BUFFERS,
+            *_mtp_patterns(text_config),
             *map(re.escape, unused),
             *(rf"(^|\.)({p})" for p in model._keys_to_ignore_on_load_unexpected or []),
             *(model._keys_to_ignore_on_load_missing or []),

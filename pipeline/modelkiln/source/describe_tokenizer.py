@@ -122,6 +122,7 @@ def describe_tokenizer(
     chats = _chats(tokenizer, encode) if template else []
     stops = [] if task_config.is_encoder else _listed_stops(folder, config, tokenizer)
     end = _end_of_turn(tokenizer) if template else None
+    special = tokenizer.eos_token or ""
     unlisted = end is not None and end not in stops
     return TokenizerFacts(
         size=max(max(t.get_vocab().values()) for t in (tokenizer, literal or tokenizer)) + 1,
@@ -131,4 +132,5 @@ def describe_tokenizer(
         stop_ids=[*stops, end] if unlisted and end is not None else stops,
         end_of_turn=end,
         unlisted_end_of_turn=tokenizer.decode([end]) if unlisted else None,
+        marks_after_special=encode(special + first, False)[0][bool(special) :] == texts[0].ids[0],
     )

@@ -6,9 +6,7 @@ from dataclasses import replace
 
 from modelkiln.common.wording import grouped, name_pattern, truncated_list
 from modelkiln.source.reference import ModelInfo, Shapes
-from modelkiln.source.weight_files import SourceError, StoredTensor
-
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+from modelkiln.source.weight_files import UNQUANTIZED_TYPES, SourceError, StoredTensor
 
 
 def _module(name: str) -> str:
@@ -16,11 +14,15 @@ def _module(name: str) -> str:
 
 
 def _named_as_expected(stored: list[StoredTensor], expected: Shapes, prefix: str) -> Shapes:
-    """A checkpoint of the bare model lacks the prefix, as GPT-2's does."""
+    """A checkpoint may have the base model's prefix or lack it, whatever the class."""
+
+    def named(name: str) -> str:
+        spellings = name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")
+        return next((each for each in spellings if each in expected), spellings[not prefixed])
+
     prefixed = any(tensor.name.startswith(f"{prefix}.") for tensor in stored)
-    return {
-        t.name if prefixed or t.name in expected else f"{prefix}.{t.name}": t.shape for t in stored
-    }
+    prefixed |= not any(name.startswith(f"{prefix}.") for name in expected)
+    return {named(tensor.name): tensor.shape for tensor in stored}
 
 
 def check_headers(stored: list[StoredTensor] | None, info: ModelInfo) -> list[str]:
@@ -33,6 +35,11 @@ def check_headers(stored: list[StoredTensor] | None, info: ModelInfo) -> list[st
         )
     if stored is None:
         return []
+    if unmerged := [tensor.name for tensor in stored if ".lora_A" in tensor.name]:
+        raise SourceError(
+            f"the checkpoint holds an adapter that was never merged ({grouped(unmerged, 1)}); "
+            "call merge_and_unload() before saving, or save the adapter alone"
+        )
     plain = info.plain_name
     stored = [replace(tensor, name=plain(tensor.name)) for tensor in stored]
     forms = (info.saved_tensors, info.loaded_tensors)
@@ -58,7 +65,9 @@ def check_headers(stored: list[StoredTensor] | None, info: ModelInfo) -> list[st
         if found.get(name, shape) != shape
     ]
     problems = [truncated_list(misshapen, 3, "; ")] if misshapen else []
-    if quantized := [t.name for t in stored if t.name in expected and t.dtype not in _FLOAT_TYPES]:
+    if quantized := [
+        t.name for t in stored if t.name in expected and t.dtype not in UNQUANTIZED_TYPES
+    ]:
         problems = [f"{grouped(quantized)} is already quantized; use the full-precision weights"]
     if twice := [name for name, count in Counter(t.name for t in stored).items() if count > 1]:
         problems.append(f"more than one shard holds {grouped(twice)}")

@@ -65,6 +65,9 @@ class HubOrigin(Origin):
                 info = HfApi().model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
                 self.commit = info.sha
                 self.files = sorted(file.rfilename for file in info.siblings or [])
+                for name in {"config.json", "adapter_config.json"}.intersection(self.files):
+                    # Only a download by the revision's name tells the cache what that name means.
+                    hf_hub_download(model, name, revision=revision)
             except (httpx.TransportError, errors.OfflineModeIsEnabled):
                 cached = Path(snapshot_download(model, revision=revision, local_files_only=True))
                 self.commit, self.files = cached.name, FolderOrigin(cached).files

@@ -19,12 +19,16 @@ def split_card(text: str) -> tuple[dict[str, Any], str]:
     return {}, text
 
 
-def read_licence(folder: Path) -> dict[str, str]:
-    """The keys `license`, `license_name` and `license_link`, where the card has them."""
+def read_card(folder: Path) -> dict[str, Any]:
     try:
-        card, _ = split_card(read_text(folder / "README.md"))
+        return split_card(read_text(folder / "README.md"))[0]
     except InputError:
         return {}
+
+
+def read_licence(folder: Path) -> dict[str, str]:
+    """The keys `license`, `license_name` and `license_link`, where the card has them."""
+    card = read_card(folder)
     values = {key: card.get(key) for key in ("license", "license_name", "license_link")}
     first = {key: v[0] if isinstance(v, list) and v else v for key, v in values.items()}
     return {key: value for key, value in first.items() if isinstance(value, str)}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
+from transformers import GenerationConfig
 
 from modelkiln.common.wording import grouped
 from modelkiln.source.weight_files import SourceError
@@ -49,6 +50,12 @@ def merge(
         key: value for key, value in settings.items() if key in LoraConfig.__dataclass_fields__
     }
     adapted = get_peft_model(model, LoraConfig(**known))
+    if settings.get("layer_replication"):
+        # Replicated layers share their weights, and each is about to get its own update.
+        for module in adapted.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if parameter is not model.get_input_embeddings().weight:
+                    setattr(module, name, torch.nn.Parameter(parameter.detach().clone()))
     loading = set_peft_model_state_dict(adapted, tensors)
     # PEFT saves a resized table that is also a saved module under two or three names.
     copies = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
@@ -63,4 +70,8 @@ def merge(
     if head is not None and torch.equal(head.weight, embedding.weight):
         head.weight, merged.config.tie_word_embeddings = embedding.weight, True
         merged.tie_weights()
+    elif head is not None:
+        merged.config.tie_word_embeddings = False
+    # transformers refuses to save some settings that it loads, and only the weights are wanted.
+    merged.generation_config = GenerationConfig()
     merged.save_pretrained(output)

@@ -23,23 +23,34 @@ def compute_in_float32(model: Any) -> None:
     """A float32 copy of the whole model would need twice the checkpoint's memory."""
     stored: dict[Any, Any] = {}
 
-    # Linear layers take turns in one buffer a shape, since fresh memory costs more than the copy.
-    buffer = cache(lambda shape: torch.empty(shape))
+    # Layers take turns in one set of buffers, since fresh memory costs more than the copy.
+    buffer = cache(lambda name, shape: torch.empty(shape))
+    # A layer is widened whole, since some read their parts' weights without calling them.
+    stacks = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    layers: set[Any] = set()
+    inner: set[Any] = set()
+    for layer in (layer for stack in stacks for layer in stack):
+        if layer not in inner:
+            layers.add(layer)
+            inner.update(layer.modules())
 
     def widen(module: Any, _: Any) -> None:
-        for parameter in module.parameters(recurse=False):
-            stored[parameter] = narrow = parameter.data
-            is_matrix = type(module) is torch.nn.Linear and narrow.dim() == 2
-            copies = is_matrix and narrow.dtype != torch.float32
-            parameter.data = buffer(narrow.shape).copy_(narrow) if copies else narrow.float()
+        for name, parameter in module.named_parameters(recurse=module in layers):
+            if (narrow := parameter.data).is_floating_point() and narrow.dtype != torch.float32:
+                stored[parameter] = narrow
+                shares = module in layers or type(module) is torch.nn.Linear
+                parameter.data = (
+                    buffer(name, narrow.shape).copy_(narrow) if shares else narrow.float()
+                )
 
     def restore(module: Any, *_: Any) -> None:
-        for parameter in module.parameters(recurse=False):
+        for parameter in module.parameters(recurse=module in layers):
             parameter.data = stored.pop(parameter, parameter.data)
 
     for module in model.modules():
-        module.register_forward_pre_hook(widen)
-        module.register_forward_hook(restore)
+        if module in layers or module not in inner:
+            module.register_forward_pre_hook(widen)
+            module.register_forward_hook(restore)
 
 
 def compute_quickly(model: Any) -> Any:

@@ -4,13 +4,13 @@ It travels with the artifact, so that the gates can run again on another machine
 """
 
 import math
-import re
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from modelkiln.source.replies import SourceReplies
+from modelkiln.source.tensor_names import is_text_tensor, text_name
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.settings import Task
@@ -22,17 +22,6 @@ SAMPLE_VALUES = 32
 
 Shapes = dict[str, tuple[int, ...]]
 _MAX_REFERENCE_BYTES = 256 * 2**20
-
-
-def is_vision_tensor(name: str) -> bool:
-    """Whether a tensor of a vision model belongs to its vision tower or projector."""
-    return bool(re.search("vision|visual|projector|connector|image_", name))
-
-
-def text_name(name: str) -> str:
-    """A vision model's tensor, without the wrappers that its name has around it."""
-    bare = re.sub(r"^((model|language_model|text_model)\.)+", "", name)
-    return bare if bare.startswith("lm_head") else f"model.{bare}"
 
 
 class TextCase(BaseModel):
@@ -59,6 +48,8 @@ class TokenizerFacts(BaseModel):
     end_of_turn: int | None
     unlisted_end_of_turn: str | None = None
     """The end-of-turn token's text, if the source does not list it as a stop token."""
+    marks_after_special: bool = True
+    """Whether text after a special token is split as at the start: SentencePiece's `legacy`."""
 
 
 class Rope(BaseModel):
@@ -93,6 +84,8 @@ class ModelInfo(_Stored):
     """The input widths of the linear layers, the head apart."""
     sliding_window: int | None = None
     """If any layer has one that is shorter than the longest context."""
+    mxfp4_experts: bool = False
+    """Whether the experts came as MXFP4."""
     rope: Rope | None
     rope_frequencies: list[list[float]]
     tokenizer: TokenizerFacts
@@ -110,6 +103,10 @@ class ModelInfo(_Stored):
     def is_text_decoder(self) -> bool:
         return self.task_config.task == "chat"
 
+    @property
+    def is_decoder(self) -> bool:
+        return not self.task_config.is_encoder
+
     def plain_name(self, name: str) -> str:
         """One spelling for a vision model's tensor, which transformers has saved under several."""
         return text_name(name) if self.task == "vision" else name
@@ -120,9 +117,7 @@ class ModelInfo(_Stored):
             return self
         forms = {
             key: {
-                text_name(n): shape
-                for n, shape in getattr(self, key).items()
-                if not is_vision_tensor(n)
+                text_name(n): shape for n, shape in getattr(self, key).items() if is_text_tensor(n)
             }
             for key in ("saved_tensors", "loaded_tensors")
         }

@@ -6,7 +6,7 @@ Converters guess from whatever lies beside the weights, so they never get the us
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,15 @@ from modelkiln.common.digests import folder_sha256
 from modelkiln.common.wording import truncated_list
 from modelkiln.recipe.model import Recipe
 from modelkiln.source import small_files, weight_files
-from modelkiln.source.adapter import Adapter, is_only_an_adapter
+from modelkiln.source.adapter import ADAPTER_CONFIG, Adapter
 from modelkiln.source.locate import find_origin
+from modelkiln.source.normalise import Normalised, normalise
 from modelkiln.source.origin import Origin
+from modelkiln.source.saved_settings import unserved_settings
+from modelkiln.source.tensor_names import new_name
 from modelkiln.source.weight_files import SourceError, StoredTensor
 from modelkiln.stages.run import Run
+from modelkiln.stages.transformers_versions import module_paths
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import InputError
 
@@ -34,28 +38,30 @@ class Source:
     config: dict[str, Any]
     weight_files: list[str]
     is_rewritten: bool
-    """Whether the converters get a merged or unpickled copy of the weights."""
+    """Whether the converters get a merged, unpickled or normalised copy of the weights."""
     tensors: list[StoredTensor] | None
     """None if their headers cannot be read before the download."""
     settings_fingerprint: str
     """Changes with any file but the weights."""
     notices: list[str]
+    normalised: Normalised
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.trust_remote_code and "auto_map" in self.config
+
+    @property
+    def paths(self) -> list[Path]:
+        """What a job needs on its module path to load this model."""
+        return module_paths(self.normalised.transformers)
 
 
-def _read_config(origin: Origin) -> dict[str, Any]:
+def _refuse_without_config(origin: Origin) -> None:
     files, label = origin.files, origin.label
     if "config.json" not in files:
         converted = any(name.endswith((".gguf", "openvino_model.xml")) for name in files)
         hint = "it is already converted; " if converted else ""
         raise InputError(f"{label} has no config.json: {hint}give a transformers checkpoint")
-    config = read_json(origin.fetch(["config.json"])[0])
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = isinstance(quantization, dict) and quantization.get("quant_method")
-        raise SourceError(
-            f"{label} is already quantized ({method or 'quantization_config'}); "
-            "quantizing twice compounds the loss, so export the full-precision checkpoint"
-        )
-    return config
 
 
 def _choose_weight_files(origin: Origin) -> tuple[list[str], list[str]]:
@@ -79,23 +85,40 @@ def _choose_weight_files(origin: Origin) -> tuple[list[str], list[str]]:
 
 
 def _with_small_files(
-    origin: Origin, adapter: Adapter | None, folder: Path, recipe: Recipe
+    origin: Origin, adapter: Adapter | None, folder: Path, recipe: Recipe, run: Run
 ) -> Source:
-    trusted, config = recipe.source.trust_remote_code, _read_config(origin)
-    names, notices = _choose_weight_files(origin)
+    _refuse_without_config(origin)
+    trusted, (names, notices) = recipe.source.trust_remote_code, _choose_weight_files(origin)
     for files in (origin, adapter.origin) if adapter else (origin,):
         small_files.copy_small_files(files, folder, trusted)
-    if adapter and (rows := adapter.embedding_rows()):
-        small_files.update_json(folder / "config.json", vocab_size=rows)
     if template := recipe.template_text():
         small_files.override_template(folder, template)
     if recipe.stop_tokens:
         small_files.override_stop_tokens(folder, recipe.stop_tokens)
-    rewritten, digest = bool(adapter) or names[0].endswith(".bin"), folder_sha256(folder)
-    tensors = None if rewritten else origin.headers(names)
+    stored = None if names[0].endswith(".bin") else origin.headers(names)
+    done = normalise(folder, origin.label, stored, recipe.source, run)
+    if adapter:
+        adapter.adapt_config(folder / "config.json")
+    tensors = None
+    if stored and not adapter and not done.dequantized:
+        tensors = [replace(t, name=n) for t in stored if (n := new_name(t.name, done.text_only))]
+    rewritten = bool(adapter or done.dequantized) or names[0].endswith(".bin") or tensors != stored
+    notices += unserved_settings(folder) + _adapter_notices(origin, adapter)
+    config, digest = read_json(folder / "config.json"), folder_sha256(folder)
     return Source(
-        origin, adapter, folder, trusted, config, names, rewritten, tensors, digest, notices
+        origin, adapter, folder, trusted, config, names, rewritten, tensors, digest, notices, done
     )
+
+
+def _adapter_notices(origin: Origin, adapter: Adapter | None) -> list[str]:
+    if not adapter or ADAPTER_CONFIG not in origin.files:
+        return []
+    if adapter.origin is origin:
+        return [
+            "an adapter lies beside the weights, and is merged into them, as transformers applies "
+            f"it; if they hold it already, remove {ADAPTER_CONFIG}"
+        ]
+    return ["the adapter that lies beside the weights is left out, since source.adapter is set"]
 
 
 @contextmanager
@@ -105,11 +128,11 @@ def open_source(recipe: Recipe, run: Run) -> Iterator[Source]:
         with run.step(f"Reading {options.model}"):
             origin = find_origin(options.model, options.revision)
             adapter = Adapter(find_origin(options.adapter, None)) if options.adapter else None
-            if not adapter and is_only_an_adapter(origin):
+            if not adapter and ADAPTER_CONFIG in origin.files:
                 adapter = Adapter(origin)
-                origin = adapter.find_base()
+                origin = origin if weight_files.find_index(origin.files) else adapter.find_base()
             # llama.cpp's converter takes metadata from the folder's name.
             folder = Path(temporary) / origin.default_name.rpartition("/")[2]
             folder.mkdir()
-            source = _with_small_files(origin, adapter, folder, recipe)
+            source = _with_small_files(origin, adapter, folder, recipe, run)
         yield source

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from modelkiln.repository.artifact import LICENCE_FILE
@@ -20,7 +21,9 @@ _VOCABULARY_FILE = re.compile(
 )
 _OTHER_FILE = re.compile(
     r"(config|chat_template|modules|(generation|tokenizer|sentence_bert|\w*processor)_config)\.json"
-    r"|\d_Pooling/config\.json|README\.md|(additional_chat_templates/\w+|chat_template)\.jinja"
+    r"|config_sentence_transformers\.json|\d+_(Pooling|LogitScore|Normalize|Dropout)/config\.json"
+    r"|\d+_Dense/(config\.json|model\.safetensors|pytorch_model\.bin)"
+    r"|README\.md|(additional_chat_templates/\w+|chat_template)\.jinja"
 )
 
 
@@ -37,6 +40,7 @@ def copy_small_files(origin: Origin, folder: Path, trust_remote_code: bool) -> N
     kinds = [_VOCABULARY_FILE, _OTHER_FILE, LICENCE_FILE]
     kinds += [re.compile(r"\w+\.py")] * trust_remote_code
     names = [name for name in origin.files if any(kind.fullmatch(name) for kind in kinds)]
+    earlier_template = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
     if "tokenizer.json" in names:
         # Two vocabularies must not be mixed; a SentencePiece model is never rewritten, so it stays.
         for file in folder.glob("*"):
@@ -46,6 +50,10 @@ def copy_small_files(origin: Origin, folder: Path, trust_remote_code: bool) -> N
         refuse_lfs_pointer(path)
         if name == "README.md" and (folder / name).exists():
             continue  # The base's card states the licence.
+        if LICENCE_FILE.fullmatch(name) and (folder / name).exists():
+            if (folder / name).read_bytes() == path.read_bytes():
+                continue
+            name = f"{Path(name).stem}-adapter{Path(name).suffix}"  # Both licences apply.
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).unlink(missing_ok=True)
         if name.endswith((".json", ".jinja")):
@@ -57,12 +65,35 @@ def copy_small_files(origin: Origin, folder: Path, trust_remote_code: bool) -> N
     legacy = folder / "chat_template.json"
     template = read_optional_json(legacy).get("chat_template")
     legacy.unlink(missing_ok=True)
-    if isinstance(template, str) and _TEMPLATE_FILE not in names:
+    if _TEMPLATE_FILE in names:
+        return
+    own = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(template, str):
         override_template(folder, template)
+    elif own and "tokenizer_config.json" in names:
+        # A base's template files would win over the one that its adapter was trained on.
+        (folder / _TEMPLATE_FILE).unlink(missing_ok=True)
+    elif earlier_template:
+        update_json(folder / "tokenizer_config.json", chat_template=earlier_template)
+
+
+def write_json(path: Path, document: object) -> None:
+    path.write_bytes(json.dumps(document, indent=2).encode())
 
 
 def update_json(path: Path, **values: object) -> None:
-    path.write_bytes(json.dumps(read_optional_json(path) | values, indent=2).encode())
+    write_json(path, read_optional_json(path) | values)
+
+
+def linked_copy(folder: Path, parent: Path, documents: Mapping[str, object]) -> Path:
+    """The folder under the same name, with these JSON files in the place of its own."""
+    copy = parent / folder.name
+    for file in filter(Path.is_file, folder.rglob("*")):
+        if (name := file.relative_to(folder).as_posix()) not in documents:
+            link(file, copy / name)
+    for name, document in documents.items():
+        write_json(copy / name, document)
+    return copy
 
 
 def override_template(folder: Path, template: str) -> None:

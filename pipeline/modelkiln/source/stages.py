@@ -10,10 +10,12 @@ from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import Reference
 from modelkiln.source.replies import FEWEST_TOKENS, SourceReplies, built_in_questions
+from modelkiln.source.sentence_files import may_have_steps
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.engines.memory import DEFAULT_CONTEXT
+from modelkiln_serve.model.encoder_steps import EncoderSteps
 
 # For models under so many parameters: the usual depth, and the most that a reason can justify.
 _DEPTHS = ((3e7, 16384, 16384), (2.5e9, 1024, 4608), (1.5e10, 1024, 2048), (math.inf, 512, 512))
@@ -25,7 +27,7 @@ def compute_reference(source: Checkpoint, run: Run, threads: int | None = None) 
 
     def write(path: Path) -> None:
         what, label = "running the source", "Checking the source's weights"
-        examine = run.job(jobs.weights.examine, what, label, threads=threads)
+        examine = run.job(jobs.weights.examine, what, label, threads=threads, paths=source.paths)
         reference = examine(source.folder, source.info, source.trust_remote_code)
         path.write_bytes(reference.model_dump_json().encode())
 
@@ -45,9 +47,13 @@ def compute_outputs(
         arguments = source.folder, texts, source.info, source.trust_remote_code, path
         what, label = "scoring the source", "Scoring the source"
         if source.info.task_config.is_encoder:
-            run.job(jobs.encoder_outputs.score, what, label, threads=threads)(*arguments)
+            run.job(jobs.encoder_outputs.score, what, label, threads=threads, paths=source.paths)(
+                *arguments
+            )
         else:
-            run.job(jobs.decoder_logprobs.score, what, label, threads=threads)(*arguments, depth)
+            run.job(jobs.decoder_logprobs.score, what, label, threads=threads, paths=source.paths)(
+                *arguments, depth
+            )
 
     return cached_result("scores.npz", source, run, (source.fingerprint, texts, depth), write)
 
@@ -71,7 +77,7 @@ def compute_replies(source: Checkpoint, run: Run) -> SourceReplies | None:
 
     def write(path: Path) -> None:
         what, label = "asking the source", "Asking the source its questions"
-        answer = run.job(jobs.generate.answer, what, label)
+        answer = run.job(jobs.generate.answer, what, label, paths=source.paths)
         questions = built_in_questions()[:count]
         replies = answer(source.folder, questions, source.info, source.trust_remote_code)
         if replies.max_tokens < min(
@@ -93,7 +99,12 @@ def compute_answers(source: Checkpoint, run: Run, cases: list[Case]) -> dict[str
     """They only explain a failed case, so the export goes on without them."""
 
     def write(path: Path) -> None:
-        ask = run.job(jobs.answer_cases.answer, "asking the source", "Asking the source your cases")
+        ask = run.job(
+            jobs.answer_cases.answer,
+            "asking the source",
+            "Asking the source your cases",
+            paths=source.paths,
+        )
         answers = ask(source.folder, cases, source.info, source.trust_remote_code)
         path.write_bytes(CaseSet(cases=[], source_answers=answers).model_dump_json().encode())
 
@@ -104,3 +115,20 @@ def compute_answers(source: Checkpoint, run: Run, cases: list[Case]) -> dict[str
         run.progress.note(f"The source could not be asked the cases: {error}")
         return {}
     return CaseSet.model_validate_json(file.read_bytes()).source_answers
+
+
+def encoder_steps(source: Checkpoint, run: Run) -> EncoderSteps | None:
+    """None for a model that needs nothing around its transformer but pooling."""
+    task = source.info.task_config
+    if not task.is_encoder or not (
+        task.has_dense or task.pooling == "last" or may_have_steps(source.folder)
+    ):
+        return None
+
+    def write(path: Path) -> None:
+        read = run.job(jobs.sentence_model.read_steps, "sentence-transformers", paths=source.paths)
+        steps = read(source.folder, source.info, source.trust_remote_code)
+        path.write_bytes(steps.model_dump_json().encode())
+
+    file = cached_result("steps.json", source, run, source.fingerprint, write)
+    return EncoderSteps.model_validate_json(file.read_bytes())

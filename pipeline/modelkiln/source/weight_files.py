@@ -12,6 +12,8 @@ from modelkiln_serve.common.errors import InputError
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 INDEX_SUFFIX = ".index.json"
+# Those of weights, and of tables such as position ids and masks.
+UNQUANTIZED_TYPES = ("F64", "F32", "F16", "BF16", "I64", "BOOL")
 ITEM_BYTES = {"F64": 8, "I64": 8, "U64": 8, "F32": 4, "I32": 4, "U32": 4}
 ITEM_BYTES |= {"F16": 2, "BF16": 2, "I16": 2, "U16": 2}
 

@@ -21,8 +21,8 @@ from modelkiln.source.reference import (
     NextToken,
     NextTokens,
     Reference,
-    is_vision_tensor,
 )
+from modelkiln.source.tensor_names import is_text_tensor
 from modelkiln.source.weight_files import SourceError
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.model.task import TASKS, TaskConfig, detect_task
@@ -34,7 +34,7 @@ _PLACES, _LIKELIEST = 24, 20
 
 
 def model_class(task_config: TaskConfig) -> Any:
-    return getattr(transformers, TASKS[task_config.task].transformers_class)
+    return getattr(transformers, TASKS[task_config.backbone].transformers_class)
 
 
 def load_model(folder: Path, trust_remote_code: bool) -> Any:
@@ -42,7 +42,7 @@ def load_model(folder: Path, trust_remote_code: bool) -> Any:
     task_config = detect_task(folder)
     model, loading = model_class(task_config).from_pretrained(
         folder,
-        dtype=_stored_dtype(folder),
+        dtype=stored_dtype(folder),
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
     )
@@ -51,7 +51,7 @@ def load_model(folder: Path, trust_remote_code: bool) -> Any:
     return model.eval()
 
 
-def _stored_dtype(folder: Path) -> Any:
+def stored_dtype(folder: Path) -> Any:
     """The config's own `dtype` can be stale, and would round the weights."""
     with safe_open(min(folder.glob("*.safetensors")), "pt") as file:
         kinds = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
@@ -70,7 +70,8 @@ def _scan(folder: Path, info: ModelInfo) -> tuple[dict[str, list[float]], list[s
         with safe_open(path, "pt") as file:
             for stored in file.keys():  # noqa: SIM118
                 name = info.plain_name(stored)
-                name = name if name in wanted else f"{info.prefix}.{stored}"
+                spellings = name, f"{info.prefix}.{stored}", stored.removeprefix(f"{info.prefix}.")
+                name = next((each for each in spellings if each in wanted), name)
                 tensor = file.get_tensor(stored)
                 if name not in wanted or not tensor.is_floating_point() or not tensor.numel():
                     continue
@@ -81,7 +82,7 @@ def _scan(folder: Path, info: ModelInfo) -> tuple[dict[str, list[float]], list[s
                     huge.append(stored)
                 elif tensor.dim() == 1 and extremes[0] == extremes[1]:
                     uniform.append(name)
-                elif tensor.dim() == 2 and ".experts." not in name and not is_vision_tensor(name):
+                elif tensor.dim() == 2 and ".experts." not in name and is_text_tensor(name):
                     values = tensor[0, :SAMPLE_VALUES].float().tolist()
                     samples[name] = [float(f"{value:.3g}") for value in values]
     if broken:

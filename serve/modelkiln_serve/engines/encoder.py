@@ -1,19 +1,27 @@
 """The contract of models that answer in one forward pass: embeddings and rerank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.engines.base import RefusedError
+from modelkiln_serve.model.encoder_steps import Activation, read_steps
 from modelkiln_serve.model.spec import ModelSpec
 
 Floats = NDArray[np.float32]
 
 # Far more characters than a token of real text has.
 _TOKEN_CHARACTERS = 32
+_ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
+    "Identity": lambda rows: rows,
+    "Tanh": np.tanh,
+    "ReLU": lambda rows: rows.clip(min=0),
+    "Sigmoid": lambda rows: (1 + np.tanh(rows / 2)) / 2,
+}
 
 
 class Input(NamedTuple):
@@ -22,6 +30,12 @@ class Input(NamedTuple):
     ids: list[int]
     types: list[int] | None = None
     """Which text of a pair each token belongs to."""
+    unpooled: int = 0
+    """The tokens at its start that pooling leaves out."""
+
+
+def unit_length(rows: Floats) -> Floats:
+    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)  # type: ignore[no-any-return]
 
 
 class Encoder(ABC):
@@ -30,7 +44,12 @@ class Encoder(ABC):
     vocabulary_size: int
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
+        self.spec, self.steps = spec, read_steps(spec.path)
+        self.pooling = "last" if self.steps.pair_template else spec.serving.pooling
+        self._dense = [
+            np.frombuffer(layer.weights, "<f2").astype(np.float32).reshape(len(layer.bias), -1)
+            for layer in self.steps.dense
+        ]
 
     @abstractmethod
     def encode(self, text: str, *, add_special: bool) -> list[int]: ...
@@ -50,22 +69,29 @@ class Encoder(ABC):
         """Raw logits; higher is more relevant."""
         return self._run_all(self.pair_inputs(query, documents))[:, 0]
 
-    def text_inputs(self, texts: Sequence[str | list[int]]) -> list[Input]:
-        inputs = []
+    def text_inputs(
+        self, texts: Sequence[str | list[int]], prompt_name: str | None = None
+    ) -> list[Input]:
+        """Token ids are taken as they are, without a prompt."""
+        inputs, prompt = [], self._prompt(prompt_name)
+        unpooled = self._length_of(prompt) if prompt and not self.steps.pools_prompt else 0
         for index, text in enumerate(texts):
             what = f"Input {index}"
             if isinstance(text, str):
-                ids = self._tokenize(text, what, "input", add_special=True)
+                ids = self._tokenize(prompt + text, what, "input", add_special=True)
+                one = Input(ids, unpooled=min(unpooled, len(ids) - 1))
             elif all(0 <= token < self.vocabulary_size for token in text):
-                ids = text
+                one = Input(text)
             else:
                 message = f"{what} has a token that is not from 0 to {self.vocabulary_size - 1}."
                 raise RefusedError(message, "input")
-            inputs.append(self._checked(Input(ids), what, "input"))
+            inputs.append(self._checked(one, what, "input"))
         return inputs
 
     def pair_inputs(self, query: str, documents: list[str]) -> list[Input]:
-        first = self._tokenize(query, "The query", "query", add_special=False)
+        if self.steps.pair_template:
+            return self._templated(query, documents, *self.steps.pair_template)
+        first = self._tokenize(self._prompt(None) + query, "The query", "query", add_special=False)
         self._checked(self.join(first, []), "The query", "query")
         inputs = []
         for index, document in enumerate(documents):
@@ -76,9 +102,42 @@ class Encoder(ABC):
 
     def run(self, batch: list[Input]) -> Floats:
         rows = self.forward(batch).astype(np.float32)
+        for layer, weights in zip(self.steps.dense, self._dense, strict=True):
+            if rows.shape[1] != weights.shape[1]:
+                raise GateError(f"the Dense layers of {self.spec.path} do not fit; export it again")
+            rows = _ACTIVATIONS[layer.activation](
+                rows @ weights.T + np.array(layer.bias, np.float32)
+            )
         if self.spec.task == "embeddings" and self.spec.serving.normalize:
-            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-        return rows
+            rows = unit_length(rows)
+        # sentence-transformers cuts last, and does not scale again.
+        return rows[:, : self.steps.dimensions]
+
+    def _prompt(self, name: str | None) -> str:
+        if name is not None and name not in self.steps.prompts:
+            known = ", ".join(self.steps.prompts) or "none"
+            raise RefusedError(f"This model has no such prompt. It has: {known}.", "prompt_name")
+        return self.steps.default_prompt if name is None else self.steps.prompts[name]
+
+    def _length_of(self, prompt: str) -> int:
+        """With the special tokens before it, and without one after it."""
+        whole, bare = (self._tokenize(prompt, "", "", add_special=add) for add in (True, False))
+        return len(whole) - (whole[-1:] != bare[-1:])
+
+    def _templated(
+        self, query: str, documents: list[str], before: str, between: str, after: str
+    ) -> list[Input]:
+        def joined(document: str, what: str, param: str) -> Input:
+            text = f"{before}{query}{between}{document}{after}"
+            return self._checked(
+                Input(self._tokenize(text, what, param, add_special=False)), what, param
+            )
+
+        joined("", "The query", "query")
+        return [
+            joined(document, f"Document {index}, together with the query,", "documents")
+            for index, document in enumerate(documents)
+        ]
 
     def _run_all(self, inputs: list[Input]) -> Floats:
         size = self.spec.serving.parallel
@@ -92,7 +151,7 @@ class Encoder(ABC):
             count = len(self.encode(text[: context * _TOKEN_CHARACTERS], add_special=False))
             if count > context:
                 raise self._too_long(what, f"at least {count}", param)
-        return self.encode(text, add_special=add_special)
+        return self.encode(text.lower() if self.steps.lower_case else text, add_special=add_special)
 
     def _checked(self, one: Input, what: str, param: str) -> Input:
         if not one.ids:

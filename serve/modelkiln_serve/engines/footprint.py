@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from modelkiln_serve.model.caches import KvLayer
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.shape import ModelShape
 
@@ -13,11 +14,14 @@ def _rounded_up(number: int, step: int) -> int:
 
 
 class Footprint(Protocol):
-    def token_bytes(self, shape: ModelShape, device: str) -> int:
-        """KV bytes for one token in one layer."""
+    def token_bytes(self, layer: KvLayer, narrow: bool) -> int:
+        """KV bytes for one token in one layer, in 16 bits or, if `narrow`, in 8."""
 
-    def cache_slots(self, shape: ModelShape, context: int) -> int:
-        """Token slots, summed over the layers, that one request of `context` tokens takes."""
+    def cache_slots(self, window: int, context: int) -> int:
+        """The tokens that one request takes in a layer with this sliding window, or with 0."""
+
+    def state_bytes(self, shape: ModelShape, context: int) -> int:
+        """One request's recurrent state."""
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:
         """The processes themselves, scratch buffers, and weights repacked for the device."""
@@ -26,13 +30,15 @@ class Footprint(Protocol):
 class LlamaCppFootprint:
     _BATCH = 512
 
-    def token_bytes(self, shape: ModelShape, device: str) -> int:
-        return 2 * shape.kv_heads * shape.head_dim * 2
+    def token_bytes(self, layer: KvLayer, narrow: bool) -> int:
+        values = layer.latent or layer.heads * (layer.key + layer.value)
+        return values * 34 // 32 if narrow else values * 2
 
-    def cache_slots(self, shape: ModelShape, context: int) -> int:
-        full = _rounded_up(context, 256)
-        windowed = min(full, _rounded_up(shape.window + self._BATCH, 256))
-        return (shape.layers - shape.window_layers) * full + shape.window_layers * windowed
+    def cache_slots(self, window: int, context: int) -> int:
+        return _rounded_up(min(context, window + self._BATCH) if window else context, 256)
+
+    def state_bytes(self, shape: ModelShape, context: int) -> int:
+        return 4 * shape.caches.state
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:
         activations = self._BATCH * 4 * (3 * shape.feed_forward + 4 * shape.hidden + context)
@@ -42,15 +48,18 @@ class LlamaCppFootprint:
 class OpenVinoFootprint:
     _BATCH = 256
 
-    def token_bytes(self, shape: ModelShape, device: str) -> int:
-        if device != "CPU" or not shape.narrow_cache:
-            return 2 * shape.kv_heads * shape.head_dim * 2
+    def token_bytes(self, layer: KvLayer, narrow: bool) -> int:
+        if not narrow:
+            return 2 * layer.heads * (layer.key + layer.value)
         # u8, with 8 bytes of scale and zero point per 32 tokens of a key channel and per value.
-        return shape.kv_heads * (shape.head_dim * 40 // 32 + shape.head_dim + 8)
+        return layer.heads * (layer.key * 40 // 32 + layer.value + 8)
 
-    def cache_slots(self, shape: ModelShape, context: int) -> int:
+    def cache_slots(self, window: int, context: int) -> int:
         # Paged attention keeps the blocks that have slid out of a window.
-        return shape.layers * _rounded_up(context, 32)
+        return _rounded_up(context, 32)
+
+    def state_bytes(self, shape: ModelShape, context: int) -> int:
+        return 4 * shape.caches.state
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:
         activations = self._BATCH * 4 * (3 * shape.feed_forward + 4 * shape.hidden)

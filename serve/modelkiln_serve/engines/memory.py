@@ -34,19 +34,31 @@ class MemoryEstimate:
     shape: ModelShape
     weights: int
     budget: int
+    narrow: bool = False
+    """Whether the KV cache is in 8 bits."""
+
+    @property
+    def _layer_bytes(self) -> list[tuple[int, int]]:
+        """For each kind of layer, its sliding window and a token's bytes in all of that kind."""
+        shape, footprint = self.shape, FOOTPRINTS[self.format]
+        return [
+            (shape.window * layer.windowed, count * footprint.token_bytes(layer, self.narrow))
+            for layer, count in shape.caches.kv_layers
+            if not TASKS[shape.task].is_encoder
+        ]
 
     @property
     def kv_bytes_per_token(self) -> int:
-        if TASKS[self.shape.task].is_encoder:
-            return 0
-        return self.shape.layers * FOOTPRINTS[self.format].token_bytes(self.shape, self.device)
+        return sum(size for _, size in self._layer_bytes)
+
+    def state(self, context: int, parallel: int) -> int:
+        return parallel * FOOTPRINTS[self.format].state_bytes(self.shape, context)
 
     def kv_cache(self, context: int, parallel: int) -> int:
-        if TASKS[self.shape.task].is_encoder:
-            return 0
-        footprint = FOOTPRINTS[self.format]
-        slots = footprint.cache_slots(self.shape, context) * parallel
-        return slots * footprint.token_bytes(self.shape, self.device)
+        """With the recurrent state of the layers that have one instead."""
+        slots = FOOTPRINTS[self.format].cache_slots
+        tokens = sum(size * slots(window, context) for window, size in self._layer_bytes)
+        return parallel * tokens + self.state(context, parallel)
 
     def working(self, context: int, parallel: int) -> int:
         shape = self.shape
@@ -96,6 +108,7 @@ class Fit:
             "weight_bytes": self.estimate.weights,
             "kv_bytes_per_token": self.estimate.kv_bytes_per_token,
             "kv_cache_bytes": self.kv_cache_bytes,
+            "state_bytes": self.estimate.state(self.context, self.parallel),
             "working_bytes": self.estimate.working(self.context, self.parallel),
             "total_bytes": self.total_bytes,
             "budget_bytes": self.estimate.budget,
@@ -146,10 +159,13 @@ def fit_model(
     if options.context and options.context > shape.max_context:
         raise InputError(
             f"serve.context is {options.context}, and the model was trained for "
-            f"{shape.max_context} tokens; set it to that or less"
+            f"{shape.max_context} tokens (max_position_embeddings); set it to that or less"
         )
     budget = options.memory or device_bytes or memory_budget(format, device)
-    estimate = MemoryEstimate(format, device, shape, weights, budget)
+    narrow = (
+        options.kv_cache == "q8" if options.kv_cache else shape.narrow_cache and device == "CPU"
+    )
+    estimate = MemoryEstimate(format, device, shape, weights, budget, narrow)
     share = 1 if options.memory else 1 - _HEADROOM
     wanted, batch = (_NPU_CONTEXT, 1) if device == "NPU" else (DEFAULT_CONTEXT, DEFAULT_PARALLEL)
     room = estimate.largest_context(options.parallel or 1, share) or _CONTEXT_STEP

@@ -8,6 +8,7 @@ from typing import Any
 
 from modelkiln_serve.common.documents import read_json, read_optional_json
 from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.encoder_steps import STEPS_KEY, read_steps
 from modelkiln_serve.model.gguf_header import GgufHeader, gguf_parts, read_gguf
 from modelkiln_serve.model.settings import Format, Pooling
 from modelkiln_serve.model.shape import ModelShape, shape_from_config, shape_from_gguf
@@ -78,6 +79,8 @@ def projector_of(model: Path) -> Path | None:
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
     values = {key: generation_config.get(key) for key in _SAMPLING_KEYS}
+    if generation_config.get("do_sample") is False:
+        values["temperature"] = 0
     return {key: value for key, value in values.items() if isinstance(value, int | float)}
 
 
@@ -101,10 +104,12 @@ def _ir_facts(folder: Path) -> ModelFacts:
     return ModelFacts(shape, size, size, sampling, task_config)
 
 
-def _gguf_task(header: GgufHeader, projector: Path | None) -> TaskConfig:
+def _gguf_task(path: Path, header: GgufHeader, projector: Path | None) -> TaskConfig:
     pooling = header.setting("pooling_type")
     if pooling == _GGUF_RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
         return TaskConfig("rerank")
+    if STEPS_KEY in header.metadata and read_steps(path).pair_template:
+        return TaskConfig("rerank", "last", False)
     known = _GGUF_POOLINGS.get(pooling) if isinstance(pooling, int) else None
     if known or header.setting("attention.causal") is False:
         return TaskConfig("embeddings", known)
@@ -113,7 +118,7 @@ def _gguf_task(header: GgufHeader, projector: Path | None) -> TaskConfig:
 
 def _gguf_facts(path: Path) -> ModelFacts:
     header, projector = read_gguf(path), projector_of(path)
-    task_config = _gguf_task(header, projector)
+    task_config = _gguf_task(path, header, projector)
     projector = projector if task_config.task == "vision" else None
     extra = projector.stat().st_size if projector else 0
     values = (header.metadata.get(f"general.sampling.{key}") for key in _GGUF_SAMPLING_KEYS)

@@ -76,6 +76,8 @@ class SourceRecord(Record):
     """A local checkpoint's folder, by its own name only."""
     fingerprint: str | None = None
     """Of the source's files, with any adapter merged in. It tells two trainings apart."""
+    dequantized: str | None = None
+    """FP8, MXFP4 or bitsandbytes, if the gates' reference is the source turned back into floats."""
     architecture: str = ""
     parameters: int = 0
     license: str | None = None

@@ -1,20 +1,29 @@
 """The dimensions of a model that decide how much memory it needs to run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
 from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.caches import (
+    Caches,
+    KvLayer,
+    caches_from_config,
+    caches_from_gguf,
+    first_of,
+)
 from modelkiln_serve.model.gguf_header import GgufHeader
 from modelkiln_serve.model.settings import Task
 from modelkiln_serve.model.task import TASKS
 
 _ASSUMED_CONTEXT = 2048
+_MOST_LAYERS = 4096
 
 
 class ModelShape(BaseModel):
-    layers: int = Field(gt=0)
+    layers: int = Field(gt=0, le=_MOST_LAYERS)
     hidden: int = Field(gt=0)
     feed_forward: int = Field(gt=0)
     heads: int = Field(gt=0)
@@ -23,15 +32,15 @@ class ModelShape(BaseModel):
     vocabulary: int = Field(gt=0)
     max_context: int = Field(gt=0)
     window: int = Field(default=0, ge=0)
-    window_layers: int = Field(default=0, ge=0)
-    """Layers that attend only to the last `window` tokens."""
+    caches: Caches = Caches([])
+    """Empty in a reference that version 1 stored; memory is never sized from one."""
     task: Task = "chat"
     narrow_cache: bool = False
     """Whether the runtime may keep its KV cache in 8 bits. Our exports ask for 16."""
 
 
 def _first(config: Mapping[str, Any], *keys: str) -> Any:
-    return _largest(next((config[key] for key in keys if config.get(key)), None))
+    return _largest(first_of(config, *keys))
 
 
 def _largest(value: Any) -> Any:
@@ -39,48 +48,75 @@ def _largest(value: Any) -> Any:
     return max(value, default=None) if isinstance(value, list) else value
 
 
-def _checked(origin: str, **sizes: Any) -> ModelShape:
-    hidden, heads = sizes["hidden"], sizes["heads"]
-    if isinstance(hidden, int) and isinstance(heads, int) and heads:
-        implied = {"kv_heads": heads, "head_dim": hidden // heads, "feed_forward": 4 * hidden}
+def _checked(origin: str, caches: Callable[[int, KvLayer], Caches], **sizes: Any) -> ModelShape:
+    # A model without attention has no heads.
+    hidden, heads = sizes["hidden"], sizes["heads"] or 1
+    if isinstance(hidden, int) and isinstance(heads, int):
+        implied = {
+            "heads": heads,
+            "kv_heads": heads,
+            "head_dim": hidden // heads,
+            "feed_forward": 4 * hidden,
+        }
         sizes |= {key: sizes[key] or value for key, value in implied.items()}
     try:
-        return ModelShape(**sizes | {"max_context": sizes["max_context"] or _ASSUMED_CONTEXT})
+        shape = ModelShape(**sizes | {"max_context": sizes["max_context"] or _ASSUMED_CONTEXT})
+        shape.caches = caches(shape.layers, KvLayer(shape.kv_heads, shape.head_dim, shape.head_dim))
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(
-            f"{origin} gives no usable size for '{first['loc'][0]}' (found {first['input']!r}); "
-            "only transformers are supported"
+            f"{origin} gives no usable size for '{first['loc'][0]}' (found {first['input']!r})"
         ) from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{origin} gives no usable size for its caches: {error}") from error
+    return shape
 
 
 def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelShape:
     """From a Hugging Face `config.json`."""
     config = config.get("text_config") or config
-    positions = _first(config, "max_position_embeddings", "n_positions", "seq_length", "n_ctx")
+    positions = _first(
+        config, "max_position_embeddings", "n_positions", "seq_length", "n_ctx", "max_seq_len"
+    )
     if TASKS[task].is_encoder and isinstance(positions, int) and positions % 64 == 2:
         positions -= 2  # RoBERTa's family keeps its first two positions for padding.
-    layer_types = config.get("layer_types") or []
+    kinds = first_of(config, "layers_block_type", "hybrid_override_pattern") or ()
+    attention = config.get("attn_config") or {}
+    one_head = config.get("multi_query") and not config.get("new_decoder_architecture")
     return _checked(
         "config.json",
+        partial(caches_from_config, config),
         task=task,
-        layers=_first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers"),
+        layers=_first(
+            config, "num_hidden_layers", "n_layer", "num_layers", "n_layers", "decoder_layers"
+        )
+        or len(kinds)
+        or None,
         hidden=_first(config, "hidden_size", "n_embd", "d_model", "dim"),
         feed_forward=_first(config, "intermediate_size", "n_inner", "ffn_dim", "hidden_dim"),
-        heads=_first(config, "num_attention_heads", "n_head", "n_heads", "attention_heads"),
-        kv_heads=1 if config.get("multi_query") else _first(config, "num_key_value_heads"),
-        head_dim=_first(config, "head_dim"),
+        heads=_first(
+            config,
+            "num_attention_heads",
+            "n_head",
+            "n_heads",
+            "attention_heads",
+            "decoder_attention_heads",
+            "num_heads",
+        ),
+        kv_heads=1
+        if one_head
+        else _first({**config, **attention}, "num_key_value_heads", "num_kv_heads", "kv_n_heads"),
+        head_dim=_first(config, "head_dim", "attention_head_dim"),
         vocabulary=_first(config, "vocab_size"),
         max_context=positions,
         window=_first(config, "sliding_window") or 0,
-        window_layers=list(layer_types).count("sliding_attention"),
     )
 
 
 def shape_from_gguf(header: GgufHeader, task: Task) -> ModelShape:
-    pattern = header.setting("attention.sliding_window_pattern")
     return _checked(
         "the GGUF's metadata",
+        partial(caches_from_gguf, header),
         task=task,
         layers=header.setting("block_count"),
         hidden=header.setting("embedding_length"),
@@ -93,6 +129,4 @@ def shape_from_gguf(header: GgufHeader, task: Task) -> ModelShape:
         ),
         max_context=header.setting("context_length"),
         window=header.setting("attention.sliding_window") or 0,
-        # Without a stated pattern every layer counts as full, which can only overestimate.
-        window_layers=pattern.count(True) if isinstance(pattern, list) else 0,
     )

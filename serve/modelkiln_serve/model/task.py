@@ -1,5 +1,6 @@
 """What a model is for, read from the files that transformers and sentence-transformers save."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from modelkiln_serve.model.settings import Pooling, Task
 
 MODULES_FILE = "modules.json"
 LENGTH_FILE = "sentence_bert_config.json"
+OTHER_SENSES = ("vision_config", "audio_config", "thinker_config")
 
 
 class TaskInfo(NamedTuple):
@@ -61,6 +63,7 @@ TASKS: dict[Task, TaskInfo] = {
 }
 
 _POOLINGS: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
+_EMBEDDER = re.compile(r"Transformer( Pooling)?( Dense)*( Normalize)?")
 _GENERATES_TEXT = ("ForCausalLM", "LMHeadModel")
 
 
@@ -73,6 +76,12 @@ class TaskConfig:
     normalize: bool = True
     max_input: int | None = None
     """The length that an encoder was tuned for, where that is less than it can hold."""
+    has_dense: bool = False
+
+    @property
+    def backbone(self) -> Task:
+        """What is converted. A decoder that reranks is an embedding model with a one-row head."""
+        return "embeddings" if self.pooling else self.task
 
     @property
     def is_encoder(self) -> bool:
@@ -92,9 +101,14 @@ def detect_task(folder: Path) -> TaskConfig:
             )
         return TaskConfig("rerank")
     if (folder / MODULES_FILE).is_file():
-        return _sentence_embedder(folder)
+        return _sentence_model(folder)
     if config.get("vision_config"):
         return TaskConfig("vision")
+    if any(map(config.get, OTHER_SENSES)):
+        raise InputError(
+            f"{architecture} also hears, and the server takes no audio; set source.text_only to "
+            "export its decoder alone"
+        )
     if not architecture or architecture.endswith(_GENERATES_TEXT):
         return TaskConfig()
     if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
@@ -107,28 +121,31 @@ def detect_task(folder: Path) -> TaskConfig:
     )
 
 
-def _sentence_embedder(folder: Path) -> TaskConfig:
+def _sentence_model(folder: Path) -> TaskConfig:
     try:
         modules = read_json_value(folder / MODULES_FILE)
-        paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+        kinds = [module["type"].rpartition(".")[2] for module in modules]
+        paths = dict(zip(kinds, (str(module["path"]) for module in modules), strict=True))
     except (TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{folder / MODULES_FILE} is not a list of modules") from error
-    if others := sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}):
-        raise InputError(
-            f"the embedding model has a {others[0]} module, which neither format's server applies, "
-            "so its vectors would be wrong"
-        )
-    pooling = _pooling(read_json(folder / str(paths.get("Pooling", "1_Pooling")) / "config.json"))
     length = read_optional_json(folder / LENGTH_FILE).get("max_seq_length")
-    return TaskConfig(
-        "embeddings", pooling, "Normalize" in paths, length if isinstance(length, int) else None
-    )
+    length = length if isinstance(length, int) else None
+    if kinds == ["Transformer", "LogitScore"]:
+        return TaskConfig("rerank", "last", False, length, has_dense=True)
+    if not _EMBEDDER.fullmatch(" ".join(kind for kind in kinds if kind != "Dropout")):
+        raise InputError(
+            f"the embedding model's modules are {', '.join(kinds)}, and the server applies only "
+            "Pooling, Dense and Normalize, in that order, so its vectors would be wrong"
+        )
+    pooling = _pooling(read_json(folder / paths.get("Pooling", "1_Pooling") / "config.json"))
+    return TaskConfig("embeddings", pooling, "Normalize" in paths, length, "Dense" in paths)
 
 
 def _pooling(config: dict[str, Any]) -> Pooling:
     flags = (key for key, on in config.items() if on is True and key.startswith("pooling_mode_"))
     modes = [key.split("_", 2)[2].removesuffix("_tokens").removesuffix("_token") for key in flags]
-    modes = modes or [str(config.get("pooling_mode"))]
+    named = config.get("pooling_mode") or modes or "mean"
+    modes = list(map(str, named)) if isinstance(named, list) else [str(named)]
     if len(modes) != 1 or modes[0] not in _POOLINGS:
         raise InputError(
             f"pooling by {' and '.join(modes)} is not supported; mean, cls and last are"

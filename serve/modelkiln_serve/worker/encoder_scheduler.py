@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from modelkiln_serve.engines.base import RefusedError
-from modelkiln_serve.engines.encoder import Encoder, Input
+from modelkiln_serve.engines.encoder import Encoder, Input, unit_length
 from modelkiln_serve.worker.messages import Encoded, EncoderRequest, EngineUpdate, RequestError
 
 
@@ -16,6 +16,7 @@ class _Open:
     inputs: list[Input]
     waiting: list[int]
     """The inputs not yet run, longest last, so that a batch needs little padding."""
+    dimensions: int | None
     rows: dict[int, bytes] = field(default_factory=dict)
     finite: bool = True
 
@@ -46,7 +47,7 @@ class EncoderScheduler:
             self._end(RequestError.unreadable(request_id, error))
         else:
             by_length = sorted(range(len(inputs)), key=lambda index: len(inputs[index].ids))
-            self._requests.append(_Open(request_id, inputs, by_length))
+            self._requests.append(_Open(request_id, inputs, by_length, request.dimensions))
 
     def cancel(self, request_id: int) -> None:
         self._requests = deque(request for request in self._requests if request.id != request_id)
@@ -60,6 +61,9 @@ class EncoderScheduler:
         self._width = rows.shape[1]
         self._update.batch_sizes.append(len(batch))
         for (request, index), row in zip(batch, rows, strict=True):
+            if request.dimensions not in (None, len(row)):
+                row = row[: request.dimensions]
+                row = unit_length(row) if self._encoder.spec.serving.normalize else row
             request.rows[index] = row.astype("<f4").tobytes()
             request.finite &= bool(np.isfinite(row).all())
         self._requests.rotate(-1)
@@ -74,15 +78,24 @@ class EncoderScheduler:
         return update
 
     def _inputs(self, request: EncoderRequest) -> list[Input]:
-        if request.dimensions not in (None, self._width):
+        asked, shortens = request.dimensions, self._encoder.steps.matryoshka
+        if (
+            asked
+            and self._width
+            and (asked > self._width or (asked < self._width and not shortens))
+        ):
+            remedy = (
+                "Ask for that or fewer."
+                if shortens
+                else "It was not trained to give fewer. Leave dimensions out."
+            )
             raise RefusedError(
-                f"This model's vectors have {self._width} dimensions, and the server does not "
-                "shorten them. Leave dimensions out.",
+                f"This model's vectors have {self._width} dimensions. {remedy}",
                 "dimensions",
                 "unsupported_parameter",
             )
         if request.query is None:
-            return self._encoder.text_inputs(request.inputs)
+            return self._encoder.text_inputs(request.inputs, request.prompt_name)
         return self._encoder.pair_inputs(request.query, list(map(str, request.inputs)))
 
     def _end(self, event: Encoded | RequestError) -> None:

@@ -53,6 +53,7 @@ class EncoderRequest:
     inputs: list[str] | list[list[int]]
     query: str | None = None
     dimensions: int | None = None
+    prompt_name: str | None = None
 
     @property
     def choices(self) -> int:

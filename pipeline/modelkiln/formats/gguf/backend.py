@@ -16,6 +16,8 @@ from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
+from modelkiln.source.sentence_files import leaves_prompt_unpooled
+from modelkiln.source.stages import encoder_steps
 from modelkiln.stages.cache import installed
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import PROJECTOR_PREFIX
@@ -31,7 +33,9 @@ def _imatrix(build: Build, unquantized: Path) -> tuple[Path | None, list[str]]:
         return target.imatrix if isinstance(target.imatrix, Path) else None, []
     windows, notices = calibrated.calibration_windows(build)
     label = "Computing an importance matrix"
-    compute = build.run.job(jobs.compute_imatrix.compute, "calibrating", label)
+    compute = build.run.job(
+        jobs.compute_imatrix.compute, "calibrating", label, paths=build.source.paths
+    )
     compute(calibrated.calibration_of(build), windows, unquantized, path)
     return path, notices
 
@@ -45,6 +49,7 @@ class GgufBackend(Backend):
         jobs.inspection.inspect, jobs.inspection.describe_runtime, jobs.logits.window_logits
     )
     check_layout = staticmethod(comparison.check_layout)
+    check_vocabulary = staticmethod(comparison.check_vocabulary)
     inventory = staticmethod(comparison.inventory)
     check_structure = staticmethod(comparison.check_block_count)
     stated_quants = staticmethod(precision.stated_quants)
@@ -60,7 +65,11 @@ class GgufBackend(Backend):
         return target
 
     def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
-        if info.task == "rerank":
+        if leaves_prompt_unpooled(source.folder):
+            return (
+                "llama.cpp pools every token, and this model leaves its prompt out (include_prompt)"
+            )
+        if info.task_config.backbone == "rerank":
             return (
                 "a reranker converts to GGUF and then ranks wrongly, since its pooler and token "
                 "types are lost"
@@ -68,7 +77,7 @@ class GgufBackend(Backend):
 
         def ask() -> object:
             self.prefetch(run)
-            is_supported = run.job(jobs.converter.is_supported, _CONVERTER)
+            is_supported = run.job(jobs.converter.is_supported, _CONVERTER, paths=source.paths)
             return is_supported(toolchain.converter_folder(), source.folder, info.task == "vision")
 
         if run.cached_json((source.config, info.task, self.converter_identity()), ask):
@@ -78,9 +87,9 @@ class GgufBackend(Backend):
 
     def estimate_bytes(self, target: Target, info: ModelInfo) -> int:
         if target.quant == AUTO:
-            widest = options.estimate_bytes("Q8_0", info)
+            widest = options.estimate_bytes("Q8_0", info, self.keeps_mxfp4(target, info))
             return min(widest, target.max_size or widest)
-        return options.estimate_bytes(target.quant, info)
+        return options.estimate_bytes(target.quant, info, self.keeps_mxfp4(target, info))
 
     def prefetch(self, run: Run) -> None:
         with run.step("Getting llama.cpp's converter"):
@@ -95,13 +104,16 @@ class GgufBackend(Backend):
         kind = FILE_TYPES[quant].number if quant in FLOAT_TYPES else None
 
         def fill(folder: Path) -> None:
-            build.run.job(jobs.converter.convert, _CONVERTER, "Converting to GGUF")(
+            build.run.job(
+                jobs.converter.convert, _CONVERTER, "Converting to GGUF", paths=source.paths
+            )(
                 toolchain.converter_folder(),
                 source.folder,
                 folder / _UNQUANTIZED,
                 build.source.info,
                 file_type=kind,
                 pre_tokenizer=build.target.pre_tokenizer,
+                steps=encoder_steps(source, build.run),
             )
 
         inputs = kind, build.target.pre_tokenizer, self.converter_identity()
@@ -110,17 +122,20 @@ class GgufBackend(Backend):
     def quantize(self, build: Build, converted: Path) -> Quantized:
         run, quant, model = build.run, build.target.quant, build.name.rpartition("/")[2]
         unquantized, output = converted / _UNQUANTIZED, build.folder / f"{model}-{quant}.gguf"
+        if build.source.info.task == "vision":
+            projector = output.with_name(f"{PROJECTOR_PREFIX}-{model}-F16.gguf")
+            convert = run.job(
+                jobs.converter.convert_projector,
+                _CONVERTER,
+                "Converting the projector",
+                paths=build.source.paths,
+            )
+            convert(toolchain.converter_folder(), build.source.folder, projector)
         notices = []
         if quant in FLOAT_TYPES:
             shutil.copyfile(unquantized, output)
         else:
             notices = self._quantize(build, unquantized, output)
-        if build.source.info.task == "vision":
-            projector = output.with_name(f"{PROJECTOR_PREFIX}-{model}-F16.gguf")
-            convert = run.job(
-                jobs.converter.convert_projector, _CONVERTER, "Converting the projector"
-            )
-            convert(toolchain.converter_folder(), build.source.folder, projector)
         if (limit := build.target.split_size) and output.stat().st_size > limit:
             first = run.job(jobs.split.split, "splitting", "Splitting", fresh=True)(output, limit)
             if first != output.name:
@@ -130,14 +145,18 @@ class GgufBackend(Backend):
 
     def _quantize(self, build: Build, unquantized: Path, output: Path) -> list[str]:
         run, target, (imatrix, notices) = build.run, build.target, _imatrix(build, unquantized)
+        keeps_mxfp4 = self.keeps_mxfp4(target, build.source.info)
         if calibrated.solver_applies(build):
-            rewrite = Rewrite(unquantized, output, target, imatrix)
+            beside = sum(file.stat().st_size for file in build.folder.glob(f"{PROJECTOR_PREFIX}*"))
+            rewrite = Rewrite(unquantized, output, target, imatrix, beside, keeps_mxfp4)
             return notices + calibrated.quantize_accurately(
                 build, rewrite, jobs.rewriter.GgufRewriter, self.runtime_jobs
             )
         what, label = "llama.cpp's quantizer", f"Quantizing to {target.quant}"
         quantize = run.job(jobs.quantize.quantize, what, label, fresh=True)
-        quantize(unquantized, output, FILE_TYPES[target.quant].number, imatrix)
+        quantize(
+            unquantized, output, FILE_TYPES[target.quant].number, imatrix, keeps_mxfp4=keeps_mxfp4
+        )
         return notices
 
     def context_limit(self, build: Build, entrypoint: str) -> ContextLimit | None:
@@ -150,5 +169,6 @@ class GgufBackend(Backend):
         return ContextLimit(tokens=window, reason=reason)
 
     def tools(self, build: Build) -> dict[str, str]:
-        versions = {name: version(name) for name in ("llama-cpp-python", "transformers", "torch")}
+        versions = {name: version(name) for name in ("llama-cpp-python", "torch")}
+        versions["transformers"] = build.source.normalised.transformers
         return versions | {"llama.cpp converter": toolchain.converter_version()}

@@ -30,7 +30,7 @@ def gguf_names(header: GgufHeader, info: ModelInfo) -> dict[str, str]:
     table = gguf.get_tensor_name_map(architecture, min(max(indexes, default=0) + 1, _MOST_BLOCKS))
     names = {}
     for name in info.saved_tensors:
-        spellings = (name, name.removeprefix(f"{info.prefix}."))
+        spellings = (name, name.removeprefix(f"{info.prefix}."), f"{info.prefix}.{name}")
         mapped = (table.get_name(s, try_suffixes=(".weight", ".bias")) for s in spellings)
         if found := next(filter(None, mapped), None):
             names[name] = found
@@ -45,6 +45,8 @@ def check_against_source(path: Path, reference: Reference, findings: Findings) -
     names, source = gguf_names(header, info), info.untied(info.saved_tensors)
     if _HEAD in artifact:
         source = info.saved_tensors
+    # A single number, such as an activation's slope, may stand in the metadata instead.
+    source = {n: s for n, s in source.items() if math.prod(s) > 1 or names.get(n) in artifact}
     reconcile(source, artifact, names, findings)
     _check_rope(header, info, findings)
 
@@ -139,6 +141,15 @@ def check_layout(path: Path, findings: Findings) -> None:
         len(header.tensors),
     ):
         findings.fail(f"its parts should hold {stated} tensors, and hold {len(header.tensors)}")
+
+
+def check_vocabulary(path: Path, findings: Findings) -> None:
+    metadata = read_gguf(path).metadata
+    if metadata.get("tokenizer.ggml.model") == "gpt2" and not metadata.get("tokenizer.ggml.pre"):
+        findings.warn(
+            "it names no pre-tokenizer (tokenizer.ggml.pre), so llama.cpp guesses how to split "
+            "text, and warns that quality will be degraded; convert it again"
+        )
 
 
 def inventory(path: Path) -> list[TensorEntry]:

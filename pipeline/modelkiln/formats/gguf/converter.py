@@ -3,14 +3,27 @@
 import importlib
 import logging
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers  # noqa: F401  (imported here once, not in every forked job)
 
-from modelkiln.source.reference import ModelInfo, TokenizerFacts
-from modelkiln_serve.common.errors import InputError
+from modelkiln.formats.gguf.vocabulary import adapt_vocabulary, with_sentencepiece_files
+from modelkiln.source.older_config import with_older_keys
+from modelkiln.source.reference import ModelInfo
+from modelkiln_serve.model.encoder_steps import STEPS_KEY, EncoderSteps
+
+# The converter reads these, which transformers' code takes for granted and so may not save.
+_IMPLIED_KEYS: dict[str, dict[str, Any]] = {
+    "cohere2": {"rotary_pct": 1.0},
+    "deepseek_v3": {"scoring_func": "sigmoid"},
+}
+
+
+def _as_first_released(config: dict[str, Any]) -> dict[str, Any]:
+    return _IMPLIED_KEYS.get(str(config.get("model_type")), {}) | with_older_keys(config)
 
 
 def _converter(toolchain: Path) -> Any:
@@ -18,7 +31,12 @@ def _converter(toolchain: Path) -> Any:
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]
     sys.path[:0] = [str(toolchain), str(toolchain / "gguf-py")]
-    return importlib.import_module("conversion")
+    conversion = importlib.import_module("conversion")
+    base, load = conversion.ModelBase, conversion.ModelBase.load_hparams
+    base.load_hparams = staticmethod(lambda *args, **keys: _as_first_released(load(*args, **keys)))
+    # A head for multi-token prediction only drafts tokens, and fine-tunes are saved without it.
+    base.no_mtp = True
+    return conversion
 
 
 def _model_class(conversion: Any, folder: Path, projector: bool = False) -> Any:
@@ -38,22 +56,13 @@ def is_supported(toolchain: Path, folder: Path, is_vision: bool) -> bool:
     return True
 
 
-def _add_stop_tokens(writer: Any, facts: TokenizerFacts) -> None:
-    """A GGUF has room for three stop tokens, and the converter fills in only the first."""
-    keys = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
-    written = writer.kv_data[0]
-    have = {written[key].value for key in keys if key in written}
-    ranked = sorted(facts.stop_ids, key=lambda token: token != facts.end_of_turn)
-    free = [key for key in keys if key not in written]
-    for key, token in zip(free, (token for token in ranked if token not in have), strict=False):
-        writer.add_uint32(key, token)
-
-
 def _skip_unused_tensors(model: Any, info: ModelInfo) -> None:
     """The converter stops at a tensor that it has no name for, such as GPT-2's saved mask."""
     modify = model.modify_tensors
 
     def modify_if_used(tensor: Any, name: str, block: int | None) -> list[Any]:
+        if info.task_config.is_encoder and name.startswith("lm_head."):
+            return []
         try:
             return list(modify(tensor, name, block))
         except ValueError as error:
@@ -73,35 +82,23 @@ def convert(
     info: ModelInfo,
     file_type: int | None = None,
     pre_tokenizer: str | None = None,
+    steps: EncoderSteps | None = None,
 ) -> None:
     """Writes a GGUF of floats: of `file_type`, or else as precise as the source."""
     logging.basicConfig(level=logging.INFO, force=True)
     conversion = _converter(toolchain)
     types = importlib.import_module("gguf").LlamaFileType
-    with torch.inference_mode():
+    with torch.inference_mode(), tempfile.TemporaryDirectory() as scratch:
+        folder = with_sentencepiece_files(folder, Path(scratch))
         kind = types.GUESSED if file_type is None else types(file_type)
         # The loader treats some architectures differently by this name.
         model = _model_class(conversion, folder)(folder, kind, output, model_name=folder.name)
-        set_vocab, recognise = model.set_vocab, model.get_vocab_base_pre
-
-        def vocabulary_with_stop_tokens() -> None:
-            set_vocab()
-            _add_stop_tokens(model.gguf_writer, info.tokenizer)
-
-        def pre_tokenizer_name(tokenizer: Any) -> str:
-            try:
-                return pre_tokenizer or str(recognise(tokenizer))
-            except NotImplementedError as error:
-                raise InputError(
-                    "llama.cpp's converter does not recognise this tokenizer: it knows them by "
-                    "their output on a test text, which a retrained or extended vocabulary "
-                    "changes. Set the target's pre_tokenizer to that of the base model (such as "
-                    "llama-bpe, qwen2, smollm or gpt-2); it is accepted if the token ids then "
-                    "match. The openvino format needs no such name"
-                ) from error
-
-        model.set_vocab, model.get_vocab_base_pre = vocabulary_with_stop_tokens, pre_tokenizer_name
+        adapt_vocabulary(model, info.tokenizer, pre_tokenizer)
         _skip_unused_tensors(model, info)
+        # It would add a head of its own to any model with such a name, where ours is in `steps`.
+        model.is_rerank = False
+        if steps:
+            model.gguf_writer.add_string(STEPS_KEY, steps.model_dump_json())
         model.write()
 
 

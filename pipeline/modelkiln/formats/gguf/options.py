@@ -7,7 +7,8 @@ from pathlib import Path
 from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, bits_of, type_for_row
 from modelkiln.formats.gguf.imatrix_file import read_imatrix
 from modelkiln.recipe.model import Target
-from modelkiln.source.reference import ModelInfo, is_vision_tensor
+from modelkiln.source.reference import ModelInfo
+from modelkiln.source.tensor_names import is_vision_tensor
 from modelkiln_serve.common.errors import InputError
 
 # The token list, their types and the merges, for each token of the vocabulary.
@@ -25,18 +26,20 @@ def check_imatrix_files(target: Target) -> None:
         raise InputError(f"save_imatrix must name a file in a folder that exists, not {saved}")
 
 
-def estimate_bytes(quant: str, info: ModelInfo) -> int:
+def estimate_bytes(quant: str, info: ModelInfo, keeps_mxfp4: bool = False) -> int:
     main = FILE_TYPES[quant].main
     tied = info.embedding in info.tied.values()
     vocabulary = info.loaded_tensors[info.embedding][0]
     bits = 0.0
     for name, shape in info.untied(info.saved_tensors).items():
-        is_head = shape[0] == vocabulary and (tied or "head" in name or "embed_out" in name)
+        is_head = shape[:1] == (vocabulary,) and (tied or "head" in name or "embed_out" in name)
         kinds = [main]
         if len(shape) < 2:
             kinds = ["F32"]
         elif is_vision_tensor(name):
             kinds = ["F16"]
+        elif keeps_mxfp4 and len(shape) > 2:
+            kinds = ["MXFP4"]
         elif is_head and main not in (*FLOAT_TYPES, "Q8_0"):
             kinds = ["Q6_K"]
         elif _FAVOURED.search(name):

@@ -26,6 +26,8 @@ def check_precision(
 ) -> None:
     main = FILE_TYPES[quant].main
     matrices = [t for t in tensors if len(t.shape) > 1 and t.name.startswith("blk.")]
+    # Experts that came as MXFP4 stay so under any label.
+    matrices = [t for t in matrices if t.dtype != "MXFP4"] if main != "MXFP4" else matrices
     weights: Counter[str] = Counter()
     as_labelled = fallen_back = 0
     for tensor in matrices:

@@ -11,7 +11,7 @@ import llama_cpp
 from modelkiln.formats.gguf.imatrix_file import importance_for
 from modelkiln.formats.gguf.native_log import captured_log
 from modelkiln_serve.common.cores import usable_cores
-from modelkiln_serve.model.gguf_header import tensor_types
+from modelkiln_serve.model.gguf_header import read_gguf, tensor_types
 
 
 def _terminated(struct: Any, entries: list[tuple[Any, ...]]) -> Any:
@@ -25,6 +25,7 @@ def quantize(
     file_type: int,
     imatrix: Path | None = None,
     types: dict[str, str] | None = None,
+    keeps_mxfp4: bool = False,
 ) -> None:
     """`types` overrides what the file type would give the tensors that it names."""
     parameters = llama_cpp.llama_model_quantize_default_params()
@@ -34,6 +35,9 @@ def quantize(
         importance, floats = importance_for(imatrix, source), ctypes.POINTER(ctypes.c_float)
         entries = [(n.encode(), v.ctypes.data_as(floats), v.size) for n, v in importance.items()]
         parameters.imatrix = _terminated(llama_cpp.llama_model_imatrix_data, entries)
+    if keeps_mxfp4:
+        experts = (t.name for t in read_gguf(source).tensors if t.name.endswith("_exps.weight"))
+        types = (types or {}) | dict.fromkeys(experts, "MXFP4")
     if types:
         numbers = {name: number for number, (name, _, _) in tensor_types().items()}
         patterns = [(f"^{re.escape(name)}$".encode(), numbers[t]) for name, t in types.items()]

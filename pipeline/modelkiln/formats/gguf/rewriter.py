@@ -52,9 +52,17 @@ class GgufRewriter(Rewriter):
             commonest = weights.most_common(1)[0][0]
             label = next(name for name, kind in FILE_TYPES.items() if kind.main == commonest)
             types = dict.fromkeys(shapes, _WIDEST) | types
-        quantize(self.unquantized, self.output, FILE_TYPES[label].number, self.importance, types)
+        quantize(
+            self.unquantized,
+            self.output,
+            FILE_TYPES[label].number,
+            self.importance,
+            types,
+            self.keeps_mxfp4,
+        )
         self._tensors = {tensor.name: tensor for tensor in read_gguf(self.output).tensors}
-        return {name: t.type for name, t in self._tensors.items() if t.type not in FLOAT_TYPES}
+        exact = (*FLOAT_TYPES, "MXFP4") if self.keeps_mxfp4 else FLOAT_TYPES
+        return {name: t.type for name, t in self._tensors.items() if t.type not in exact}
 
     def codec(self, type_name: str, columns: int) -> Codec | None:
         return LAYOUTS[type_name][0] if type_name in LAYOUTS else None

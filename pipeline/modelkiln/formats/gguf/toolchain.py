@@ -9,8 +9,8 @@ import tarfile
 from importlib.metadata import version
 from pathlib import Path
 
-from modelkiln.formats.package_index import download_archive
 from modelkiln.stages.cache import cached_file, cached_folder
+from modelkiln.stages.package_index import download_archive
 from modelkiln_serve.common.errors import MachineError
 
 RUNTIME_VERSION = "0.3.38"

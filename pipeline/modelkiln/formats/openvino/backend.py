@@ -15,14 +15,15 @@ from modelkiln.formats.openvino import (
     layout,
     options,
     precision,
-    toolchain,
     weights,
 )
 from modelkiln.formats.openvino.ir import read_graph
 from modelkiln.quantize.inputs import Rewrite
 from modelkiln.recipe.openvino import QUANTS
+from modelkiln.source.normalise import is_known
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
+from modelkiln.stages import transformers_versions
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import main_ir, model_irs, read_facts
 from modelkiln_serve.model.manifest import TensorEntry
@@ -61,6 +62,7 @@ class OpenVinoBackend(Backend):
     resolve_defaults = staticmethod(options.resolve_defaults)
     estimate_bytes = staticmethod(options.estimate_bytes)
     converter_identity = staticmethod(conversion.identity)
+    transformers_version = staticmethod(conversion.transformers_version)
     check_layout = staticmethod(layout.check_layout)
     stated_quants = staticmethod(precision.stated_quants)
     check_precision = staticmethod(precision.check_precision)
@@ -78,18 +80,20 @@ class OpenVinoBackend(Backend):
             )
         if not (bounds := conversion.transformers_range(source, info, run)):
             return f"{exporter} does not support the model type {kind!r} for {info.task}"
-        if not toolchain.suitable_version(*bounds):
+        if not transformers_versions.suitable_version(
+            bounds[0], bounds[1], version("transformers")
+        ):
             return (
                 f"{exporter} converts {kind!r} only with transformers {bounds[0] or 'any'} to "
                 f"{bounds[1] or 'any'}, and modelkiln has {version('transformers')} and "
-                f"{', '.join(toolchain.PINNED)}"
+                f"{', '.join(transformers_versions.PINNED)}"
+            )
+        if not source.runs_own_code and not is_known(kind, release, run):
+            return (
+                f"{exporter} converts {kind!r} only with transformers {release}, where the model "
+                "needs its own code (source.trust_remote_code)"
             )
         return None
-
-    def prefetch(self, run: Run) -> None:
-        with run.step("Getting older transformers versions"):
-            for pinned in toolchain.PINNED:
-                toolchain.module_paths(pinned)
 
     def convert(self, build: Build) -> Converted:
         return conversion.converted(build)
@@ -102,7 +106,7 @@ class OpenVinoBackend(Backend):
         shutil.copytree(converted, build.folder, ignore=left_out, dirs_exist_ok=True)
         if is_final:
             return Quantized(main.name, [])
-        notices = self._compress(build, main, build.folder / main.name)
+
         # A vision tower suffers more from 4 bits than it saves.
         int8 = build.target.model_copy(update={"quant": "int8"})
         for xml in others:
@@ -110,22 +114,26 @@ class OpenVinoBackend(Backend):
                 jobs.compress.compress, "NNCF", f"Compressing {xml.stem} to int8"
             )
             compress(xml, build.folder / xml.name, int8, None)
-        return Quantized(main.name, notices)
+        beside = sum((build.folder / xml.name).with_suffix(".bin").stat().st_size for xml in others)
+        return Quantized(main.name, self._compress(build, main, beside))
 
-    def _compress(self, build: Build, unquantized: Path, output: Path) -> list[str]:
-        run, target = build.run, build.target
+    def _compress(self, build: Build, unquantized: Path, beside_bytes: int) -> list[str]:
+        run, target, output = build.run, build.target, build.folder / unquantized.name
+        keeps_mxfp4 = self.keeps_mxfp4(target, build.source.info)
         if calibrated.solver_applies(build):
-            rewrite, rewriter = Rewrite(unquantized, output, target), jobs.rewriter.OpenVinoRewriter
+            rewrite = Rewrite(unquantized, output, target, None, beside_bytes, keeps_mxfp4)
+            rewriter = jobs.rewriter.OpenVinoRewriter
             return calibrated.quantize_accurately(build, rewrite, rewriter, self.runtime_jobs)
         calibrates = target.awq or target.scale_estimation
         windows, notices = calibrated.calibration_windows(build) if calibrates else (None, [])
         compress = run.job(jobs.compress.compress, "NNCF", f"Compressing to {target.quant}")
-        compress(unquantized, output, target, windows)
+        compress(unquantized, output, target, windows, keeps_mxfp4)
         return notices
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in conversion.TOOLS}
-        return versions | {"transformers": conversion.transformers_version(build)}
+        release = self.transformers_version(build.source, build.source.info, build.run)
+        return versions | {"transformers": release}
 
     def inventory(self, path: Path) -> list[TensorEntry]:
         main, *others = model_irs(path)

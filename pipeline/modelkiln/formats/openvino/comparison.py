@@ -1,6 +1,7 @@
 """Compares an IR with its source: tensors and RoPE."""
 
 import math
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -66,6 +67,8 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
             ):
                 unnamed[math.prod(shape) // pieces] -= pieces
                 del source[name]
+    buffers = re.compile("|".join(info.ignorable))
+    artifact = {n: shape for n, shape in artifact.items() if n in source or not buffers.search(n)}
     reconcile(source, artifact, {name: name for name in source}, findings)
     _check_rope(graph, info, findings)
 

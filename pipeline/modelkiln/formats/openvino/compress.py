@@ -50,7 +50,9 @@ def _kernels_compiled_once() -> Iterator[None]:
         del cache.disable
 
 
-def compressed(source: Path, target: Target, windows: Windows | None = None) -> Any:
+def compressed(
+    source: Path, target: Target, windows: Windows | None = None, keeps_mxfp4: bool = False
+) -> Any:
     """`windows` are for AWQ (Lin et al. 2023, arXiv:2306.00978) and scale estimation."""
     mode = f"{target.quant}_{'sym' if target.symmetric else 'asym'}"
     options: dict[str, Any] = {}
@@ -59,6 +61,10 @@ def compressed(source: Path, target: Target, windows: Windows | None = None) -> 
         if target.device == "NPU":
             options["backup_mode"] = nncf.BackupMode.INT8_SYM
     model = openvino.Core().read_model(source)
+    if keeps_mxfp4:
+        others = nncf.IgnoredScope(patterns=[r"^(?!.*\.experts/)"])
+        mxfp4 = nncf.CompressWeightsMode.MXFP4
+        model = nncf.compress_weights(model, mode=mxfp4, all_layers=True, ignored_scope=others)
     if windows:
         options |= {"awq": target.awq, "scale_estimation": target.scale_estimation}
         options |= {"dataset": _dataset(model, windows), "subset_size": len(windows)}
@@ -67,5 +73,9 @@ def compressed(source: Path, target: Target, windows: Windows | None = None) -> 
         return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
 
 
-def compress(source: Path, output: Path, target: Target, windows: Windows | None) -> None:
-    openvino.save_model(compressed(source, target, windows), output, compress_to_fp16=False)
+def compress(
+    source: Path, output: Path, target: Target, windows: Windows | None, keeps_mxfp4: bool = False
+) -> None:
+    openvino.save_model(
+        compressed(source, target, windows, keeps_mxfp4), output, compress_to_fp16=False
+    )

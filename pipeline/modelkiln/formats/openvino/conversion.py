@@ -1,15 +1,19 @@
 """The stage from a source to an IR of floats, which its variants share."""
 
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 
 from modelkiln.formats.base import Build, Converted
-from modelkiln.formats.openvino import jobs, toolchain
+from modelkiln.formats.openvino import jobs
+from modelkiln.source.older_config import with_older_keys
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
+from modelkiln.source.small_files import linked_copy
+from modelkiln.source.stages import encoder_steps
+from modelkiln.stages import transformers_versions
 from modelkiln.stages.cache import installed
 from modelkiln.stages.run import Run
+from modelkiln_serve.model.encoder_steps import STEPS_FILE
 
 TOOLS = ("optimum-intel", "nncf", "openvino", "openvino-tokenizers", "openvino-genai", "torch")
 
@@ -23,17 +27,18 @@ def identity() -> object:
 
 
 def transformers_range(source: Source, info: ModelInfo, run: Run) -> list[str | None] | None:
-    question = source.config["model_type"], info.task
-    ask = run.job(jobs.exporter.transformers_range, "optimum-intel")
+    question = source.config["model_type"], info.task_config.backbone, source.runs_own_code
+    ask = run.job(jobs.export_configs.transformers_range, "optimum-intel")
     bounds: list[str | None] | None = run.cached_json(
         (question, identity()), lambda: ask(*question)
     )
     return bounds
 
 
-def transformers_version(build: Build) -> str:
-    bounds = transformers_range(build.source, build.source.info, build.run) or [None, None]
-    return toolchain.suitable_version(*bounds) or version("transformers")
+def transformers_version(source: Source, info: ModelInfo, run: Run) -> str:
+    oldest, newest = transformers_range(source, info, run) or [None, None]
+    own = source.normalised.transformers
+    return transformers_versions.suitable_version(oldest, newest, own) or own
 
 
 def converted(build: Build) -> Converted:
@@ -45,6 +50,8 @@ def converted(build: Build) -> Converted:
             if not build.source.info.is_text_decoder:
                 _trace(build, folder, fp16)
                 _export_tokenizer(build, folder)
+                if steps := encoder_steps(build.source, build.run):
+                    (folder / STEPS_FILE).write_bytes(steps.model_dump_json().encode())
                 return []
             reused, _ = build.run.run_in_parallel(
                 lambda: _decoder_graph(build, folder, fp16),
@@ -56,13 +63,17 @@ def converted(build: Build) -> Converted:
 
 
 def _trace(build: Build, output: Path, fp16: bool) -> None:
-    source, paths = build.source, toolchain.module_paths(transformers_version(build))
+    source, folder = build.source, build.source.folder
+    release = transformers_version(source, source.info, build.run)
+    if release.startswith("4."):
+        folder = linked_copy(folder, build.scratch, {"config.json": with_older_keys(source.config)})
+    paths = transformers_versions.module_paths(release)
     trace = build.run.job(jobs.exporter.trace, "optimum-intel", paths=paths)
-    trace(source.folder, output, build.source.info, source.trust_remote_code, fp16)
+    trace(folder, output, source.info, source.trust_remote_code, fp16)
 
 
 def _export_tokenizer(build: Build, output: Path) -> None:
-    source, paths = build.source, toolchain.module_paths(transformers_version(build))
+    source, paths = build.source, build.source.paths
     write = build.run.job(jobs.exporter.export_tokenizer_and_configs, "optimum-intel", paths=paths)
     write(source.folder, output, build.source.info, source.trust_remote_code)
 
@@ -71,7 +82,7 @@ def _decoder_graph(build: Build, folder: Path, fp16: bool) -> bool:
     """Whether it filled the graph template of an earlier model of this shape; else it traces."""
     run, source = build.run, build.source
     # Rounding to f16 depends on the values, and a model's own code can do anything.
-    reusable = not fp16 and not (source.trust_remote_code and "auto_map" in source.config)
+    reusable = not fp16 and not source.runs_own_code
     config = {key: value for key, value in source.config.items() if key not in _NOT_IN_THE_GRAPH}
     tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors)
     inputs = config, tensors, identity()

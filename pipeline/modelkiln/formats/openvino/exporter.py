@@ -3,45 +3,34 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import openvino
-import optimum.exporters.openvino.model_configs  # noqa: F401  (registers the architectures)
 from openvino_tokenizers import convert_tokenizer
+from openvino_tokenizers.tokenizer_pipeline import TokenizerPipeline
 from optimum.exporters.openvino import main_export
 from optimum.exporters.openvino.__main__ import maybe_convert_tokenizers
 from optimum.exporters.openvino.utils import load_preprocessors, save_config, save_preprocessors
-from optimum.exporters.tasks import TasksManager
 from optimum.intel import OVConfig
+from tokenizers import Regex, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from modelkiln.formats.openvino.export_configs import export_config
 from modelkiln.source.reference import ModelInfo
-from modelkiln_serve.common.documents import read_optional_json
-from modelkiln_serve.model.settings import Task
+from modelkiln_serve.common.documents import read_json, read_optional_json
 from modelkiln_serve.model.task import LENGTH_FILE, MODULES_FILE, TASKS
-
-
-def transformers_range(model_type: str, task: Task) -> tuple[str | None, str | None] | None:
-    """The oldest and newest version that it converts with; None if it cannot at all."""
-    try:
-        config = TasksManager.get_exporter_config_constructor(
-            exporter="openvino",
-            model_type=model_type,
-            task=TASKS[task].optimum_task,
-            library_name="transformers",
-        ).func
-    except (KeyError, ValueError):
-        return None
-    limits = (getattr(config, f"{bound}_TRANSFORMERS_VERSION", None) for bound in ("MIN", "MAX"))
-    oldest, newest = (str(limit) if limit else None for limit in limits)
-    return oldest, newest
 
 
 def trace(folder: Path, output: Path, info: ModelInfo, trust_remote_code: bool, fp16: bool) -> None:
     """An IR of floats, stateful if it decodes."""
+    config = read_json(folder / "config.json")
+    export_config(
+        config["model_type"], info.task_config.backbone, trust_remote_code and "auto_map" in config
+    )
     main_export(
         str(folder),
         output,
-        task=TASKS[info.task_config.task].optimum_task,
+        task=TASKS[info.task_config.backbone].optimum_task,
         # Without a config, a model over 1B parameters would be compressed to int8 unasked.
         ov_config=OVConfig(dtype="fp16" if fp16 else "auto"),
         stateful=not info.task_config.is_encoder,
@@ -66,14 +55,14 @@ def export_tokenizer_and_configs(
         implied = GenerationConfig.from_model_config(config).to_diff_dict()
         stated = read_optional_json(folder / "generation_config.json")
         _edit(output / "generation_config.json", **stated or implied)
-    task = TASKS[task_config.task].optimum_task
-    maybe_convert_tokenizers("transformers", output, preprocessors=preprocessors, task=task)
+    task = TASKS[task_config.backbone].optimum_task
+    _convert_tokenizer(preprocessors, output, task)
     _edit(output / "config.json")
     # OpenVINO Model Server before 2025.3 looks for the template only here.
     _edit(output / "tokenizer_config.json", chat_template=facts.template)
     if not task_config.is_encoder:
         _edit(output / "generation_config.json", eos_token_id=facts.stop_ids or None)
-    if task_config.task == "rerank":
+    if task_config.backbone == "rerank":
         # OpenVINO Model Server puts a pair's special tokens in by itself.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         converted = convert_tokenizer(tokenizer, add_special_tokens=False)
@@ -84,6 +73,22 @@ def export_tokenizer_and_configs(
             if not (copy := output / file.relative_to(folder)).exists():
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
+
+
+def _convert_tokenizer(preprocessors: list[Any], output: Path, task: str) -> None:
+    # The converter joins splits into one pattern. They then no longer happen one after the other,
+    # and ids change. It does so for Digits by name, so that goes in as a pattern.
+    TokenizerPipeline.merge_regex_split_steps = lambda _: None
+    tokenizer = preprocessors[0]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and isinstance(steps := backend.pre_tokenizer, pre_tokenizers.Sequence):
+        digit = pre_tokenizers.Split(Regex(r"\p{N}"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [digit if getattr(step, "individual_digits", False) else step for step in steps]
+        )
+    maybe_convert_tokenizers("transformers", output, preprocessors=preprocessors, task=task)
+    if not (output / "openvino_tokenizer.xml").exists():
+        convert_tokenizer(tokenizer, with_detokenizer=True)  # The exporter hid this call's error.
 
 
 def _edit(path: Path, /, **values: object) -> None:

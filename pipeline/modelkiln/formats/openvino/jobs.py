@@ -7,6 +7,7 @@ from modelkiln.stages.children.lazy import lazy_modules
 if TYPE_CHECKING:
     from modelkiln.formats.openvino import (
         compress,
+        export_configs,
         exporter,
         graph_template,
         inspection,

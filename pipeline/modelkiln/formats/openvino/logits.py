@@ -1,6 +1,7 @@
 """Logits from OpenVINO, with the device's default precisions."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import openvino
 from numpy.typing import NDArray
 
 from modelkiln.formats.openvino.layout import TEXT_EMBEDDINGS_IR
+from modelkiln_serve.engines.openvino.devices import cache_properties
 from modelkiln_serve.model.files import main_ir
+from modelkiln_serve.model.settings import KvCache
 
 # The graph gives logits for every token, so a long window goes in pieces.
 _PREFILL_TOKENS = 512
@@ -28,10 +31,17 @@ def decoder_inputs(tokens: list[int], start: int = 0) -> dict[str, Any]:
 
 
 def window_logits(
-    path: Path, device: str, windows: list[list[int]], rows: list[list[int]] | None = None
+    path: Path,
+    device: str,
+    windows: list[list[int]],
+    rows: list[list[int]] | None = None,
+    kv_cache: KvCache = "f16",
 ) -> Iterator[NDArray[np.float32]]:
     core = openvino.Core()
-    model = core.compile_model(main_ir(path), device)
+    narrow = kv_cache == "q8"
+    model = core.compile_model(
+        main_ir(path), device, cache_properties(kv_cache, device) if narrow else {}
+    )
     wanted = {name for port in model.inputs for name in port.names}
     # A vision model takes embeddings, and some give each token a position on three axes.
     embed = (
@@ -42,8 +52,10 @@ def window_logits(
     for index, window in enumerate(windows):
         request.reset_state()
         pieces, kept = [], np.array(rows[index] if rows else range(len(window)))
-        for start in range(0, len(window), _PREFILL_TOKENS):
-            inputs = decoder_inputs(window[start : start + _PREFILL_TOKENS], start)
+        # A first piece attends to its own keys at full width; later ones read the cache.
+        starts = sorted({0, *range(int(narrow), len(window), _PREFILL_TOKENS)})
+        for start, end in pairwise([*starts, len(window)]):
+            inputs = decoder_inputs(window[start:end], start)
             if embed:
                 inputs["inputs_embeds"] = embed(inputs["input_ids"])[0]
             if axes:

@@ -6,16 +6,20 @@ from modelkiln.formats.calibrated import check_model_calibrates
 from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
 from modelkiln.recipe.openvino import NPU_GROUP_SIZES, WHOLE_ROW
-from modelkiln.source.reference import ModelInfo, is_vision_tensor
+from modelkiln.source.reference import ModelInfo
+from modelkiln.source.tensor_names import is_vision_tensor
 from modelkiln_serve.common.errors import InputError
 
 _GROUP_SIZES = (128, 64, 32)
 
 
 def resolve_defaults(target: Target, info: ModelInfo) -> Target:
-    check_model_calibrates(
-        info, bool(target.quant == AUTO or target.awq or target.scale_estimation)
-    )
+    check_model_calibrates(info, target.quant == AUTO)
+    if (target.awq or target.scale_estimation) and not info.is_text_decoder:
+        raise InputError(
+            "awq and scale_estimation need calibration, which takes text decoders only, not a "
+            f"model for {info.task}; leave them out"
+        )
     if target.quant == "fp16":
         return target
     on_npu = target.device == "NPU"
@@ -43,6 +47,9 @@ def estimate_bytes(target: Target, info: ModelInfo) -> int:
     for name, shape in (tensors if info.task == "vision" else info.untied(tensors)).items():
         if len(shape) < 2 or target.quant == "fp16":
             bits += math.prod(shape) * (16 if target.quant == "fp16" else 32)
+            continue
+        if info.mxfp4_experts and len(shape) > 2:
+            bits += math.prod(shape) * 4.25
             continue
         # Each group has an f16 scale, and a zero point as wide as its weights.
         row, zero_point = shape[-1], not target.symmetric

@@ -8,7 +8,7 @@ from pathlib import Path
 from modelkiln.common.findings import Findings
 from modelkiln.formats.openvino.ir import read_graph, type_bits
 from modelkiln.recipe.openvino import QUANTS
-from modelkiln.source.reference import is_vision_tensor
+from modelkiln.source.tensor_names import is_vision_tensor
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.model.files import main_ir
 from modelkiln_serve.model.manifest import TensorEntry
@@ -31,6 +31,8 @@ def check_precision(
     matrices = [
         t for t in tensors if not is_vision_tensor(t.name) and sum(size > 1 for size in t.shape) > 1
     ]
+    # Experts that came as MXFP4 stay so under any label.
+    matrices = [t for t in matrices if t.dtype != "f4e2m1"]
     weights: Counter[int | None] = Counter()
     # The embedding and the head stay in 8 bits, and in a small model they are most of it.
     for tensor in [t for t in matrices if _IN_A_LAYER.search(t.name)] or matrices:

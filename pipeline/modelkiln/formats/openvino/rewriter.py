@@ -128,7 +128,7 @@ class OpenVinoRewriter(Rewriter):
     def lay_out(self, types: dict[str, str]) -> dict[str, str]:
         auto = self.target.quant == AUTO
         stock = self.target.model_copy(update={"quant": "int8"}) if auto else self.target
-        self._model = compressed(self.unquantized, stock)
+        self._model = compressed(self.unquantized, stock, keeps_mxfp4=self.keeps_mxfp4)
         if auto:
             self._model.set_rt_info("mixed", ["nncf", "weight_compression", "mode"])
         nodes = {node.friendly_name: node for node in self._model.get_ordered_ops()}

@@ -18,7 +18,7 @@ from modelkiln.common.progress import Advance
 from modelkiln.stages.children.connection import Host
 from modelkiln.stages.children.host import Request
 from modelkiln.stages.children.lifetime import describe_exit
-from modelkiln_serve.common.errors import GateError, MachineError
+from modelkiln_serve.common.errors import GateError, KilnError, MachineError
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 R = TypeVar("R")
@@ -34,6 +34,14 @@ _idle_hosts: defaultdict[tuple[Path, ...], list[Host]] = defaultdict(list)
 
 class JobError(GateError):
     """A job crashed, hung, or raised something unexpected."""
+
+
+class LibraryError(JobError):
+    """A library raised it on the job's input.
+
+    Only this may be blamed on a model that is being read or converted. A crash or a hang may be
+    the machine's doing.
+    """
 
 
 class CancelledError(Exception):
@@ -53,6 +61,17 @@ def _idle_or_new_host(paths: tuple[Path, ...]) -> Host:
             if (host := _idle_hosts[paths].pop()).alive:
                 return host
     return Host(paths)
+
+
+@contextmanager
+def blaming_input(kind: type[KilnError], context: str = "") -> Iterator[None]:
+    """For jobs that read a source: a library's refusal is the source's fault, and nothing else."""
+    try:
+        yield
+    except LibraryError as error:
+        raise kind(f"{context}{error}") from error
+    except JobError as error:
+        raise MachineError(f"{error}\nThis is no verdict on the model.") from error
 
 
 def log_tail(log: Path, noise: str | None = None) -> str:
@@ -113,7 +132,8 @@ class JobRunner:
             raise value
         if self._cancelling:
             raise CancelledError
-        places = [self.log, *(path for path in job.args if isinstance(path, Path))]
+        # Jobs write only to the cache and the temporary folder; an input's disk may well be full.
+        places = self.log, Path(tempfile.gettempdir())
         if any(sign in f"{value}{tail}" for sign in _DISK_FULL_SIGNS) or any(
             map(is_disk_full, places)
         ):
@@ -124,7 +144,11 @@ class JobRunner:
                 f"a larger machine (log: {self.log})"
             )
         if kind == "failed":
-            raise JobError(f"{what} failed: {value[:1000]} (log: {self.log})")
+            raise LibraryError(f"{what} failed: {value[:1000]} (log: {self.log})")
+        if kind == "failed in our code":
+            raise JobError(
+                f"{what} failed in modelkiln's own code: {value[:1000]} (log: {self.log})"
+            )
         ending = f"gave no result in {timeout:g} s" if status is None else describe_exit(status)
         raise JobError(f"{what} {ending}; the end of {self.log}:\n{tail}")
 

@@ -4,6 +4,7 @@ Importing torch and transformers takes longer than converting a small model. A f
 that once, and still gives each job a process of its own. Several can run at a time.
 """
 
+import errno
 import gc
 import importlib
 import os
@@ -19,9 +20,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from modelkiln.common.packages import PACKAGE_FOLDERS
 from modelkiln.stages.children.lifetime import end_with_parent
-from modelkiln_serve.common.errors import KilnError
+from modelkiln_serve.common.errors import KilnError, MachineError
 
+_MACHINE_ERRNOS = {errno.EROFS, errno.EACCES, errno.EMFILE, errno.ENOMEM, errno.EIO}
 _replies: int | None = None
 _job_number = 0
 
@@ -63,7 +66,19 @@ def _save_error(request: Request, error: BaseException) -> int:
         return _save(request, "raised", error)
     with suppress(OSError):
         traceback.print_exception(error)
-    return _save(request, "failed", f"{type(error).__name__}: {error}")
+    if isinstance(error, ImportError):
+        cause = f"{error}. A package is missing or broken here; install it, or modelkiln, again"
+        return _save(request, "raised", MachineError(cause))
+    if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+        return _save(request, "raised", MachineError(f"{error.filename}: {error.strerror}"))
+    # Many errors, such as a bare `assert`, say nothing without their line.
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    file, cause = Path(place.filename), f"{type(error).__name__}: {error}"
+    if len(str(error).split()) < 4:
+        cause = f"{cause.removesuffix(': ')}, in {file.name} at `{place.line}`"
+    # A native library's RuntimeError has no frame of its own.
+    ours = any(map(file.is_relative_to, PACKAGE_FOLDERS)) and type(error) is not RuntimeError
+    return _save(request, "failed in our code" if ours else "failed", cause)
 
 
 def _call(request: Request, function: Callable[..., Any]) -> NoReturn:

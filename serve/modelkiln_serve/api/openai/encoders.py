@@ -17,6 +17,7 @@ class EmbeddingsRequest(ModelRequest):
     input: list[str] | list[list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = Field(None, max_length=256)
 
     @field_validator("input", mode="plain")
     @classmethod
@@ -29,7 +30,7 @@ class EmbeddingsRequest(ModelRequest):
         return inputs
 
     def engine_request(self) -> EncoderRequest:
-        return EncoderRequest(self.input, dimensions=self.dimensions)
+        return EncoderRequest(self.input, dimensions=self.dimensions, prompt_name=self.prompt_name)
 
     def reply(self, result: Encoded) -> dict[str, Any]:
         data = [

@@ -12,6 +12,7 @@ from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.engines.encoder import Encoder, Floats, Input
 from modelkiln_serve.engines.llamacpp.loading import load_model, take_errors
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
+from modelkiln_serve.model.settings import Pooling
 from modelkiln_serve.model.spec import ModelSpec
 
 _POOLINGS = {
@@ -27,7 +28,7 @@ _PACK_TOKENS = 256
 class LlamaEncoder(Encoder):
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         super().__init__(spec)
-        if spec.task == "rerank":
+        if spec.task == "rerank" and not self.steps.pair_template:
             raise InputError(
                 f"{spec.path} is a rerank model, and GGUF loses parts of those; "
                 "export it with --format openvino"
@@ -37,7 +38,7 @@ class LlamaEncoder(Encoder):
         self.vocabulary_size = self._vocabulary.size
         self._width: int = llama_cpp.llama_model_n_embd_out(model)
         capacity = max(spec.serving.context, _PACK_TOKENS)
-        self._context = _create_context(model, spec, capacity, threads)
+        self._context = _create_context(model, spec, self.pooling, capacity, threads)
         self._batch = llama_cpp.llama_batch_init(capacity, 0, 1)
         weakref.finalize(self, _free, self._batch, self._context, model)
 
@@ -74,10 +75,12 @@ def _packs(batch: list[Input]) -> Iterator[list[Input]]:
     yield pack
 
 
-def _create_context(model: Any, spec: ModelSpec, capacity: int, threads: int | None) -> Any:
+def _create_context(
+    model: Any, spec: ModelSpec, pooling: Pooling | None, capacity: int, threads: int | None
+) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.embeddings = True
-    params.pooling_type = _POOLINGS[spec.serving.pooling]
+    params.pooling_type = _POOLINGS[pooling]
     # Every token of an input attends to every other, so an input cannot be split over passes.
     params.n_ctx = params.n_batch = params.n_ubatch = capacity
     params.n_seq_max = spec.serving.parallel

@@ -18,6 +18,7 @@ from modelkiln_serve.engines.openvino.pairs import PairLayout
 from modelkiln_serve.model.files import IR_FILE
 from modelkiln_serve.model.settings import Pooling
 from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.model.task import detect_task
 
 
 class EncodeOnlyTokenizer(Tokenizer):
@@ -59,7 +60,11 @@ class IrEncoder(Encoder):
             )
         self._tokenizer = EncodeOnlyTokenizer(spec.path)
         self.vocabulary_size = self._tokenizer.size
-        self._pairs = PairLayout(spec.path) if spec.task == "rerank" else None
+        if detect_task(spec.path).has_dense and not self.steps.dense:
+            raise InputError(
+                f"{spec.path} lacks its source's Dense layers; export it with modelkiln"
+            )
+        self._pairs = None if self.pooling else PairLayout(spec.path)
         # A classifier made from a decoder finds an input's end by this token.
         self._pad = read_optional_json(spec.path / "config.json").get("pad_token_id") or 0
         # An NPU compiles fixed shapes only.
@@ -68,7 +73,7 @@ class IrEncoder(Encoder):
         model = _compile(spec, self._shape, threads)
         self._request = model.create_infer_request()
         self._input_names = [port.any_name for port in model.inputs]
-        self._output = _find_output(model, spec)
+        self._output = _find_output(model, spec, bool(self._pairs))
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special=add_special)
@@ -91,8 +96,8 @@ class IrEncoder(Encoder):
         if self._pairs:
             # With two classes, the difference is the logit of the second: "relevant".
             return output if output.shape[1] == 1 else output[:, 1:] - output[:, :1]
-        pooling = self.spec.serving.pooling
-        return np.stack([_pool(output[i, : len(one.ids)], pooling) for i, one in enumerate(batch)])
+        pooled = (output[i, one.unpooled : len(one.ids)] for i, one in enumerate(batch))
+        return np.stack([_pool(tokens, self.pooling) for tokens in pooled])
 
 
 def _pool(tokens: Floats, pooling: Pooling | None) -> Any:
@@ -112,8 +117,7 @@ def _compile(spec: ModelSpec, shape: tuple[int, int] | None, threads: int | None
         raise GateError(f"OpenVINO cannot load {spec.path} on {spec.device}: {reason}") from error
 
 
-def _find_output(model: Any, spec: ModelSpec) -> Any:
-    rerank = spec.task == "rerank"
+def _find_output(model: Any, spec: ModelSpec, rerank: bool) -> Any:
     # The second name is that of an export through sentence-transformers.
     names = {"logits"} if rerank else {"last_hidden_state", "token_embeddings"}
     for port in model.outputs:

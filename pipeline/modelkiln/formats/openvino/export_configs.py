@@ -1,0 +1,59 @@
+"""optimum-intel's entry for a model type, corrected where it does not suit transformers' own code.
+
+It runs inside the exporter's jobs.
+"""
+
+from typing import Any
+
+import optimum.exporters.openvino.model_configs  # noqa: F401  (registers the architectures)
+from optimum.exporters.openvino.model_patcher import OVDecoderModelPatcher, register_ov_batched_mm
+from optimum.exporters.tasks import TasksManager
+from packaging.version import Version
+
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.task import TASKS
+
+
+class _AllExpertsPatcher(OVDecoderModelPatcher):  # type: ignore[misc]
+    """Computes every expert, since a trace would fix the choice among them."""
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        register_ov_batched_mm(self)
+
+
+# Their entries patch the code that their first checkpoints shipped with.
+_PATCHERS_FOR_TRANSFORMERS_OWN_CODE = {"deepseek_v3": _AllExpertsPatcher}
+
+
+def limits(config: Any) -> tuple[str | None, str | None]:
+    stated = (getattr(config, f"{bound}_TRANSFORMERS_VERSION", None) for bound in ("MIN", "MAX"))
+    oldest, newest = (str(limit) if limit else None for limit in stated)
+    return oldest, newest
+
+
+def export_config(model_type: str, task: Task, own_code: bool) -> Any:
+    """Raises KeyError or ValueError if there is none."""
+    config = TasksManager.get_exporter_config_constructor(
+        exporter="openvino",
+        model_type=model_type,
+        task=TASKS[task].optimum_task,
+        library_name="transformers",
+    ).func
+    oldest, newest = limits(config)
+    # Gemma 4 inherits Gemma 3's upper limit, which lies below its own lower one.
+    if oldest and newest and Version(newest) < Version(oldest):
+        config.MAX_TRANSFORMERS_VERSION = None
+    if not own_code and (patcher := _PATCHERS_FOR_TRANSFORMERS_OWN_CODE.get(model_type)):
+        config._MODEL_PATCHER, config.MAX_TRANSFORMERS_VERSION = patcher, None
+    return config
+
+
+def transformers_range(
+    model_type: str, task: Task, own_code: bool
+) -> tuple[str | None, str | None] | None:
+    """The oldest and newest version that it converts with; None if it cannot at all."""
+    try:
+        return limits(export_config(model_type, task, own_code))
+    except (KeyError, ValueError):
+        return None

@@ -1,0 +1,7 @@
+"""A job for any version of transformers."""
+
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+
+def knows(model_type: str) -> bool:
+    return model_type in CONFIG_MAPPING_NAMES

@@ -1,0 +1,83 @@
+"""Corrects the settings that training tools leave behind, and names those that are not served."""
+
+from pathlib import Path
+from typing import Any
+
+from modelkiln.source.small_files import update_json, write_json
+from modelkiln_serve.common.documents import read_json, read_optional_json
+
+_TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id")
+# Keys of generation_config.json that change transformers' replies, each with its neutral value.
+_UNSERVED: dict[str, object] = dict.fromkeys(
+    (
+        "suppress_tokens",
+        "begin_suppress_tokens",
+        "bad_words_ids",
+        "sequence_bias",
+        "force_words_ids",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "stop_strings",
+        "no_repeat_ngram_size",
+        "encoder_no_repeat_ngram_size",
+        "min_length",
+        "min_new_tokens",
+        "max_new_tokens",
+        "max_time",
+        "epsilon_cutoff",
+        "eta_cutoff",
+        "top_h",
+        "penalty_alpha",
+        "dola_layers",
+        "exponential_decay_length_penalty",
+        "watermarking_config",
+        "token_healing",
+    )
+) | dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1)
+
+
+def correct_settings(folder: Path) -> list[str]:
+    """Returns what it changed."""
+    changes = []
+    for file in (folder / "config.json", folder / "generation_config.json"):
+        settings = read_optional_json(file)
+        for key in _TOKEN_KEYS:
+            if isinstance(settings.get(key), int) and settings[key] < 0:
+                changes.append(f"{key} {settings[key]} in {file.name} is taken to mean none")
+                update_json(file, **{key: None})
+    config = read_json(folder / "config.json")
+    text = config.get("text_config") or config
+    if length := _stretched_context(text):
+        changes.append(
+            f"max_position_embeddings is raised to {length}, which its YaRN scaling gives"
+        )
+        text["max_position_embeddings"] = length
+        write_json(folder / "config.json", config)
+    return changes
+
+
+def _stretched_context(config: dict[str, Any]) -> int | None:
+    """Model cards tell users to add YaRN, and leave max_position_embeddings as it was."""
+    for rope in (config.get("rope_scaling"), config.get("rope_parameters")):
+        if isinstance(rope, dict) and "yarn" in (rope.get("rope_type"), rope.get("type")):
+            stated, factor = config.get("max_position_embeddings"), rope.get("factor")
+            if not isinstance(stated, int) or not isinstance(factor, int | float):
+                return None
+            trained = config.get("original_max_position_embeddings") or stated
+            trained = rope.get("original_max_position_embeddings") or trained
+            rope["original_max_position_embeddings"], length = trained, int(factor * trained)
+            return length if length > stated else None
+    return None
+
+
+def unserved_settings(folder: Path) -> list[str]:
+    """A warning, if the source's own generation settings do what no server here does."""
+    # Before generation_config.json existed, they stood in config.json.
+    file = next(filter(Path.exists, (folder / "generation_config.json", folder / "config.json")))
+    saved = read_json(file)
+    keys = [key for key, neutral in _UNSERVED.items() if saved.get(key) and saved[key] != neutral]
+    warning = (
+        f"{file.name} sets {', '.join(keys)}, which the server does not apply, so replies can "
+        "differ from transformers'; requests can send stop, logit_bias and max_tokens"
+    )
+    return [warning] if keys else []
