@@ -80,9 +80,8 @@ class OpenVinoBackend(Backend):
             )
         if not (bounds := conversion.transformers_range(source, info, run)):
             return f"{exporter} does not support the model type {kind!r} for {info.task}"
-        if not transformers_versions.suitable_version(
-            bounds[0], bounds[1], version("transformers")
-        ):
+        own = source.normalised.transformers
+        if not (release := transformers_versions.suitable_version(bounds[0], bounds[1], own)):
             return (
                 f"{exporter} converts {kind!r} only with transformers {bounds[0] or 'any'} to "
                 f"{bounds[1] or 'any'}, and modelkiln has {version('transformers')} and "
