@@ -62,10 +62,10 @@ def test_a_graph_that_forgets_the_pooling_fails_config(embedding_repository, tmp
 
 def test_a_module_that_no_server_applies_is_refused(source_copy):
     modules = [
-        {"type": f"sentence_transformers.models.{n}", "path": n} for n in ("Pooling", "Dense")
+        {"type": f"sentence_transformers.models.{n}", "path": n} for n in ("Pooling", "LSTM")
     ]
     (source_copy / "modules.json").write_text(json.dumps(modules))
-    with pytest.raises(modelkiln.InputError, match="Dense module"):
+    with pytest.raises(modelkiln.InputError, match="are Pooling, LSTM"):
         modelkiln.plan(source_copy)
 
 
@@ -87,5 +87,5 @@ def test_a_reranker_is_refused_as_gguf_with_the_format_that_works():
 
 
 def test_calibration_is_refused_for_an_encoder():
-    with pytest.raises(modelkiln.InputError, match="text decoders only"):
+    with pytest.raises(modelkiln.InputError, match="decoders only"):
         modelkiln.plan(MINILM, quant="IQ2_XS")

@@ -3,11 +3,24 @@
 import shutil
 
 import pytest
+import torch
+from transformers import AutoModelForImageTextToText
 
 import modelkiln
+from modelkiln.formats.gguf.logits import window_logits
+from modelkiln_serve.model.manifest import read_manifest
 from tests.support.gguf_files import gguf_parts
 from tests.support.tiny import SMOLVLM
-from tests.support.verdicts import assert_fails, gate_of, outcome, statuses, verdict
+from tests.support.tiny_vision import make_tiny_gemma4, make_tiny_qwen35, make_tiny_qwen_vl
+from tests.support.verdicts import (
+    NO_BEHAVIOUR,
+    assert_fails,
+    converted,
+    gate_of,
+    outcome,
+    statuses,
+    verdict,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -80,3 +93,33 @@ def test_an_ir_without_its_vision_graph(llava_repository, tmp_path):
     for file in [*folder.glob("openvino_vision*"), folder / "modelkiln.json"]:
         file.unlink()
     assert_fails(verdict(folder, "layout"), "openvino_vision_embeddings_model.xml is missing")
+
+
+@pytest.mark.parametrize("quant", ["Q8_0", "int8"])
+@pytest.mark.parametrize("make", [make_tiny_qwen35, make_tiny_gemma4])
+def test_this_years_vision_models(make, quant, tmp_path):
+    source = make(tmp_path / "tiny")
+    report = modelkiln.export(source, quant=quant, out=tmp_path / "models", settings=NO_BEHAVIOUR)
+    assert gate_of(report, "smoke").figures["image_tokens"] >= 4
+    hears = any("also hears" in warning for warning in gate_of(report, "source").warnings)
+    assert hears == (make is make_tiny_gemma4)
+
+
+@pytest.mark.parametrize("make", [make_tiny_qwen_vl, make_tiny_qwen35, make_tiny_gemma4])
+def test_the_decoder_alone_gives_the_whole_models_logits(make, tmp_path):
+    source, ids = make(tmp_path / "tiny"), torch.arange(100, 140)[None]
+    wanted = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)(ids).logits
+    report = converted(source, "F16", **{"source.text_only": True})
+    assert "only the decoder" in gate_of(report, "source").message
+    (model,) = report.artifacts[0].path.glob("*.gguf")
+    (given,) = window_logits(model, "CPU", ids.tolist())
+    assert torch.dist(torch.from_numpy(given), wanted[0]) < 0.02 * wanted.norm()
+
+
+@pytest.mark.parametrize("format", ["gguf", "openvino"])
+def test_the_decoder_is_calibrated_within_a_budget_for_all_files(format, qwen_vl_source, tmp_path):
+    target = {"format": format, "quant": "auto", "max_size": "7MB", "calibration": {"tokens": 1024}}
+    settings = NO_BEHAVIOUR | {"targets": [target]}
+    report = modelkiln.export(qwen_vl_source, out=tmp_path, settings=settings, defer_smoke=True)
+    assert gate_of(report, "fit").figures["weight_bytes"] <= 7_000_000
+    assert read_manifest(report.artifacts[0].path).quantization.method == "solver"

@@ -181,3 +181,9 @@ def test_quality_scores_the_users_own_text(tiny_gguf, tiny_source, tmp_path):
     text.write_text("Too short.")
     with pytest.raises(modelkiln.InputError, match="needs at least"):
         verdict(tiny_gguf, "quality", tiny_source, {"gates.text": str(text)})
+
+
+def test_a_vocabulary_that_names_no_pre_tokenizer_gets_a_warning(parts, planted):
+    assert not verdict(planted(), "tokenizer").warnings
+    del parts.metadata["tokenizer.ggml.pre"]
+    assert "names no pre-tokenizer" in verdict(planted(), "tokenizer").warnings[0]

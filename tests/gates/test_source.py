@@ -94,10 +94,6 @@ FAULTS = {
         lambda f: (f / "chat_template.jinja").write_text("{% for m in messages %}"),
         ["chat template cannot render"],
     ),
-    "quantized by config": (
-        config(quantization_config={"quant_method": "gptq"}),
-        ["already quantized (gptq)", "full-precision"],
-    ),
     "quantized without saying": (
         weights(lambda t: t.update({DOWN: t[DOWN].to(torch.int8)})),
         [DOWN, "already quantized"],

@@ -1,6 +1,7 @@
 """Adapters, split output, and the recipe's own template and stop tokens."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ import modelkiln
 from modelkiln.formats.gguf.logits import window_logits
 from modelkiln_serve.chat.template import render_chat
 from modelkiln_serve.engines import load_tokenizer
-from tests.support.tiny import edit_json
-from tests.support.verdicts import NO_BEHAVIOUR
+from tests.support.tiny import TOKENIZER_FILES, edit_json
+from tests.support.verdicts import NO_BEHAVIOUR, converted, normalised
 
 pytestmark = pytest.mark.slow
 
@@ -45,20 +46,44 @@ def make_adapter(base, folder, added=(), **options):
         {},
         {"added": ["<tool>"]},
         {"added": ["<tool>"], "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"added": ["<tool>"], "trainable_token_indices": [49151, 49152]},
+        {"layer_replication": [[0, 2], [1, 2]]},
     ],
-    ids=["plain", "added tokens", "saved modules"],
+    ids=["plain", "added tokens", "saved modules", "trainable tokens", "replicated layers"],
 )
 def test_an_adapter_is_merged_into_its_base(options, tiny_source, tmp_path):
     expected = make_adapter(tiny_source, tmp_path / "tuned", **options)
-    made = modelkiln.export(
-        tmp_path / "tuned", quant="F16", out=tmp_path / "models", settings=NO_BEHAVIOUR
-    ).artifacts[0]
+    made = converted(tmp_path / "tuned", "F16").artifacts[0]
     assert made.name == "tuned"
     assert json.loads((made.path / "modelkiln.json").read_text())["source"]["adapter"] == "tuned"
     (given,) = window_logits(made.path / "tuned-F16.gguf", "CPU", [WINDOW])
     assert np.linalg.norm(given - expected) < 0.02 * np.linalg.norm(expected)
     ids = load_tokenizer("gguf", made.path / "tuned-F16.gguf").encode("<tool>", add_special=False)
     assert (ids == [49152]) == ("added" in options)
+
+
+def test_an_adapter_beside_the_weights_is_merged_and_named(source_copy):
+    expected = make_adapter(source_copy, source_copy)
+    with normalised(source_copy) as source:
+        given = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
+        error = given(torch.tensor([WINDOW])).logits[0].detach().numpy() - expected
+        assert np.linalg.norm(error) < 0.02 * np.linalg.norm(expected)
+        assert "an adapter lies beside the weights" in source.notices[0]
+
+
+def test_an_adapters_template_wins_and_both_licences_stay(source_copy, tmp_path):
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    make_adapter(source_copy, tuned := tmp_path / "tuned")
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(source_copy / name, tuned / name)
+    edit_json(tuned / "tokenizer_config.json", chat_template=template)
+    (source_copy / "chat_template.jinja").write_text("{{ messages }}")
+    for folder in (source_copy, tuned):
+        (folder / "LICENSE").write_text(folder.name)
+    made = converted(tuned).artifacts[0].path
+    tokenizer = load_tokenizer("gguf", made / "tuned-Q8_0.gguf")
+    assert render_chat(tokenizer, [{"role": "user", "content": "a"}]) == "[a]"
+    assert {file.read_text() for file in made.glob("LICENSE*")} == {"tiny", "tuned"}
 
 
 def test_the_recipe_names_the_base_of_an_adapter(tiny_source, tmp_path):

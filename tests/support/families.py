@@ -40,8 +40,8 @@ _SIZES = {
     "eos_token_id pad_token_id decoder_start_token_id": 2,
 }
 SIZES = {key: size for keys, size in _SIZES.items() for key in keys.split()}
-_PIECES = 640
-_GEMMA = {"vocab_size": _PIECES, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
+PIECES = 640
+_GEMMA = {"vocab_size": PIECES, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
 _WINDOWED = {"sliding_window": 64}
 _LATENT = {"num_key_value_heads": 2, "head_dim": 16}
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
@@ -60,7 +60,7 @@ SETTINGS = {
         "num_hidden_layers": 8,
         "num_kv_shared_layers": 2,
         "laurel_rank": 32,
-        "vocab_size_per_layer_input": _PIECES,
+        "vocab_size_per_layer_input": PIECES,
     },
     "zaya": {"num_experts_per_tok": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -74,12 +74,14 @@ SETTINGS = {
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT,
     "dots1": {"num_key_value_heads": 2},
-    "exaone4": _WINDOWED,
-    "falcon_h1": {"mamba_d_ssm": 128},
+    # llama.cpp gives a sliding window only to the size that has one, by its 64 layers.
+    "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
+    "falcon": {"ffn_hidden_size": 256},
+    "falcon_h1": {"mamba_d_ssm": 128, "head_dim": 32},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | _WINDOWED,
     "gemma3_text": _GEMMA | _WINDOWED | {"num_hidden_layers": 6},
-    "gemma4_text": _GEMMA | _GEMMA4 | {"vocab_size_per_layer_input": _PIECES},
+    "gemma4_text": _GEMMA | _GEMMA4 | {"vocab_size_per_layer_input": PIECES},
     "gemma4_unified_text": _GEMMA | _GEMMA4,
     "glm4_moe_lite": _LATENT,
     "glm_moe_dsa": _LATENT,
@@ -113,7 +115,7 @@ def train_sentencepiece(folder, **options):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=lines,
             model_writer=file,
-            vocab_size=_PIECES,
+            vocab_size=PIECES,
             model_type="bpe",
             byte_fallback=True,
             remove_extra_whitespaces=False,
@@ -123,30 +125,33 @@ def train_sentencepiece(folder, **options):
         )
 
 
-def give_gemma_tokenizer(folder):
+def give_gemma_tokenizer(folder, markers=(), template=_GEMMA_TEMPLATE, **settings):
     from transformers import AutoTokenizer
 
-    markers = ["<start_of_turn>", "<end_of_turn>", "<mask>"]
+    markers = ["<start_of_turn>", "<end_of_turn>", *markers]
     ids = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3}
-    pieces = {"eos_piece": "<eos>", "bos_piece": "<bos>", "control_symbols": markers}
+    pieces = {"eos_piece": "<eos>", "bos_piece": "<bos>", "control_symbols": [*markers, "<mask>"]}
     train_sentencepiece(folder, add_dummy_prefix=False, **ids, **pieces)
     config = {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True}
-    config |= {"additional_special_tokens": markers[:2], "chat_template": _GEMMA_TEMPLATE}
+    config |= {"additional_special_tokens": markers, "chat_template": template} | settings
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     AutoTokenizer.from_pretrained(folder).save_pretrained(folder / "saved")
     shutil.copy(folder / "saved" / "tokenizer.json", folder)
     shutil.rmtree(folder / "saved")
 
 
-def make_family(folder, family, **changes):
+def tiny_config(family, **changes):
     from transformers import CONFIG_MAPPING
 
     kind = CONFIG_MAPPING[family]
     keys = inspect.signature(kind).parameters.keys() | {"pad_token_id"}
     settings = {key: size for key, size in SIZES.items() if key in keys}
-    config = kind(**settings | SETTINGS.get(family, {}) | changes)
-    save_with_random_weights(folder, config)
-    if config.vocab_size == _PIECES:
+    return kind(**settings | SETTINGS.get(family, {}) | changes)
+
+
+def make_family(folder, family, **changes):
+    save_with_random_weights(folder, config := tiny_config(family, **changes))
+    if config.vocab_size == PIECES:
         give_gemma_tokenizer(folder)
     return folder
 

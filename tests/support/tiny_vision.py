@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from tests.support.tiny import DEFAULTS, smol_file
+from tests.support.families import give_gemma_tokenizer, tiny_config
+from tests.support.tiny import DEFAULTS, edit_weights, smol_file
 
 # As in the published models, the embedding has more rows than the tokenizer has tokens.
 TEXT = DEFAULTS | {"vocab_size": 49184, "max_position_embeddings": 1024, "rms_norm_eps": 1e-6}
@@ -126,6 +127,70 @@ def make_tiny_qwen_vl(folder, seed=0):
     return _write_model(folder, config, renames, seed)
 
 
+def make_tiny_qwen35(folder, seed=0):
+    """A hybrid decoder that sees, with the head for multi-token prediction that releases have."""
+    folder = Path(folder)
+    names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    ids = _write_tokenizer(folder, names, QWEN_TEMPLATE, "Qwen3VLProcessor")
+    text = tiny_config("qwen3_5_text", vocab_size=TEXT["vocab_size"], max_position_embeddings=1024)
+    vision = {"depth": 3, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "num_position_embeddings": 64, "patch_size": 16}
+    vision |= {"spatial_merge_size": 2, "temporal_patch_size": 2, "deepstack_visual_indexes": []}
+    keys = ("vision_start", "vision_end", "image", "video")
+    config = {f"{key}_token_id": token for key, token in zip(keys, ids.values(), strict=True)} | {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": text.to_diff_dict() | {"mtp_num_hidden_layers": 1},
+        "vision_config": vision,
+    }
+    preprocessor = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen3VLProcessor",
+        "size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 256 * 32 * 32},
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+    }
+    _write(folder / "preprocessor_config.json", preprocessor | PIXELS)
+    _write_model(folder, config, {}, seed)
+    head = "model.language_model.norm.weight"
+    edit_weights(folder, lambda saved: saved.update({"mtp.norm.weight": saved[head].clone()}))
+    return folder
+
+
+def make_tiny_gemma4(folder, seed=0):
+    """It sees and hears, and has an embedding for each layer."""
+    (folder := Path(folder)).mkdir(parents=True)
+    marks = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>", "video": "<|video|>"}
+    marks |= {"boa": "<|audio>", "eoa": "<audio|>", "audio": "<|audio|>"}
+    named = {f"{key}_token": text for key, text in marks.items() if key != "video"}
+    give_gemma_tokenizer(folder, marks.values(), processor_class="Gemma4Processor", **named)
+    ids = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    tower = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32, "patch_size": 16}
+    vision |= {"position_embedding_size": 1024, "default_output_length": 70}
+    text = tiny_config("gemma4_text", num_kv_shared_layers=2, max_position_embeddings=2048)
+    config = {f"{key}_token_id": ids[text] for key, text in marks.items()} | {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "text_config": text.to_dict(),
+        "vision_config": tower | vision,
+        "audio_config": tower | {"output_proj_dims": 64},
+    }
+    images = {"max_soft_tokens": 70, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+    processor = {
+        "processor_class": "Gemma4Processor",
+        "image_seq_length": 70,
+        "image_processor": images | {"image_processor_type": "Gemma4ImageProcessor"},
+        "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+    }
+    _write(folder / "processor_config.json", processor)
+    _write_model(folder, config, {}, seed)
+    _write(folder / "generation_config.json", {"eos_token_id": [1, ids["<end_of_turn>"]]})
+    return folder
+
+
 def _write(path, document):
     path.write_text(json.dumps(document, indent=1), encoding="utf-8")
 
@@ -165,9 +230,11 @@ def _write_model(folder, config, renames, seed):
     )
     tensors = {}
     for name, tensor in model.state_dict().items():
+        if name in model.all_tied_weights_keys:
+            continue
         # The usual small weights give flat logits, which hide every error.
         if tensor.dim() > 1:
-            is_table = tensor.shape[0] == TEXT["vocab_size"]
+            is_table = tensor.shape[0] == model.config.get_text_config().vocab_size
             tensor.normal_(std=0.25 if is_table else tensor[0].numel() ** -0.5)
         else:
             tensor.add_(torch.randn_like(tensor) * (0.05 if "bias" in name else 0.1))

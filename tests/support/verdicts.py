@@ -3,9 +3,14 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import modelkiln
 from modelkiln.gates.table import GATES
+from modelkiln.recipe.loading import Overrides, load_recipe
+from modelkiln.source.fetch import fetch_source
+from modelkiln.source.resolve import open_source
+from modelkiln.stages.run import start_run
 
 STATIC_GATES = [name for name, gate in GATES.items() if not gate.serves]
 # For a test of something else, since this gate is slow.
@@ -75,3 +80,18 @@ def snapshot(root):
         for file in files
         if not any(part.startswith(".") for part in file.relative_to(root).parts)
     }
+
+
+def converted(source, quant="Q8_0", **settings):
+    """The report of an export with only the quick gates, for a test of what it takes in."""
+    settings = {"gates.skip": ["behaviour", "quality"]} | settings
+    options = {"quant": quant, "effort": "fast", "out": source.parent / "models"}
+    return modelkiln.export(source, settings=settings, defer_smoke=True, **options)
+
+
+@contextmanager
+def normalised(source, **settings):
+    """The checkpoint as the converters would get it."""
+    recipe = load_recipe(str(source), Overrides(settings=settings))
+    with start_run(modelkiln.Progress()) as run, open_source(recipe, run) as opened:
+        yield fetch_source(opened, run)

@@ -59,9 +59,10 @@ def merge(
     loading = set_peft_model_state_dict(adapted, tensors)
     # PEFT saves a resized table that is also a saved module under two or three names.
     copies = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
-    if extra := [
-        n for n in loading.unexpected_keys if copies.sub("", n) not in tensors.keys() - {n}
-    ]:
+    extra = [n for n in loading.unexpected_keys if copies.sub("", n) not in tensors.keys() - {n}]
+    # It also saves the trained tokens of a tied head, and reads only the embedding's.
+    tied_tokens = "token_adapter" if settings.get("trainable_token_indices") else None
+    if extra := [name for name in extra if name.split(".")[-3:-1] != ["lm_head", tied_tokens]]:
         raise SourceError(f"the base has no place for the adapter's {grouped(extra)}")
     if missing := [name for name in loading.missing_keys if "lora_" in name]:
         raise SourceError(f"the adapter lacks {grouped(missing)}, which its config implies")

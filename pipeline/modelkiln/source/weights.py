@@ -75,6 +75,8 @@ def _scan(folder: Path, info: ModelInfo) -> tuple[dict[str, list[float]], list[s
                 tensor = file.get_tensor(stored)
                 if name not in wanted or not tensor.is_floating_point() or not tensor.numel():
                     continue
+                if not tensor.dim() and name.endswith(("_min", "_max")):
+                    continue  # A clamp's bound may be infinite.
                 extremes = torch.stack(tensor.aminmax()).float()
                 if not extremes.isfinite().all():
                     broken.append(stored)

@@ -17,6 +17,7 @@ from modelkiln_serve.model.manifest import TensorEntry
 # The converter computes these from the config.
 _GENERATED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _HEAD = "output.weight"
+_AUDIO_PREFIXES = ("a.", "mm.a.")
 _MOST_BLOCKS = 4096
 
 
@@ -53,7 +54,8 @@ def check_against_source(path: Path, reference: Reference, findings: Findings) -
 
 def _check_projector(path: Path, info: ModelInfo, findings: Findings) -> None:
     if projector := projector_of(path):
-        weights = sum(math.prod(tensor.shape) for tensor in read_gguf(projector).tensors)
+        seeing = (t for t in read_gguf(projector).tensors if not t.name.startswith(_AUDIO_PREFIXES))
+        weights = sum(math.prod(tensor.shape) for tensor in seeing)
         check_vision_weights(info, weights, findings)
     else:
         findings.fail(

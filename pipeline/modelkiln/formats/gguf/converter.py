@@ -19,6 +19,7 @@ from modelkiln_serve.model.encoder_steps import STEPS_KEY, EncoderSteps
 _IMPLIED_KEYS: dict[str, dict[str, Any]] = {
     "cohere2": {"rotary_pct": 1.0},
     "deepseek_v3": {"scoring_func": "sigmoid"},
+    "exaone_moe": {"scoring_func": "sigmoid"},
 }
 
 

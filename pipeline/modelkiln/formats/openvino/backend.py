@@ -45,6 +45,7 @@ _GENAI_VISION_TYPES = {
     "gemma3",
     "gemma3n",
     "gemma4",
+    "gemma4_unified",
     "qwen3_5",
     "qwen3_5_moe",
 }

@@ -9,7 +9,7 @@ import numpy as np
 
 from modelkiln.common.findings import Findings
 from modelkiln.formats.openvino.ir import FLOAT_TYPES, Graph, read_graph
-from modelkiln.formats.openvino.layout import TEXT_EMBEDDINGS_IR
+from modelkiln.formats.openvino.layout import PER_LAYER_IR, TEXT_EMBEDDINGS_IR
 from modelkiln.formats.openvino.weights import (
     SMALLEST_VECTOR,
     inventory,
@@ -48,7 +48,9 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
         if embeddings := next((xml for xml in others if xml.name == TEXT_EMBEDDINGS_IR), None):
             table = max(inventory(read_graph(embeddings)), key=lambda t: math.prod(t.shape))
             artifact[info.embedding] = tuple(table.shape)
-        found = sum(_weights_in(xml) for xml in others if xml != embeddings)
+        if (per_layer := folder / PER_LAYER_IR) in others:
+            unnamed.update(math.prod(t.shape) for t in inventory(read_graph(per_layer)))
+        found = sum(_weights_in(xml) for xml in others if not re.search("_text_|audio", xml.name))
         check_vision_weights(reference.info, found, findings)
     source = dict(info.loaded_tensors)
     for copy, original in info.tied.items():

@@ -62,7 +62,7 @@ def compressed(
             options["backup_mode"] = nncf.BackupMode.INT8_SYM
     model = openvino.Core().read_model(source)
     if keeps_mxfp4:
-        others = nncf.IgnoredScope(patterns=[r"^(?!.*\.experts/)"])
+        others = nncf.IgnoredScope(patterns=[r"^(?!.*\.experts\b)"])
         mxfp4 = nncf.CompressWeightsMode.MXFP4
         model = nncf.compress_weights(model, mode=mxfp4, all_layers=True, ignored_scope=others)
     if windows:

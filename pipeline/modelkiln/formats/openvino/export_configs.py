@@ -22,8 +22,12 @@ class _AllExpertsPatcher(OVDecoderModelPatcher):  # type: ignore[misc]
         register_ov_batched_mm(self)
 
 
-# Their entries patch the code that their first checkpoints shipped with.
-_PATCHERS_FOR_TRANSFORMERS_OWN_CODE = {"deepseek_v3": _AllExpertsPatcher}
+_PATCHERS_FOR_TRANSFORMERS_OWN_CODE = {
+    # Its own patcher slices the 16-bit experts, and the graph then holds other numbers.
+    "afmoe": _AllExpertsPatcher,
+    # Its own patches the code that the first checkpoints shipped with.
+    "deepseek_v3": _AllExpertsPatcher,
+}
 
 
 def limits(config: Any) -> tuple[str | None, str | None]:

@@ -9,6 +9,7 @@ from modelkiln_serve.model.files import main_ir, model_irs
 from modelkiln_serve.model.task import detect_task
 
 TEXT_EMBEDDINGS_IR = "openvino_text_embeddings_model.xml"
+PER_LAYER_IR = "openvino_text_embeddings_per_layer_model.xml"
 _VISION_IRS = (TEXT_EMBEDDINGS_IR, "openvino_vision_embeddings_model.xml")
 
 

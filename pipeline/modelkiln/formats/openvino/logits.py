@@ -9,7 +9,8 @@ import numpy as np
 import openvino
 from numpy.typing import NDArray
 
-from modelkiln.formats.openvino.layout import TEXT_EMBEDDINGS_IR
+from modelkiln.formats.openvino.layout import PER_LAYER_IR, TEXT_EMBEDDINGS_IR
+from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.engines.openvino.devices import cache_properties
 from modelkiln_serve.model.files import main_ir
 from modelkiln_serve.model.settings import KvCache
@@ -30,6 +31,34 @@ def decoder_inputs(tokens: list[int], start: int = 0) -> dict[str, Any]:
     }
 
 
+class _VisionInputs:
+    """What the decoder of a vision model takes for a text, in the place of its tokens."""
+
+    def __init__(self, core: Any, folder: Path, model: Any, device: str) -> None:
+        self._shapes = {name: port.partial_shape for port in model.inputs for name in port.names}
+        graphs = {"inputs_embeds": TEXT_EMBEDDINGS_IR, "per_layer_inputs": PER_LAYER_IR}
+        self._tables = {
+            name: core.compile_model(folder / file, device)
+            for name, file in graphs.items()
+            if name in self._shapes
+        }
+        self._vision = read_json(folder / "config.json").get("vision_config") or {}
+
+    def added_to(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        ids = inputs["input_ids"]
+        inputs = inputs | {name: table(ids)[0] for name, table in self._tables.items()}
+        if len(shape := self._shapes.get("position_ids", ())) == 3:
+            axes = shape[0].get_length() if shape[0].is_static else 3
+            inputs["position_ids"] = np.stack([inputs["position_ids"]] * axes)
+        if "deepstack_visual_embeds" in self._shapes:
+            layers = len(self._vision["deepstack_visual_indexes"])
+            inputs["deepstack_visual_embeds"] = np.zeros_like(inputs["inputs_embeds"]).repeat(
+                layers, 0
+            )
+            inputs["visual_pos_masks"] = np.zeros_like(ids, bool)
+        return inputs
+
+
 def window_logits(
     path: Path,
     device: str,
@@ -43,11 +72,7 @@ def window_logits(
         main_ir(path), device, cache_properties(kv_cache, device) if narrow else {}
     )
     wanted = {name for port in model.inputs for name in port.names}
-    # A vision model takes embeddings, and some give each token a position on three axes.
-    embed = (
-        core.compile_model(path / TEXT_EMBEDDINGS_IR, device) if "inputs_embeds" in wanted else None
-    )
-    axes = "position_ids" in wanted and len(model.input("position_ids").partial_shape) == 3
+    vision = _VisionInputs(core, path, model, device) if "inputs_embeds" in wanted else None
     request = model.create_infer_request()
     for index, window in enumerate(windows):
         request.reset_state()
@@ -56,10 +81,7 @@ def window_logits(
         starts = sorted({0, *range(int(narrow), len(window), _PREFILL_TOKENS)})
         for start, end in pairwise([*starts, len(window)]):
             inputs = decoder_inputs(window[start:end], start)
-            if embed:
-                inputs["inputs_embeds"] = embed(inputs["input_ids"])[0]
-            if axes:
-                inputs["position_ids"] = np.stack([inputs["position_ids"]] * 3)
+            inputs = vision.added_to(inputs) if vision else inputs
             given = {name: value for name, value in inputs.items() if name in wanted}
             logits = request.infer(given, share_outputs=True)["logits"][0]
             pieces.append(logits[kept[(start <= kept) & (kept < start + len(logits))] - start])

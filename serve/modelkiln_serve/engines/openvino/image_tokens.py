@@ -10,7 +10,7 @@ from modelkiln_serve.common.documents import read_optional_json
 # These scale every image to one size.
 _FIXED_SIZE = ("llava", "gemma3")
 # These keep an image's resolution, so a trial run of a large one could exhaust the memory.
-_NATIVE_SIZE = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+_NATIVE_SIZE = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
 
 Counter = Callable[[int, int], int]
 
