@@ -12,8 +12,9 @@ from modelkiln_serve.common.errors import GateError, InputError, KilnError, Mach
 from modelkiln_serve.configs import ovms
 from modelkiln_serve.configs.entry import ConfigEntry
 from modelkiln_serve.configs.repository import READERS, configured_entries, has_configs
-from modelkiln_serve.engines import device_memory
+from modelkiln_serve.engines import device_memory, resolve_device
 from modelkiln_serve.engines.memory import fit_model
+from modelkiln_serve.engines.support import require_support
 from modelkiln_serve.model.digest import is_model_file
 from modelkiln_serve.model.files import engine_path, read_facts, recognise
 from modelkiln_serve.model.gguf_header import gguf_parts
@@ -184,6 +185,7 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
             raise InputError(f"in {folder}, {damage}; {DAMAGE_REMEDY}")
     facts = read_facts(entry.format, entry.path)
     device = device or entry.device or (manifest.device if manifest else "CPU")
+    device = resolve_device(entry.format, device)
     chosen = options.model_dump(exclude_none=True)
     if manifest:
         proven = manifest.serving.model_dump(include={"context", "parallel", "max_tokens"})
@@ -205,6 +207,7 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
     if not fit.fits:
         raise MachineError(f"{entry.names[0]} does not fit: {fit.describe()}")
     task = manifest.task if manifest else "vision" if entry.projector else facts.task_config.task
+    require_support(entry.format, device, task)
     embedding = manifest.serving if manifest else facts.task_config
     serving = Serving(
         pooling=(entry.pooling or embedding.pooling or "mean") if task == "embeddings" else None,

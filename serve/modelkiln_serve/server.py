@@ -18,6 +18,7 @@ from modelkiln_serve.api.options import ServerOptions
 from modelkiln_serve.api.pool import Pool, servable
 from modelkiln_serve.catalog import Catalog
 from modelkiln_serve.common.errors import MachineError
+from modelkiln_serve.engines.support import why_sequential
 
 log = logging.getLogger("modelkiln.serve")
 
@@ -43,6 +44,9 @@ def run(
         host = f"[{address}]" if ":" in address else address
         names = ", ".join(name for spec in catalog.specs for name in spec.names)
         log.info("Listening on http://%s:%d/v1 for %s", host, port, names)
+        for spec in catalog.specs:
+            if reason := why_sequential(spec.format, spec.device, spec.task):
+                log.info("%s answers one request at a time: %s", spec.names[0], reason)
         if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
             log.warning("Anyone who can reach this address can use it; set MODELKILN_API_KEY")
 

@@ -1,6 +1,8 @@
 """The `modelkiln` command."""
 
+import io
 import os
+import sys
 
 import click
 
@@ -13,6 +15,9 @@ from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 def main() -> None:
     """Turn a Hugging Face model into an OpenVINO IR or a GGUF that is proven to serve."""
     os.environ.update(TELEMETRY_OFF)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks is shown escaped, as on standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 for command in (

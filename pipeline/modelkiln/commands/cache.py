@@ -39,6 +39,7 @@ def cache(
             pruning.list_entries(toolchains),
             math.inf if by_age_only else keep,
             math.inf if older_than is None else older_than,
+            strict=True,
         )
     return _describe(pruning.list_entries(), removed if prune else None)
 

@@ -1,8 +1,8 @@
-"""Turns a recipe's `serve` keys into the settings that an artifact is served with."""
+"""A target's device as this machine has it, and the serving settings that fit there."""
 
 from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.common.host_memory import host_memory
-from modelkiln_serve.engines import require_device, require_library
+from modelkiln_serve.engines import require_device, require_library, resolve_device
 from modelkiln_serve.engines.memory import Fit, fit_model
 from modelkiln_serve.model.settings import Format, ServeOptions
 from modelkiln_serve.model.shape import ModelShape
@@ -22,9 +22,14 @@ def has_device(format: Format, device: str) -> bool:
     return True
 
 
+def real_device(format: Format, device: str) -> str:
+    """The one that runs here. An absent one stays as it is, to be named in an error."""
+    return resolve_device(format, device) if has_device(format, device) else device
+
+
 def fit_here(
     format: Format, device: str, shape: ModelShape, weights: int, options: ServeOptions
 ) -> Fit:
     """For an absent device, the host's memory stands in until `smoke` sizes it there."""
     budget = None if has_device(format, device) else host_memory()
-    return fit_model(format, device, shape, weights, options, budget)
+    return fit_model(format, real_device(format, device), shape, weights, options, budget)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.cases.model import CASES_FILE
-from modelkiln.common.devices import fit_here
+from modelkiln.common.devices import fit_here, real_device
 from modelkiln.flow.build import Built
 from modelkiln.flow.plan import Plan
 from modelkiln.formats import BACKENDS
@@ -19,6 +19,7 @@ from modelkiln.source.licence import read_licence
 from modelkiln.source.reference import SCORES_FILE
 from modelkiln_serve.chat.tool_formats import ovms_parsers
 from modelkiln_serve.common.documents import read_optional_json
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.files import engine_path, read_facts, sampling_defaults
 from modelkiln_serve.model.manifest import (
     MANIFEST_FILE,
@@ -45,6 +46,10 @@ def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool
             built.cases.model_dump_json(exclude_defaults=True).encode()
         )
     manifest = _manifest(plan, target, built, engine_path(folder, weights.record.entrypoint))
+    # The configs pin what is proven. A deferred AUTO is for the other machine to resolve.
+    manifest.device = (
+        Device.parse(target.device).name if deferred else real_device(target.format, target.device)
+    )
     for name, content in serving_files(manifest).items():
         (folder / name).write_bytes(content)
     artifact = Artifact(folder, manifest).updated(files=describe_files(folder, weights.digests))

@@ -25,6 +25,7 @@ from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.engines import require_library
 from modelkiln_serve.engines.memory import Fit
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.manifest import ArtifactId, GateResult
 from modelkiln_serve.model.names import name_from
 
@@ -118,7 +119,7 @@ class Plan:
         """The least host memory for the device's gates, and what unset `serve` keys grow to."""
         fit, serve = self.fit(target), target.serve
         sizes = fit.estimate.total(serve.context or 1, serve.parallel or 1), fit.total_bytes
-        least, full = sizes if target.device == "CPU" else (fit.estimate.weights,) * 2
+        least, full = sizes if fit.estimate.device == "CPU" else (fit.estimate.weights,) * 2
         return _LIBRARIES_BYTES + least, _LIBRARIES_BYTES + full
 
 
@@ -165,6 +166,8 @@ def _cases_file(target: Target) -> Path | None:
 
 
 def _fitted(target: Target, info: ModelInfo) -> Target:
+    if reason := Device.parse(target.device).why_not(info.task):
+        raise InputError(reason)
     if (tuned_for := info.task_config.max_input) and not target.serve.context:
         context = min(tuned_for, info.shape.max_context)
         target = target.model_copy(

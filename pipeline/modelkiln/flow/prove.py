@@ -14,7 +14,8 @@ def prove(
     artifact: Artifact, plan: Plan, target: Target, built: Built, run: Run, deferred: bool
 ) -> tuple[Artifact, list[Verdict]]:
     """The artifact with its gate results, and all that the gates said."""
-    model = target.format, artifact.model_path, target.device, target.gates, target.serve, artifact
+    device = artifact.manifest.device
+    model = target.format, artifact.model_path, device, target.gates, target.serve, artifact
     ctx = GateContext(
         run,
         *model,

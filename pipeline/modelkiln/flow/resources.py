@@ -3,17 +3,21 @@
 from collections import Counter
 from pathlib import Path
 
+from modelkiln.common.devices import real_device
 from modelkiln.common.disks import disk_of, free_bytes
 from modelkiln.flow.plan import Plan
 from modelkiln.stages.cache import cache_dir, pruning
 from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.engines.support import require_support
 
 
 def check_resources(plan: Plan, out: Path, *, deferred: bool) -> None:
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    for target in () if deferred else plan.targets:
+        require_support(target.format, real_device(target.format, target.device), plan.info.task)
     found = [
         f"{plan.name}:{target.variant_name} will not fit: {fit.describe()}"
         for target in plan.targets

@@ -89,7 +89,7 @@ def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     )
     artifact, verdicts, rewritten = stored, run_gates(ctx, ["layout"]), {}
     if verdicts[0].result.status != "failed":
-        artifact = stored.updated(serving=_serving(ctx, stored.manifest))
+        artifact = stored.updated(serving=_serving(ctx, stored.manifest), device=ctx.device)
         rewritten = serving_files(artifact.manifest)
         verdicts += _run_on_trial_copy(ctx, artifact, rewritten, names, reuse)
     gates = {gate.gate: gate for gate in stored.manifest.gates}

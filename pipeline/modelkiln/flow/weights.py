@@ -12,6 +12,7 @@ from modelkiln.formats import BACKENDS
 from modelkiln.formats.base import IMATRIX_FILE, Build
 from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
+from modelkiln.stages.cache import code_of
 from modelkiln.stages.cache.entries import listed_digests
 from modelkiln.stages.cache.pruning import make_room
 from modelkiln.stages.children import blaming_input
@@ -74,7 +75,8 @@ def make_weights(plan: Plan, source: Checkpoint, target: Target, run: Run) -> We
         return converted.reused
 
     settings = target.model_dump(exclude=_LATER_KEYS), bool(target.save_imatrix)
-    inputs = source.identity, plan.name, settings, backend.converter_identity()
+    tools = backend.converter_identity(), code_of(type(backend).__module__)
+    inputs = source.identity, plan.name, settings, tools
     stage = run.stage("weights", inputs, fill)
     if target.save_imatrix:
         shutil.copyfile(stage.folder / IMATRIX_FILE, target.save_imatrix)

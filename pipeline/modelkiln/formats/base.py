@@ -12,6 +12,7 @@ from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.reference import ModelInfo, Reference
 from modelkiln.source.resolve import Source
+from modelkiln.stages.cache import code_of
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.manifest import ContextLimit, TensorEntry
 from modelkiln_serve.model.settings import Format
@@ -48,7 +49,7 @@ class Build:
 
     def conversion(self, inputs: object, fill: Callable[[Path], list[str] | None]) -> Converted:
         """Made once for all variants of a format. `fill` may name the stages that it reused."""
-        known = self.target.format, self.source.identity, inputs
+        known = self.target.format, self.source.identity, inputs, code_of(fill.__module__)
         stage = self.run.stage("conversions", known, fill)
         return Converted(stage.folder, ["conversion"] if stage.hit else stage.result or [])
 
@@ -67,7 +68,7 @@ class RuntimeJobs(NamedTuple):
 
     inspect: Callable[[Path], RuntimeView]
     describe: Callable[[], dict[str, Any]]
-    """Its devices and features, for `doctor`."""
+    """Its `devices`, `build` and features."""
     window_logits: WindowLogits
 
 
@@ -92,9 +93,7 @@ class Backend(ABC):
     def keeps_mxfp4(self, target: Target, info: ModelInfo) -> bool:
         """MXFP4 holds such a source's experts exactly, so no wider type is better."""
         return (
-            info.mxfp4_experts
-            and 4 <= self.quants.get(target.quant, 4) < 16
-            and target.device != "NPU"
+            info.mxfp4_experts and 4 <= self.quants.get(target.quant, 4) < 16 and not target.on_npu
         )
 
     # Before any weight is downloaded.

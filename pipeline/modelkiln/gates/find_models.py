@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from modelkiln.common.devices import real_device
 from modelkiln.formats import BACKENDS
 from modelkiln.gates.context import GateContext, SourceOutputs
 from modelkiln.recipe.errors import validated
@@ -117,7 +118,8 @@ def _own_model(folder: Path, asked: CheckOptions, run: Run) -> GateContext | Art
     source = None
     with suppress(GateError):  # The layout gate reports the file.
         source = SourceOutputs(Reference.read(folder / REFERENCE_FILE))
-    model = manifest.format, artifact.model_path, manifest.device, options, serve, artifact
+    device = real_device(manifest.format, manifest.device)
+    model = manifest.format, artifact.model_path, device, options, serve, artifact
     root = repository.root if repository else None
     return GateContext(
         run, *model, root=root, client_name=asked.name, source=source, asked=asked.gate_keys
@@ -148,7 +150,7 @@ def _foreign_models(
 def _foreign_model(
     entry: ConfigEntry, root: Path | None, asked: CheckOptions, run: Run
 ) -> GateContext:
-    device = (asked.device or entry.device or "CPU").upper()
+    device = real_device(entry.format, (asked.device or entry.device or "CPU").upper())
     limits = entry.limits if "context" in entry.limits else {}
     ctx = GateContext(
         run,

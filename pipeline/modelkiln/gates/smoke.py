@@ -13,6 +13,7 @@ from modelkiln.gates.probes.speed import Speedometer
 from modelkiln.repository.artifact import Artifact
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.common.cores import usable_cores
+from modelkiln_serve.engines.support import why_sequential
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -43,6 +44,7 @@ def served_model(ctx: GateContext) -> tuple[list[str], ModelSpec]:
 def check(ctx: GateContext, findings: Findings) -> None:
     served, reference = _served(ctx), ctx.reference
     names, spec = served_model(ctx)
+    sequential = why_sequential(ctx.format, ctx.device, spec.task)
     expected = Expectations(
         names=names,
         context=spec.serving.context,
@@ -50,11 +52,11 @@ def check(ctx: GateContext, findings: Findings) -> None:
         may_lack_template=not ctx.manifest,
         max_tokens=spec.serving.max_tokens,
         turn=reference.turn if reference else None,
-        # NPU pipelines take one request at a time.
-        batches=spec.serving.parallel > 1 and ctx.device != "NPU",
+        batches=spec.serving.parallel > 1 and not sequential,
     )
     findings.device, server = ctx.device, start_server(ctx)
     probe_server(server, expected, findings)
+    findings.summary += f"; one request at a time, since {sequential}" if sequential else ""
     if reference and reference.next_tokens and not findings.problems:
         # Whoever switches `quality` off has chosen to ship whatever the weights are.
         report = findings.warn if "quality" in ctx.options.skip else findings.fail
@@ -67,6 +69,8 @@ def check(ctx: GateContext, findings: Findings) -> None:
             )
     if not findings.problems:
         findings.figures |= {"speed_device": ctx.device, "threads": usable_cores()}
+        describe = ctx.run.job(ctx.backend.runtime_jobs.describe, "the runtime", fresh=True)
+        findings.figures["runtime"] = describe()["build"]
         speedometer = Speedometer(server, expected)
         speedometer.single(ctx.options.min_tokens_per_second, findings)
         speedometer.loaded(spec.serving.parallel, findings)

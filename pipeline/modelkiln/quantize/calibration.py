@@ -76,7 +76,7 @@ def _sampled_windows(
         path.write_text(json.dumps(rows), encoding="utf-8")
 
     tools = installed("torch", "transformers")
-    key = key_of(calibration.fingerprint, count, length, calibration.seed, tools)
+    key = key_of((calibration.fingerprint, count, length, calibration.seed, tools), "calibration")
     return list(json.loads(cached_file("calibration.json", key, sample).read_bytes()))
 
 

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from modelkiln_serve.common.sizes import Size
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.names import Variant
 from modelkiln_serve.model.settings import Format, ServeOptions
 
@@ -156,3 +157,7 @@ class TargetKeys(Strict):
     """Overrides the recipe's `serve` keys."""
     gates: GateOptions = GateOptions()
     """Overrides the recipe's `gates` keys."""
+
+    @property
+    def on_npu(self) -> bool:
+        return Device.parse(self.device).is_npu

@@ -44,7 +44,7 @@ def settle(target: TargetKeys) -> None:
     check_budget_keys(target)
     settle_effort(target, ("awq", "scale_estimation"))
     _check_accuracy_keys(target)
-    if target.device == "NPU":
+    if target.on_npu:
         _check_for_npu(target)
 
 

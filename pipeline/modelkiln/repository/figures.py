@@ -51,6 +51,7 @@ _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
     ),
     ("cases", "Your cases that pass", lambda f: f"{f['passed']} of {f['total']}"),
     ("smoke", "Speed", _speed),
+    ("smoke", "Proven with", lambda f: f["runtime"]),
     ("tensors", "Weights by type", lambda f: _each(f["types"], ".1%")),
     (
         "fit",

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpa
 
 from modelkiln.common.progress import Advance, Progress, estimated
 from modelkiln.reports.report import Report
-from modelkiln.stages.cache import cache_dir, cached_folder, find_entry, key_of
+from modelkiln.stages.cache import cache_dir, cached_folder, code_of, find_entry, key_of
 from modelkiln.stages.cache.pruning import RUNS, forget_runs, in_use_by
 from modelkiln.stages.children import JobRunner
 from modelkiln_serve.common.errors import KilnError, MachineError
@@ -62,18 +62,24 @@ class Run:
         """The folder that `fill` makes of these inputs; it must not be changed afterwards."""
         results: list[A] = []
         folder = cached_folder(
-            kind, key_of(inputs), lambda new: results.append(fill(new)), self.reuse_after
+            kind, key_of(inputs, kind), lambda new: results.append(fill(new)), self.reuse_after
         )
         return Stage(folder, not results, next(iter(results), None))
 
     def lookup(self, kind: str, inputs: object) -> Path | None:
         """That folder, only if it has been made."""
-        return find_entry(kind, key_of(inputs), self.reuse_after)
+        return find_entry(kind, key_of(inputs, kind), self.reuse_after)
 
     def cached_json(self, inputs: object, ask: Callable[[], Any]) -> Any:
-        """A small JSON value that it takes a converter's start-up to learn."""
-        entry = self.stage("answers", inputs, lambda f: (f / "json").write_text(json.dumps(ask())))
-        return json.loads((entry.folder / "json").read_text())
+        """A small JSON value that is slow to learn. `ask` must be defined in the asking module."""
+
+        def fill(folder: Path) -> None:
+            (folder / "json").write_text(json.dumps(ask()))
+
+        key = key_of(inputs, code=code_of(ask.__module__))
+        return json.loads(
+            (cached_folder("answers", key, fill, self.reuse_after) / "json").read_text()
+        )
 
     def job(
         self,

@@ -15,7 +15,7 @@ _SETTING = re.compile(r"([A-Za-z_][\w.-]*)\s*=([^;#]*)(?:[;#].*)?")
 _NOTHING = re.compile(r"\s*(?:[;#].*)?")
 _LONG_KEYS = {"m": "model", "a": "alias", "c": "ctx-size", "np": "parallel", "n": "n-predict"}
 _LONG_KEYS |= {"ngl": "n-gpu-layers", "gpu-layers": "n-gpu-layers", "kvu": "kv-unified"}
-_LONG_KEYS |= {"mm": "mmproj", "ctk": "cache-type-k", "ctv": "cache-type-v"}
+_LONG_KEYS |= {"mm": "mmproj", "ctk": "cache-type-k", "ctv": "cache-type-v", "dev": "device"}
 CACHE_TYPE_KEYS = ("cache-type-k", "cache-type-v")
 
 
@@ -89,7 +89,7 @@ def read_presets(path: Path) -> list[ConfigEntry]:
 
 
 def _device(settings: dict[str, str]) -> str | None:
-    layers = settings.get("n-gpu-layers", "auto")
+    layers = "0" if settings.get("device") == "none" else settings.get("n-gpu-layers", "auto")
     if layers in ("auto", "0"):
         return None if layers == "auto" else "CPU"
     return f"GPU.{settings['main-gpu']}" if "main-gpu" in settings else "GPU"

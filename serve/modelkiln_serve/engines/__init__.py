@@ -20,7 +20,9 @@ class Runtime(Protocol):
 
     def list_devices(self) -> dict[str, str]: ...
     def require_device(self, device: str) -> str: ...
+    def resolve_device(self, device: str) -> str: ...
     def device_memory(self, device: str) -> int | None: ...
+    def memory_limit(self, device: str) -> int | None: ...
     def load_tokenizer(self, path: Path) -> Tokenizer: ...
     def load_engine(self, spec: ModelSpec, threads: int | None) -> Engine: ...
     def load_encoder(self, spec: ModelSpec, threads: int | None) -> "Encoder": ...
@@ -66,6 +68,16 @@ def list_devices(format: Format) -> dict[str, str]:
 def require_device(format: Format, device: str) -> str:
     """The device's description. Raises MachineError if it is absent: nothing falls back."""
     return _runtime(format).require_device(device)
+
+
+def resolve_device(format: Format, device: str) -> str:
+    """The device that would really run, so never AUTO. Raises MachineError if it is absent."""
+    return device if device == "CPU" else _runtime(format).resolve_device(device)
+
+
+def memory_limit(format: Format, device: str) -> int | None:
+    """The most that its driver gives out. For an integrated GPU, that is a part of the host's."""
+    return None if device == "CPU" else _runtime(format).memory_limit(device)
 
 
 def device_memory(format: Format, device: str) -> int | None:

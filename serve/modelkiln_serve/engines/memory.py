@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
-from modelkiln_serve.engines import device_memory
+from modelkiln_serve.engines import device_memory, memory_limit
 from modelkiln_serve.engines.footprint import FOOTPRINTS
+from modelkiln_serve.engines.support import why_sequential
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.settings import MAX_PARALLEL, Format, ServeOptions
 from modelkiln_serve.model.shape import ModelShape
 from modelkiln_serve.model.task import TASKS
@@ -16,6 +18,8 @@ DEFAULT_CONTEXT = 4096
 DEFAULT_PARALLEL = 8
 # The NPU pipeline is compiled for one request of a fixed length.
 _NPU_CONTEXT = 1024
+# With less, a chat has no room for a system prompt and a reply. Only a user may ask for less.
+_USEFUL_CONTEXT = 1024
 _CONTEXT_STEP = 64
 # A flat allowance for decoding an image and running the vision tower on it.
 _IMAGE_WORKING_BYTES = 200 * 10**6
@@ -62,7 +66,9 @@ class MemoryEstimate:
 
     def working(self, context: int, parallel: int) -> int:
         shape = self.shape
-        engine = FOOTPRINTS[self.format].working_bytes(shape, self.weights, context, parallel)
+        # A GPU holds the weights once, as they are stored: it keeps no repacked copy.
+        repacked = 0 if Device.parse(self.device).kind == "GPU" else self.weights
+        engine = FOOTPRINTS[self.format].working_bytes(shape, repacked, context, parallel)
         if TASKS[shape.task].is_encoder:
             # An encoder holds a layer's activations for its whole batch at once.
             return engine + 4 * context * parallel * (shape.feed_forward + 6 * shape.hidden)
@@ -143,8 +149,9 @@ class Fit:
 
 
 def memory_budget(format: Format, device: str) -> int:
-    # Asking about the CPU would load the runtime into the caller for nothing.
-    return (device != "CPU" and device_memory(format, device)) or host_memory()
+    if own := device_memory(format, device):
+        return own
+    return min(host_memory(), memory_limit(format, device) or host_memory())
 
 
 def fit_model(
@@ -155,7 +162,7 @@ def fit_model(
     options: ServeOptions,
     device_bytes: int | None = None,
 ) -> Fit:
-    """Keeps what `options` sets, and chooses the rest to fit: concurrency gives way first."""
+    """Keeps what `options` sets. Otherwise concurrency gives way, then headroom, then context."""
     if options.context and options.context > shape.max_context:
         raise InputError(
             f"serve.context is {options.context}, and the model was trained for "
@@ -167,8 +174,10 @@ def fit_model(
     )
     estimate = MemoryEstimate(format, device, shape, weights, budget, narrow)
     share = 1 if options.memory else 1 - _HEADROOM
-    wanted, batch = (_NPU_CONTEXT, 1) if device == "NPU" else (DEFAULT_CONTEXT, DEFAULT_PARALLEL)
-    room = estimate.largest_context(options.parallel or 1, share) or _CONTEXT_STEP
+    on_npu = Device.parse(device).is_npu
+    wanted = _NPU_CONTEXT if on_npu else DEFAULT_CONTEXT
+    batch = 1 if on_npu or why_sequential(format, device, shape.task) else DEFAULT_PARALLEL
+    room = max(estimate.largest_context(options.parallel or 1), _USEFUL_CONTEXT)
     context = options.context or min(wanted, room, shape.max_context)
     if not options.memory and (one_cache := estimate.kv_cache(context, 1)):
         modest = (_MODEST_CACHE_BYTES + _MODEST_CACHE_SHARE * weights) // one_cache

@@ -10,6 +10,7 @@ import llama_cpp
 from modelkiln.formats.base import RuntimeView
 from modelkiln.formats.gguf.native_log import captured_log
 from modelkiln_serve.engines import list_devices
+from modelkiln_serve.engines.llamacpp.devices import runtime_build
 from modelkiln_serve.engines.llamacpp.loading import load_model
 from modelkiln_serve.model.files import projector_of
 from modelkiln_serve.model.gguf_header import GgufTensor, read_gguf, tensor_types
@@ -64,4 +65,4 @@ def sliding_window(path: Path) -> int:
 def describe_runtime() -> dict[str, object]:
     features = llama_cpp.llama_print_system_info().decode()
     enabled = " ".join(re.findall(r"(\w+) = 1", features))
-    return {"devices": list_devices("gguf"), "features": enabled}
+    return {"devices": list_devices("gguf"), "features": enabled, "build": runtime_build()}

@@ -25,6 +25,7 @@ from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.stages import transformers_versions
 from modelkiln.stages.run import Run
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.files import main_ir, model_irs, read_facts
 from modelkiln_serve.model.manifest import TensorEntry
 
@@ -71,7 +72,7 @@ class OpenVinoBackend(Backend):
     samples = staticmethod(comparison.samples)
 
     def logits_device(self, device: str) -> str:
-        return "CPU" if device == "NPU" else device
+        return "CPU" if Device.parse(device).is_npu else device
 
     def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
         kind, exporter = source.config["model_type"], f"optimum-intel {version('optimum-intel')}"

@@ -58,7 +58,7 @@ def compressed(
     options: dict[str, Any] = {}
     if target.quant == "int4":
         options = {"group_size": target.group_size, "ratio": target.ratio}
-        if target.device == "NPU":
+        if target.on_npu:
             options["backup_mode"] = nncf.BackupMode.INT8_SYM
     model = openvino.Core().read_model(source)
     if keeps_mxfp4:

@@ -1,5 +1,6 @@
 """A job: reads an IR with the real runtime, and sees which weights reach an output."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -55,4 +56,5 @@ def _inspect_graph(xml: Path) -> RuntimeView:
 
 
 def describe_runtime() -> dict[str, object]:
-    return {"devices": list_devices("openvino")}
+    build = f"OpenVINO GenAI {version('openvino-genai')}"
+    return {"devices": list_devices("openvino"), "build": build}

@@ -22,7 +22,7 @@ def resolve_defaults(target: Target, info: ModelInfo) -> Target:
         )
     if target.quant == "fp16":
         return target
-    on_npu = target.device == "NPU"
+    on_npu = target.on_npu
     chosen: dict[str, object] = {"symmetric": on_npu or bool(target.symmetric)}
     if target.quant != "int8":
         common = math.gcd(*info.row_widths)

@@ -15,6 +15,7 @@ from modelkiln_serve.configs.llama_server import (
     section_names,
     setting_of,
 )
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.manifest import ArtifactId, Manifest
 
 _PREAMBLE = [
@@ -23,22 +24,28 @@ _PREAMBLE = [
     "version = 1",
 ]
 _DERIVED_KEYS = {"model", "alias", "ctx-size", "parallel", "n-predict", "n-gpu-layers"}
-_DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj"}
+_DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj", "no-mmproj-offload"}
 _EMBEDDING_KEYS = {"embeddings", "pooling", "embd-normalize", "batch-size", "ubatch-size"}
+
+
+def _device_settings(manifest: Manifest) -> dict[str, object]:
+    """Left to itself, it uses every GPU that it finds, even with no layers offloaded."""
+    device = Device.parse(manifest.device)
+    if device.kind == "CPU":
+        projector = {"no-mmproj-offload": "true"} if manifest.projector else {}
+        return {"n-gpu-layers": 0, "device": "none", **projector}
+    index = {"main-gpu": device.index} if device.index else {}
+    return {"n-gpu-layers": 999, **index, "split-mode": "none"}
 
 
 def preset_settings(manifest: Manifest) -> dict[str, object]:
     """llama-server's flags for one artifact, without their dashes."""
     serving = manifest.serving
-    kind, _, index = manifest.device.partition(".")
     settings: dict[str, object] = {
         # llama-server divides ctx-size among its slots.
         "ctx-size": serving.context * serving.parallel,
         "parallel": serving.parallel,
-        "n-gpu-layers": 0 if kind == "CPU" else 999,
-    }
-    if index:
-        settings |= {"main-gpu": index, "split-mode": "none"}
+    } | _device_settings(manifest)
     if serving.max_tokens:
         settings["n-predict"] = serving.max_tokens
     if serving.kv_cache == "q8":
@@ -78,6 +85,7 @@ def _added_by_hand(section: Section) -> list[str]:
     # A cache type is ours only where it is the one that we write.
     if all(section.settings.get(key) == "q8_0" for key in CACHE_TYPE_KEYS):
         derived |= set(CACHE_TYPE_KEYS)
+    derived |= {"device"} if section.settings.get("device") == "none" else set()
     keyed = ((line, setting_of(line)) for line in section.lines[1:] if line.strip())
     return [line for line, setting in keyed if not setting or setting[0] not in derived]
 

@@ -1,4 +1,7 @@
-"""An entry is a folder `kind/key` with a list of its files' digests, checked on every use."""
+"""An entry is a folder `kind/key` with a list of its files' digests, checked on every use.
+
+One that is made again while it is whole may have readers. So it stays, beside `key@2`.
+"""
 
 import hashlib
 import json
@@ -14,6 +17,7 @@ from modelkiln.common.digests import file_digests
 
 LIST_FILE = ".digests"
 PARTIAL = ".partial"
+_GENERATION = "@"
 
 
 def cache_dir() -> Path:
@@ -21,7 +25,27 @@ def cache_dir() -> Path:
 
 
 def lock_of(entry: Path) -> FileLock:
-    return FileLock(entry.with_name(f"{entry.name.removesuffix(PARTIAL)}.lock"))
+    return FileLock(entry.with_name(f"{_key_in(entry)}.lock"))
+
+
+def _key_in(entry: Path) -> str:
+    return entry.name.removesuffix(PARTIAL).partition(_GENERATION)[0]
+
+
+def _generation(entry: Path) -> int:
+    number = entry.name.partition(_GENERATION)[2]
+    return int(number) if number.isdecimal() else 1
+
+
+def _newest_of(entry: Path) -> Path:
+    """The one generation of its key that is ever used."""
+    later = entry.parent.glob(f"{_key_in(entry)}{_GENERATION}*")
+    return max(later, key=_generation, default=entry)
+
+
+def superseded(entries: list[Path]) -> set[Path]:
+    newest = {(e.parent, _key_in(e)): e for e in sorted(entries, key=_generation)}
+    return {e for e in entries if _generation(e) < _generation(newest[e.parent, _key_in(e)])}
 
 
 def _checksum(entry: Path, listed: bytes) -> bytes:
@@ -52,7 +76,7 @@ def _take(entry: Path, made_after: float) -> bool:
 
 
 def find_entry(kind: str, key: str, made_after: float = 0) -> Path | None:
-    entry = cache_dir() / kind / key
+    entry = _newest_of(cache_dir() / kind / key)
     if not entry.is_dir():
         return None
     with lock_of(entry):
@@ -66,8 +90,10 @@ def cached_folder(
     entry = cache_dir() / kind / key
     entry.parent.mkdir(parents=True, exist_ok=True)
     with lock_of(entry):
-        if _take(entry, made_after):
+        if _take(entry := _newest_of(entry), made_after):
             return entry
+        if made_after and entry.exists():
+            entry = entry.with_name(f"{key}{_GENERATION}{_generation(entry) + 1}")
         partial = entry.with_name(key + PARTIAL)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()

@@ -6,13 +6,31 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
-from modelkiln.common.packages import PACKAGE_FOLDERS
+from modelkiln.stages.cache.code import all_code, code_of
 from modelkiln_serve.model.digest import file_sha256
 
+# The module that makes each kind of result. Any other kind, such as a gate's, depends on all code.
+MAKERS = {
+    "blueprint": "modelkiln.source.describe",
+    "repairs": "modelkiln.source.normalise",
+    "merged": "modelkiln.source.adapter",
+    **dict.fromkeys(("unpickled", "normalised"), "modelkiln.source.fetch"),
+    **dict.fromkeys(("reference", "scores", "replies", "steps"), "modelkiln.source.stages"),
+    "calibration": "modelkiln.quantize.steps",
+    "graphs": "modelkiln.formats.openvino.conversion",
+    # The inputs of these two hold the code of the one format that they are for.
+    "conversions": "modelkiln.formats.base",
+    "weights": "modelkiln.flow.weights",
+}
 
-def key_of(*inputs: object) -> str:
-    """A path among the inputs stands for its file's bytes and kind. modelkiln's code counts too."""
-    text = json.dumps([_own_code(), inputs], default=_plain, sort_keys=True)
+
+def key_of(inputs: object, kind: str = "", code: str | None = None) -> str:
+    """A path among the inputs stands for its file's bytes and type.
+
+    `code` is the digest of the code that makes the result, for a kind that has many makers.
+    """
+    code = code or (code_of(MAKERS[kind], "modelkiln.formats") if kind in MAKERS else all_code())
+    text = json.dumps([code, inputs], default=_plain, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -20,16 +38,6 @@ def _plain(value: object) -> object:
     if isinstance(value, Path):
         return file_sha256(value), value.suffix.lower()
     raise TypeError(f"a {type(value).__name__} cannot be part of a key")
-
-
-@cache
-def _own_code() -> str:
-    digest = hashlib.sha256()
-    for package in PACKAGE_FOLDERS:
-        for file in sorted(package.rglob("*.*")):
-            if file.suffix in (".py", ".json", ".txt"):
-                digest.update(file.read_bytes())
-    return digest.hexdigest()
 
 
 @cache

@@ -12,8 +12,8 @@ from typing import cast
 
 from filelock import FileLock, Timeout
 
-from modelkiln.stages.cache.entries import LIST_FILE, PARTIAL, cache_dir, lock_of
-from modelkiln_serve.common.errors import InputError
+from modelkiln.stages.cache.entries import LIST_FILE, PARTIAL, cache_dir, lock_of, superseded
+from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.common.sizes import parse_size
 
 LIMIT_SETTING = "MODELKILN_CACHE_SIZE"
@@ -86,24 +86,35 @@ def results() -> list[Entry]:
 
 
 def prune(
-    entries: list[Entry], keep_bytes: float = 0, unused_days: float = math.inf
+    entries: list[Entry], keep_bytes: float = 0, unused_days: float = math.inf, strict: bool = False
 ) -> list[Entry]:
-    """Removes the oldest until the rest fit, and all that are unused for so long."""
+    """Removes the oldest until the rest fit, and all that are superseded or unused for so long.
+
+    With `strict`, one that cannot be removed is an error. One that is in use never is.
+    """
     total, removed = sum(entry.size for entry in entries), []
     stale, live = time.time() - unused_days * 86400, _oldest_live_run()
+    outdated = superseded([entry.folder for entry in entries])
     for entry in entries:
-        if (total > keep_bytes or entry.used < stale) and _remove(entry, live):
-            total -= entry.size
-            removed.append(entry)
+        is_due = total > keep_bytes or entry.used < stale or entry.folder in outdated
+        try:
+            if is_due and _remove(entry, live):
+                total -= entry.size
+                removed.append(entry)
+        except OSError as error:
+            if strict:
+                raise MachineError(
+                    f"cannot remove {entry.folder}: {error.strerror}; check the cache's permissions"
+                ) from error
     return removed
 
 
 def _remove(entry: Entry, live: float) -> bool:
     folder = entry.folder
     lock = FileLock(folder / _RUN_LOCK) if entry.kind == RUNS else lock_of(folder)
-    with suppress(Timeout, OSError), lock.acquire(timeout=0):
+    with suppress(Timeout, FileNotFoundError), lock.acquire(timeout=0):
         if folder.stat().st_mtime < live:
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(folder)
             return True
     return False
 
@@ -112,7 +123,8 @@ def forget_runs(folders: list[Path]) -> None:
     """A long export's folder can be among the oldest, and stays."""
     for folder in folders:
         if (folder / _STARTED).exists():
-            _remove(Entry(folder, 0, 0), math.inf)
+            with suppress(OSError):
+                _remove(Entry(folder, 0, 0), math.inf)
 
 
 def make_room(size: int) -> None:

@@ -64,10 +64,25 @@ def require_device(device: str) -> str:
     return find_device(device).description
 
 
-def device_memory(device: str) -> int | None:
-    found = find_device(device)
-    if found.kind != _DISCRETE_GPU:
+def resolve_device(device: str) -> str:
+    find_device(device)
+    return device
+
+
+def memory_limit(device: str) -> int | None:
+    if (found := find_device(device)).kind == _CPU:
         return None
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     _memory(found.handle, ctypes.byref(free), ctypes.byref(total))
-    return total.value
+    return total.value or None
+
+
+def device_memory(device: str) -> int | None:
+    return memory_limit(device) if find_device(device).kind == _DISCRETE_GPU else None
+
+
+def runtime_build() -> str:
+    """llama.cpp's commit. Packaging its source leaves the tree marked as changed."""
+    commit: bytes = _bind(_base, "ggml_commit", ctypes.c_char_p)()
+    name = commit.decode().removesuffix("-dirty")
+    return f"llama.cpp {name} (llama-cpp-python {llama_cpp.__version__})"

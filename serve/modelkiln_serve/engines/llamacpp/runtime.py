@@ -7,7 +7,13 @@ import llama_cpp
 
 from modelkiln_serve.engines.base import Engine, Tokenizer
 from modelkiln_serve.engines.encoder import Encoder
-from modelkiln_serve.engines.llamacpp.devices import device_memory, list_devices, require_device
+from modelkiln_serve.engines.llamacpp.devices import (
+    device_memory,
+    list_devices,
+    memory_limit,
+    require_device,
+    resolve_device,
+)
 from modelkiln_serve.engines.llamacpp.encoder import LlamaEncoder
 from modelkiln_serve.engines.llamacpp.engine import LlamaEngine
 from modelkiln_serve.engines.llamacpp.loading import load_model

@@ -5,9 +5,8 @@ from functools import cache
 import openvino
 
 from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.settings import KvCache
-
-_COMBINERS = ("AUTO", "HETERO")
 
 
 @cache
@@ -23,25 +22,37 @@ def list_devices() -> dict[str, str]:
     }
 
 
-def members(device: str) -> list[str]:
-    """The present devices that a device string stands for. All that it lists must be present."""
+def _is_discrete(name: str) -> bool:
+    return name.startswith("GPU") and "DISCRETE" in str(_core().get_property(name, "DEVICE_TYPE"))
+
+
+def _present_as(name: str) -> str:
     present = list(_core().available_devices)
-    if device == "AUTO":
-        # OpenVINO never picks the NPU on its own.
-        return [name for name in present if name.startswith("GPU")][:1] or ["CPU"]
-    combiner, _, listed = device.partition(":")
-    found = []
-    for name in listed.split(",") if combiner in _COMBINERS and listed else [device]:
-        # A lone GPU is listed as GPU, and the first of several as GPU.0.
-        spellings = (name, f"{name}.0", name.removesuffix(".0"))
-        match = next((spelling for spelling in spellings if spelling in present), None)
-        if match is None:
-            raise MachineError(
-                f"OpenVINO has no device {name!r} here; it has {', '.join(present)}. "
-                "Choose one of those, or install the device's driver"
-            )
-        found.append(match)
-    return found
+    # A lone GPU is listed as GPU, and the first of several as GPU.0.
+    for spelling in (name, f"{name}.0", name.removesuffix(".0")):
+        if spelling in present:
+            return spelling
+    raise MachineError(
+        f"OpenVINO has no device {name!r} here; it has {', '.join(present)}. "
+        "Choose one of those, or install the device's driver"
+    )
+
+
+def resolve_device(device: str) -> str:
+    """All that it lists must be present, even where only the first is used."""
+    parsed = Device.parse(device)
+    for name in parsed.listed:
+        _present_as(name)
+    if parsed.listed:
+        return parsed.name
+    # OpenVINO's own order, in which the NPU is never picked.
+    gpus = [name for name in _core().available_devices if name.startswith("GPU")]
+    return str(max(gpus, key=_is_discrete, default="CPU"))
+
+
+def members(device: str) -> list[str]:
+    """The devices that compute, as OpenVINO lists them."""
+    return list(map(_present_as, Device.parse(resolve_device(device)).members))
 
 
 def require_device(device: str) -> str:
@@ -49,16 +60,20 @@ def require_device(device: str) -> str:
     return ", ".join(descriptions[name] for name in members(device))
 
 
+def memory_limit(device: str) -> int | None:
+    names = members(device)
+    if not all(name.startswith("GPU") for name in names):
+        return None
+    return sum(int(_core().get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE")) for name in names)
+
+
 def device_memory(device: str) -> int | None:
-    core, first = _core(), members(device)[0]
-    if first.startswith("GPU") and "DISCRETE" in str(core.get_property(first, "DEVICE_TYPE")):
-        return int(core.get_property(first, "GPU_DEVICE_TOTAL_MEM_SIZE"))
-    return None
+    return memory_limit(device) if all(map(_is_discrete, members(device))) else None
 
 
 def cache_properties(kv_cache: KvCache, device: str) -> dict[str, str]:
     """What makes the runtime keep its KV cache in this precision, whatever the IR asks for."""
-    if not device.startswith("NPU"):
+    if not Device.parse(device).is_npu:
         return {"KV_CACHE_PRECISION": "u8" if kv_cache == "q8" else "f16"}
     if kv_cache == "q8":
         raise InputError("serve.kv_cache cannot be q8 on an NPU; leave it out")

@@ -15,6 +15,7 @@ from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.engines.base import ChatFormat, Tokenizer
 from modelkiln_serve.engines.encoder import Encoder, Floats, Input
 from modelkiln_serve.engines.openvino.pairs import PairLayout
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.files import IR_FILE
 from modelkiln_serve.model.settings import Pooling
 from modelkiln_serve.model.spec import ModelSpec
@@ -68,7 +69,7 @@ class IrEncoder(Encoder):
         # A classifier made from a decoder finds an input's end by this token.
         self._pad = read_optional_json(spec.path / "config.json").get("pad_token_id") or 0
         # An NPU compiles fixed shapes only.
-        on_npu = spec.device.startswith("NPU")
+        on_npu = Device.parse(spec.device).is_npu
         self._shape = (spec.serving.parallel, spec.serving.context) if on_npu else None
         model = _compile(spec, self._shape, threads)
         self._request = model.create_infer_request()

@@ -5,10 +5,17 @@ from pathlib import Path
 from modelkiln_serve.engines.base import Engine, Tokenizer
 from modelkiln_serve.engines.encoder import Encoder
 from modelkiln_serve.engines.openvino.batching import BatchingEngine
-from modelkiln_serve.engines.openvino.devices import device_memory, list_devices, require_device
+from modelkiln_serve.engines.openvino.devices import (
+    device_memory,
+    list_devices,
+    memory_limit,
+    require_device,
+    resolve_device,
+)
 from modelkiln_serve.engines.openvino.encoder import EncodeOnlyTokenizer, IrEncoder
 from modelkiln_serve.engines.openvino.sequential import SequentialEngine
 from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
+from modelkiln_serve.engines.support import require_support, why_sequential
 from modelkiln_serve.model.spec import ModelSpec
 
 
@@ -22,10 +29,11 @@ def load_encoder(spec: ModelSpec, threads: int | None) -> Encoder:
 
 
 def load_engine(spec: ModelSpec, threads: int | None) -> Engine:
+    require_support(spec.format, spec.device, spec.task)
     if spec.task == "vision":
         from modelkiln_serve.engines.openvino.vision import VisionEngine
 
         return VisionEngine(spec, threads)
-    if spec.device.startswith("NPU"):
-        return SequentialEngine(spec)
+    if why_sequential(spec.format, spec.device, spec.task):
+        return SequentialEngine(spec, threads)
     return BatchingEngine(spec, threads)

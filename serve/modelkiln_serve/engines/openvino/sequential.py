@@ -1,4 +1,4 @@
-"""One request at a time through GenAI's LLMPipeline, since an NPU has no continuous batching."""
+"""One request at a time through GenAI's LLMPipeline, where there is no continuous batching."""
 
 import threading
 from queue import SimpleQueue
@@ -12,6 +12,7 @@ from openvino_genai import StreamingStatus
 from modelkiln_serve.engines.base import Failure, Sampling, Token
 from modelkiln_serve.engines.openvino.devices import cache_properties
 from modelkiln_serve.engines.openvino.generation import GenAiEngine, generation_config, refuse
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.spec import ModelSpec
 
 
@@ -49,12 +50,16 @@ class _Reply(openvino_genai.StreamerBase):  # type: ignore[misc]
 
 
 class SequentialEngine(GenAiEngine):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, threads: int | None = None) -> None:
         super().__init__(spec)
         properties: dict[str, Any] = {**cache_properties(spec.serving.kv_cache, spec.device)}
-        if spec.device.startswith("NPU"):
+        if Device.parse(spec.device).is_npu:
             # The NPU's cache has a fixed size, the sum of these; a reply may use the prompt's part.
             properties = {"MAX_PROMPT_LEN": spec.serving.context, "MIN_RESPONSE_LEN": 1}
+        else:
+            # Left to itself, GenAI would try paged attention first.
+            properties["ATTENTION_BACKEND"] = "SDPA"
+            properties |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
         self._pipeline = openvino_genai.LLMPipeline(
             spec.path, self.tokenizer.genai, spec.device, **properties
         )
@@ -65,7 +70,9 @@ class SequentialEngine(GenAiEngine):
     def check(self, sampling: Sampling) -> None:
         super().check(sampling)
         if sampling.logprobs is not None:
-            raise refuse("logprobs", "logprobs is not supported with an NPU")
+            raise refuse(
+                "logprobs", "logprobs is not supported with an NPU, or on Arm without SVE,"
+            )
 
     def has_room(self) -> bool:
         return self._reply is None

@@ -6,7 +6,6 @@ import numpy as np
 import openvino
 
 from modelkiln_serve.common.documents import read_json
-from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.engines.base import Failure, Image, ImagePrompt, RefusedError, Sampling, Token
 from modelkiln_serve.engines.openvino.batching import BatchingEngine
 from modelkiln_serve.engines.openvino.generation import generation_config
@@ -34,8 +33,6 @@ class _TextPrompt(list[int]):
 
 class VisionEngine(BatchingEngine):
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
-        if spec.device.startswith("NPU"):
-            raise InputError(f"{spec.names[0]} is a vision model; those run on a CPU or GPU only")
         super().__init__(spec, threads)
         config = read_json(spec.path / "config.json")
         self._model_type: str = config.get("model_type", "")

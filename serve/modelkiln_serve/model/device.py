@@ -1,0 +1,62 @@
+"""A device string, parsed: CPU, GPU.1, NPU, AUTO, AUTO:<list> or HETERO:<list>."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.task import TASKS
+
+
+@dataclass(frozen=True)
+class Device:
+    listed: tuple[str, ...]
+    """All that must be present. Empty for a bare AUTO, which only a machine can resolve."""
+    is_split: bool = False
+    """Whether the model is spread over them (HETERO). Otherwise the first one runs it."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Any other text is taken for one device's name, which no runtime will have."""
+        if text == "AUTO":
+            return cls(())
+        combiner, _, names = text.partition(":")
+        if combiner not in ("AUTO", "HETERO") or not names:
+            return cls((text,))
+        listed = tuple(dict.fromkeys(names.split(",")))
+        return cls(listed, combiner == "HETERO" and len(listed) > 1)
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """The devices that compute."""
+        return self.listed if self.is_split else self.listed[:1]
+
+    @property
+    def name(self) -> str:
+        """What a runtime is given. Given AUTO, it would start on the CPU and move later."""
+        return "HETERO:" * self.is_split + ",".join(self.members) if self.listed else "AUTO"
+
+    @property
+    def kind(self) -> str | None:
+        """CPU, GPU or NPU. None for a bare AUTO, and for a split among unlike devices."""
+        kinds = {member.partition(".")[0] for member in self.members}
+        return kinds.pop() if len(kinds) == 1 else None
+
+    @property
+    def index(self) -> str:
+        """The 1 of GPU.1; empty where there is none."""
+        return "" if self.is_split else self.name.partition(".")[2]
+
+    @property
+    def is_npu(self) -> bool:
+        return self.kind == "NPU"
+
+    def why_not(self, task: Task) -> str | None:
+        """Why no machine could run such a model on it."""
+        if task == "vision" and self.is_npu:
+            return "a vision model runs on a CPU or GPU only, not on an NPU"
+        if self.is_split and self.kind != "GPU" and not TASKS[task].is_encoder:
+            return (
+                f"OpenVINO GenAI splits a model among GPUs only, so not as {self.name}; name one "
+                "device, or several GPUs"
+            )
+        return None
