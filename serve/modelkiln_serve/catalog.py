@@ -115,19 +115,22 @@ def _own_entry(folder: Path, manifest: Manifest) -> ConfigEntry:
 
 
 def _repository_entries(root: Path) -> list[ConfigEntry]:
-    """Where a config is damaged, the manifests that it was derived from stand in for it."""
-    entries = []
+    """Manifests stand in where a config is damaged, or leaves out what its server cannot run."""
+    entries, damaged, folders = [], set(), artifact_folders(root)
     for format in READERS:
         try:
             entries += configured_entries(root, format)
         except InputError as error:
-            if not (folders := artifact_folders(root)):
+            if not folders:
                 raise
             log.warning("going by the manifests: %s", error)
-            for folder in folders:
-                with suppress(GateError):
-                    if (manifest := read_manifest(folder)).verified and manifest.format == format:
-                        entries.append(_own_entry(folder, manifest))
+            damaged.add(format)
+    for folder in sorted(set(folders) - set(map(_folder_of, entries))):
+        with suppress(GateError):
+            manifest = read_manifest(folder)
+            unlisted = bool(manifest.left_out) and folder == root / manifest.location
+            if manifest.verified and (unlisted or manifest.format in damaged):
+                entries.append(_own_entry(folder, manifest))
     return entries
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from modelkiln.stages.package_index import download_archive
 from modelkiln_serve.common.errors import MachineError
+from tests.support.artifacts import add_artifact
 from tests.support.tiny import SMOL
 from tests.support.verdicts import cli, cli_json
 
@@ -145,3 +146,9 @@ def test_a_toolchain_archive_must_have_its_pinned_digest(tmp_path, monkeypatch):
     download_archive("tool", "tool-1.tar.gz", of_nothing, tmp_path / "out")
     with pytest.raises(MachineError, match="not the pinned one"):
         download_archive("tool", "tool-1.tar.gz", "0" * 64, tmp_path / "out")
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    add_artifact(tmp_path, name="模型")
+    done = cli("list", tmp_path, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    assert done.returncode == 0 and r"\u6a21\u578b:Q4_K_M" in done.stdout

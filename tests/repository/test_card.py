@@ -32,7 +32,7 @@ def test_a_deferred_artifact_claims_nothing():
     gates = [GateResult(gate=name, status="deferred", message="") for name in ("quality", "smoke")]
     card = render_card(manifest_for("int4", device="NPU", gates=gates))
     assert "Not proven yet" in card and "| not measured | not yet |" in card
-    assert "has answered" not in card and "Model Server 2025.1" in card
+    assert "has answered" not in card and "Model Server 2025.2" in card
 
 
 @pytest.mark.parametrize("model", [None, "/home/me/bot", "./bot", "C:\\bot", "~/bot", "a/b/c"])

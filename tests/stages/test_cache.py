@@ -1,5 +1,6 @@
 """What an export takes from the cache, and what it must not."""
 
+import os
 import shutil
 import sys
 import uuid
@@ -167,6 +168,30 @@ def test_what_a_running_command_uses_is_not_pruned(own_cache):
         assert used.exists() and run.folder.exists()
     modelkiln.cache(prune=True)
     assert not used.exists()
+
+
+def test_no_reuse_leaves_an_entry_to_the_command_that_reads_it(own_cache):
+    def result(run, text):
+        return run.stage("weights", 1, lambda f: (f / "file").write_text(text)).folder / "file"
+
+    with start_run(SILENT) as reader:
+        old = result(reader, "old")
+        os.utime(old.with_name(".digests"), (0, 0))
+        with pruning.trimmed_afterwards(), start_run(SILENT, reuse=False) as again:
+            assert result(again, "new").read_text() == "new"
+        assert old.read_text() == "old"
+    with pruning.trimmed_afterwards(), start_run(SILENT) as later:
+        assert result(later, "never").read_text() == "new"
+    assert not old.exists()
+
+
+def test_a_prune_that_cannot_write_says_so(own_cache):
+    kept = entry("weights", "a")
+    # Root may write anywhere, but cannot open a folder as the lock.
+    kept.with_name("a.lock").unlink(missing_ok=True)
+    kept.with_name("a.lock").mkdir()
+    done = cli("cache", "--prune")
+    assert done.returncode == 3 and "cannot remove" in done.stderr
 
 
 def test_a_long_run_outlives_any_number_of_later_failures(own_cache):

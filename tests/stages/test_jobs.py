@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
+from modelkiln.common.progress import SILENT
 from modelkiln.source import jobs
+from modelkiln.stages.run import start_run
 
 WRONG_CALL = """
 from modelkiln.stages.run import Run
@@ -25,3 +29,31 @@ def test_mypy_refuses_a_wrong_call_into_a_child(pytestconfig, tmp_path):
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert "Too few arguments" in done.stdout
     assert 'incompatible type "str"; expected "Path"' in done.stdout
+
+
+ON_A_GPU_MACHINE = """
+import torch
+
+torch.cuda._raw_device_count_nvml = lambda: 1
+import modelkiln.formats.openvino.exporter
+
+
+def state():
+    return torch.cuda.is_available(), torch.cuda._is_in_bad_fork()
+"""
+
+
+@pytest.mark.slow
+def test_cuda_can_start_in_a_job_after_the_converters_were_imported(tmp_path):
+    import torch
+
+    if not torch.version.cuda:
+        pytest.skip("this torch was built without CUDA")
+    (tmp_path / "on_a_gpu_machine.py").write_text(ON_A_GPU_MACHINE)
+
+    def state():
+        """Only its name is sent to the child."""
+
+    state.__module__ = "on_a_gpu_machine"
+    with start_run(SILENT) as run:
+        assert run.job(state, "asking torch", paths=[tmp_path])() == (True, False)

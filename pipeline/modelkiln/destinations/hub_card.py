@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from modelkiln.common.markdown import code_block, text
 from modelkiln.destinations import hub_layout as layout
 from modelkiln.repository import card
+from modelkiln.repository.consumers import left_out_lines
 from modelkiln.repository.consumers.llama_server import llama_server_flags
 from modelkiln.source.licence import split_card
 from modelkiln_serve.model.manifest import Manifest
@@ -38,7 +39,10 @@ def _generated(repo_id: str, manifests: Sequence[Manifest]) -> str:
             f"## {text(manifest.served_name)}",
             code_block(f"{pull}\nmodelkiln serve models", "sh"),
         ]
-        blocks += _COMMANDS[manifest.format](repo_id, manifest, manifests)
+        if manifest.left_out:
+            blocks += (f"{text(line)}." for line in left_out_lines(manifest))
+        else:
+            blocks += _COMMANDS[manifest.format](repo_id, manifest, manifests)
         blocks += card.results(manifest, heading="###")
     return "\n\n".join([*blocks, "## Licence", card.licence(manifests[0])])
 

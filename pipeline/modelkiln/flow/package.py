@@ -15,11 +15,12 @@ from modelkiln.recipe.model import Target
 from modelkiln.recipe.recorded import RecordedRecipe
 from modelkiln.repository.artifact import LICENCE_FILE, Artifact, describe_files
 from modelkiln.repository.consumers import consumers_of, render_configs
+from modelkiln.repository.consumers.ovms_parsers import parsers_for
 from modelkiln.source.licence import read_licence
 from modelkiln.source.reference import SCORES_FILE
-from modelkiln_serve.chat.tool_formats import ovms_parsers
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.model.device import Device
+from modelkiln_serve.model.encoder_steps import read_steps
 from modelkiln_serve.model.files import engine_path, read_facts, sampling_defaults
 from modelkiln_serve.model.manifest import (
     MANIFEST_FILE,
@@ -45,11 +46,15 @@ def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool
         (folder / CASES_FILE).write_bytes(
             built.cases.model_dump_json(exclude_defaults=True).encode()
         )
-    manifest = _manifest(plan, target, built, engine_path(folder, weights.record.entrypoint))
+    path = engine_path(folder, weights.record.entrypoint)
+    manifest = _manifest(plan, target, built, path)
     # The configs pin what is proven. A deferred AUTO is for the other machine to resolve.
     manifest.device = (
         Device.parse(target.device).name if deferred else real_device(target.format, target.device)
     )
+    steps = read_steps(path)
+    reasons = ((each.name, each.why_not(manifest, steps)) for each in consumers_of(manifest))
+    manifest.left_out = {name: reason for name, reason in reasons if reason}
     for name, content in serving_files(manifest).items():
         (folder / name).write_bytes(content)
     artifact = Artifact(folder, manifest).updated(files=describe_files(folder, weights.digests))
@@ -87,6 +92,7 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
         tools={"modelkiln": version("modelkiln")} | record.tools,
         quantization=built.chosen.quantization,
         context_limit=record.context_limit,
+        oldest_release=BACKENDS[target.format].oldest_release(path),
         serving=Serving(
             **sized_for(target.format, target.device, path, target.serve, record.context_limit),
             max_tokens=target.serve.max_tokens,
@@ -97,7 +103,7 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
             ),
             pooling=(info.task_config.pooling or "mean") if info.task == "embeddings" else None,
             normalize=info.task_config.normalize,
-            parsers=ovms_parsers(info.tokenizer.template),
+            parsers=parsers_for(info.tokenizer.template),
         ),
         weight_bytes=facts.weight_bytes,
         bits_per_weight=precision_figures(tensors, facts.stored_bytes)["bits_per_weight"],
@@ -120,6 +126,17 @@ def sized_for(
 def serving_files(manifest: Manifest) -> dict[str, bytes]:
     each = (consumer.artifact_files(manifest) for consumer in consumers_of(manifest))
     return {name: content for files in each for name, content in files.items()}
+
+
+def leave_out(artifact: Artifact, root: Path, consumer: str, reason: str) -> Artifact:
+    """Takes a newly packaged artifact out of one server's configs."""
+    without = artifact.updated(left_out=artifact.manifest.left_out | {consumer: reason})
+    gone = serving_files(artifact.manifest).keys() - serving_files(without.manifest).keys()
+    for name in gone:
+        (artifact.folder / name).unlink()
+    without = without.updated(files=[f for f in without.manifest.files if f.path not in gone])
+    write_trial_configs(root, without)
+    return without
 
 
 def write_trial_configs(root: Path, artifact: Artifact) -> None:

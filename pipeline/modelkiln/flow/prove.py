@@ -1,12 +1,17 @@
 """Runs the gates on a newly packaged artifact."""
 
+from dataclasses import replace
+
 from modelkiln.flow.build import Built
+from modelkiln.flow.package import leave_out
 from modelkiln.flow.plan import Plan
+from modelkiln.gates import ovms
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.runner import Verdict, run_gates
 from modelkiln.gates.table import DEVICE_GATES, GATES
 from modelkiln.recipe.model import Target
 from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.consumers.ovms import OpenVinoModelServer
 from modelkiln.stages.run import Run
 
 
@@ -16,16 +21,20 @@ def prove(
     """The artifact with its gate results, and all that the gates said."""
     device = artifact.manifest.device
     model = target.format, artifact.model_path, device, target.gates, target.serve, artifact
+    root = artifact.folder.parents[artifact.manifest.location.count("/")]
     ctx = GateContext(
         run,
         *model,
         sealed=False,
-        root=artifact.folder.parents[artifact.manifest.location.count("/")],
+        root=root,
         source=built.source,
         cases=built.cases,
         build_notices=built.chosen.weights.record.notices,
         measured=built.chosen.measured,
     )
+    if reason := ovms.reason_to_leave_out(ctx):
+        artifact = leave_out(artifact, root, OpenVinoModelServer.name, reason)
+        ctx = replace(ctx, artifact=artifact)
     later = DEVICE_GATES if deferred else ()
     verdicts = run_gates(ctx, GATES, later, reuse=True, overlap=plan.overlaps_stages)
     return artifact.updated(gates=[verdict.result for verdict in verdicts]), verdicts

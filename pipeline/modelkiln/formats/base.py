@@ -16,6 +16,7 @@ from modelkiln.stages.cache import code_of
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.manifest import ContextLimit, TensorEntry
 from modelkiln_serve.model.settings import Format
+from modelkiln_serve.model.spec import ModelSpec
 
 IMATRIX_FILE = "imatrix.gguf"
 
@@ -70,6 +71,8 @@ class RuntimeJobs(NamedTuple):
     describe: Callable[[], dict[str, Any]]
     """Its `devices`, `build` and features."""
     window_logits: WindowLogits
+    ovms_encoder: Callable[[ModelSpec], Any] | None = None
+    """An encoder as OpenVINO Model Server runs it, if that serves the format."""
 
 
 class Backend(ABC):
@@ -133,6 +136,10 @@ class Backend(ABC):
 
     def context_limit(self, build: Build, entrypoint: str) -> ContextLimit | None:
         """The length beyond which the runtime departs from the source, if there is one."""
+        return None
+
+    def oldest_release(self, path: Path, /) -> str | None:
+        """Of the runtime, where the files can tell which one they need."""
         return None
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """A job: how closely an encoder, as the server runs it, agrees with its source."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,22 @@ def _rank_figures(encoder: Any, scores: EncoderOutputs) -> dict[str, float]:
     }
 
 
-def measure(spec: ModelSpec, scores_file: Path) -> dict[str, Any]:
-    scores, encoder = EncoderOutputs.load(scores_file), load_encoder(spec)
+def _figures(encoder: Any, spec: ModelSpec, scores: EncoderOutputs) -> dict[str, Any]:
     figures = (_rank_figures if spec.task == "rerank" else _embedding_figures)(encoder, scores)
     return {key: round(float(value), 4) for key, value in figures.items()}
+
+
+def measure(spec: ModelSpec, scores_file: Path) -> dict[str, Any]:
+    return _figures(load_encoder(spec), spec, EncoderOutputs.load(scores_file))
+
+
+def measure_beside(
+    load: Callable[[ModelSpec], Any], spec: ModelSpec, scores_file: Path
+) -> dict[str, Any]:
+    """The bundled server's figures, and those of another's encoder or its refusal."""
+    scores = EncoderOutputs.load(scores_file)
+    found = {"ours": measure(spec, scores_file), "source_range": float(np.ptp(scores.values))}
+    try:
+        return found | {"theirs": _figures(load(spec), spec, scores)}
+    except GateError as error:
+        return found | {"theirs": {}, "refusal": str(error)}

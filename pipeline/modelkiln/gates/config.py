@@ -5,7 +5,7 @@ from pathlib import Path
 from modelkiln.common.findings import Findings, NotApplicableError
 from modelkiln.gates.context import GateContext
 from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.consumers import consumers_of
+from modelkiln.repository.consumers import consumers_of, is_listed, left_out_lines
 from modelkiln_serve.configs.entry import ConfigEntry
 from modelkiln_serve.configs.repository import REPAIR_REMEDY, configured_entries
 
@@ -42,6 +42,13 @@ def _check_listing(
                 f"it is not proven, yet the repository's configs serve it; {REPAIR_REMEDY}"
             )
         return names
+    if not is_listed(manifest):
+        findings.summary = ". ".join(
+            ["only the bundled server serves it", *left_out_lines(manifest)]
+        )
+        if own:
+            findings.fail(f"the repository's configs list it, yet {findings.summary}")
+        return [manifest.served_name, manifest.name]
     named = [entry for entry in own if {manifest.served_name, manifest.name} & set(entry.names)]
     if not named:
         listed = f"list it as {', '.join(names)}" if names else "do not list it"

@@ -8,21 +8,25 @@ from modelkiln.gates.context import GateContext
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.catalog import resolve
 from modelkiln_serve.configs.entry import ConfigEntry
+from modelkiln_serve.model.spec import ModelSpec
 
 # The least cosine and rank agreement, with 8 bits or more, and with fewer.
 _WIDE_LIMITS, _NARROW_LIMITS = (0.99, 0.98), (0.85, 0.9)
 _LENGTH_TOLERANCE = 0.2
 
 
+def encoder_spec(ctx: GateContext, info: ModelInfo, device: str) -> ModelSpec:
+    """As it is served, but with room for every passage that the source scored."""
+    spec = resolve(ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path), ctx.serve, device)
+    longest = {"context": info.shape.max_context}
+    return spec.model_copy(update={"serving": spec.serving.model_copy(update=longest)})
+
+
 def check_encoder(ctx: GateContext, info: ModelInfo, scores: Path, findings: Findings) -> None:
-    source = info.task_config
-    entry = ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path)
-    spec = resolve(entry, ctx.serve, ctx.device)
+    source, spec = info.task_config, encoder_spec(ctx, info, ctx.device)
     if spec.task != source.task:
         findings.fail(f"the source is for {source.task}, and this serves {spec.task}: no head?")
         return
-    longest = {"context": info.shape.max_context}
-    spec = spec.model_copy(update={"serving": spec.serving.model_copy(update=longest)})
     findings.device = ctx.device
     what, timeout = "the runtime, encoding the text,", ctx.options.timeout
 

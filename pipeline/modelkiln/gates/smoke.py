@@ -11,6 +11,7 @@ from modelkiln.gates.probes.next_tokens import mean_regret, regret_limit
 from modelkiln.gates.probes.servers import command_server
 from modelkiln.gates.probes.speed import Speedometer
 from modelkiln.repository.artifact import Artifact
+from modelkiln.repository.consumers import is_listed
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.engines.support import why_sequential
@@ -19,7 +20,9 @@ from modelkiln_serve.model.spec import ModelSpec
 
 
 def _served(ctx: GateContext) -> Path:
-    return ctx.root or (ctx.artifact.folder if ctx.artifact else ctx.path)
+    if not ctx.artifact:
+        return ctx.root or ctx.path
+    return ctx.root if ctx.root and is_listed(ctx.artifact.manifest) else ctx.artifact.folder
 
 
 def start_server(ctx: GateContext) -> Server:

@@ -10,6 +10,7 @@ from modelkiln.gates import (
     config,
     fit,
     layout,
+    ovms,
     quality,
     smoke,
     source,
@@ -61,6 +62,7 @@ GATES: dict[GateName, Gate] = {
         cached=True,
         limits=quality.LIMITS,
     ),
+    "ovms": Gate(ovms.check, ("tensors", "quality"), applies=ovms.applies, compares=True),
     "smoke": Gate(
         smoke.check,
         ("layout", "tensors", "fit"),

@@ -36,7 +36,16 @@ def _listed(value: Any) -> Any:
 Lower = BeforeValidator(_lower)
 Listed = BeforeValidator(_listed)
 OptionalGate = Literal[
-    "source", "layout", "tensors", "tokenizer", "config", "fit", "quality", "behaviour", "cases"
+    "source",
+    "layout",
+    "tensors",
+    "tokenizer",
+    "config",
+    "fit",
+    "quality",
+    "behaviour",
+    "cases",
+    "ovms",
 ]
 
 

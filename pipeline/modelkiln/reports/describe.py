@@ -6,7 +6,7 @@ from pathlib import Path
 from modelkiln.common.wording import truncated_list
 from modelkiln.reports.report import ArtifactReport
 from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.consumers import ROOT_CONFIGS, SET_ASIDE, consumers_of
+from modelkiln.repository.consumers import ROOT_CONFIGS, SET_ASIDE, consumers_of, left_out_lines
 from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.model.manifest import DAMAGE_REMEDY, GateResult, NewerFormatError
@@ -16,6 +16,7 @@ def describe(artifact: Artifact) -> ArtifactReport:
     """The artifact's report, with the commands that serve it."""
     manifest, repository = artifact.manifest, Repository.holding(artifact)
     report = ArtifactReport.of(manifest, artifact.folder)
+    report.lines += left_out_lines(manifest)
     if manifest.verified:
         served = repository.root if repository else artifact.folder
         report.commands = {"modelkiln": shlex.join(["modelkiln", "serve", str(served)])}

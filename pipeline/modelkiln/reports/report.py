@@ -56,6 +56,8 @@ class ArtifactReport(BaseModel):
     """The destinations that hold it and were read back."""
     commands: dict[str, str] = {}
     """For each server that can run it, the command line that does."""
+    left_out: dict[str, str] = {}
+    """For each server that would answer wrongly, why."""
     kept: Path | None = None
     """After a failed export, the folder with its report and log."""
     error: str | None = None
@@ -73,6 +75,7 @@ class ArtifactReport(BaseModel):
             **{key: getattr(manifest, key) for key in shared},
             served_name=manifest.served_name,
             quantization=manifest.quantization,
+            left_out=manifest.left_out,
             digest=manifest.digest,
             source=manifest.source,
             created=manifest.created,

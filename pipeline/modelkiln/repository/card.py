@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from modelkiln.common.markdown import code_block, table, text
-from modelkiln.repository.consumers import consumers_of
+from modelkiln.repository.consumers import consumers_of, left_out_lines
 from modelkiln.repository.figures import hub_id, in_words, measurements, provenance
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.manifest import GateResult, Manifest, SourceRecord
@@ -107,6 +107,7 @@ def _commands(manifest: Manifest) -> list[str]:
         f"From this folder; clients ask for the model {text(manifest.served_name)}.",
         code_block("modelkiln serve .", "sh"),
         *(block for each in consumers_of(manifest) for block in each.card_blocks(manifest)),
+        *(f"{text(line)}." for line in left_out_lines(manifest)),
     ]
 
 

@@ -141,6 +141,10 @@ class Manifest(ArtifactId):
     serving: Serving
     quantization: Quantization | None = None
     context_limit: ContextLimit | None = None
+    oldest_release: str | None = Field(default=None, pattern=r"^\d{4}\.\d$")
+    """Of OpenVINO, for an IR. A server's config can need a later one."""
+    left_out: dict[str, str] = {}
+    """The other servers that would answer wrongly, and so get no config for it; and why."""
     weight_bytes: int = 0
     bits_per_weight: float = 0
     files: list[FileEntry] = []

@@ -15,6 +15,7 @@ from modelkiln.formats.openvino import (
     layout,
     options,
     precision,
+    releases,
     weights,
 )
 from modelkiln.formats.openvino.ir import read_graph
@@ -59,12 +60,16 @@ class OpenVinoBackend(Backend):
     brief_methods = (("solver", 900),)
     holds_its_output = True
     runtime_jobs = RuntimeJobs(
-        jobs.inspection.inspect, jobs.inspection.describe_runtime, jobs.logits.window_logits
+        jobs.inspection.inspect,
+        jobs.inspection.describe_runtime,
+        jobs.logits.window_logits,
+        jobs.ovms_encoder.OvmsEncoder,
     )
     resolve_defaults = staticmethod(options.resolve_defaults)
     estimate_bytes = staticmethod(options.estimate_bytes)
     converter_identity = staticmethod(conversion.identity)
     transformers_version = staticmethod(conversion.transformers_version)
+    oldest_release = staticmethod(releases.oldest_release)
     check_layout = staticmethod(layout.check_layout)
     stated_quants = staticmethod(precision.stated_quants)
     check_precision = staticmethod(precision.check_precision)

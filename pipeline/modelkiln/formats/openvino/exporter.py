@@ -15,9 +15,12 @@ from optimum.intel import OVConfig
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from modelkiln.formats.openvino import portability
 from modelkiln.formats.openvino.export_configs import export_config
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.common.documents import read_json, read_optional_json
+from modelkiln_serve.engines.openvino.pairs import PairLayout
+from modelkiln_serve.model.files import IR_FILE
 from modelkiln_serve.model.task import LENGTH_FILE, MODULES_FILE, TASKS
 
 
@@ -56,6 +59,10 @@ def export_tokenizer_and_configs(
         stated = read_optional_json(folder / "generation_config.json")
         _edit(output / "generation_config.json", **stated or implied)
     task = TASKS[task_config.backbone].optimum_task
+    if task_config.is_encoder:
+        # OpenVINO Model Server takes an input to start at 0, and its mask's sum for its end.
+        preprocessors[0].padding_side = "right"
+        portability.compute_position_ids(output / IR_FILE)
     _convert_tokenizer(preprocessors, output, task)
     _edit(output / "config.json")
     # OpenVINO Model Server before 2025.3 looks for the template only here.
@@ -63,16 +70,30 @@ def export_tokenizer_and_configs(
     if not task_config.is_encoder:
         _edit(output / "generation_config.json", eos_token_id=facts.stop_ids or None)
     if task_config.backbone == "rerank":
-        # OpenVINO Model Server puts a pair's special tokens in by itself.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        converted = convert_tokenizer(tokenizer, add_special_tokens=False)
-        openvino.save_model(converted, output / "openvino_tokenizer.xml")
+        _prepare_pairs(tokenizer, output)
+    portability.remove_truncation_switch(output / "openvino_tokenizer.xml")
     # The exporter leaves out how an embedding is pooled, and how an image is prepared.
     for pattern in (MODULES_FILE, LENGTH_FILE, "*_Pooling/config.json", "*processor_config.json"):
         for file in folder.glob(pattern):
             if not (copy := output / file.relative_to(folder)).exists():
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
+
+
+def _prepare_pairs(tokenizer: Any, output: Path) -> None:
+    """OpenVINO Model Server writes a pair itself: BOS query EOS SEP document EOS, or just both."""
+    tokenizer.padding_side = "right"
+    converted = convert_tokenizer(tokenizer, add_special_tokens=False)
+    openvino.save_model(converted, output / "openvino_tokenizer.xml")
+    query, document = -1, -2
+    ids, types, _ = PairLayout(output).join([query], [document])
+    if ids == [query, document]:
+        _edit(output / "tokenizer_config.json", add_bos_token=False)
+    elif types and min(start := ids[0], end := ids[-1]) >= 0:
+        _edit(output / "config.json", bos_token_id=start, eos_token_id=end, sep_token_id=end)
+        if ids == [start, query, end, document, end]:
+            portability.accept_doubled_separator(output / IR_FILE, end, types[-1])
 
 
 def _convert_tokenizer(preprocessors: list[Any], output: Path, task: str) -> None:

@@ -39,6 +39,8 @@ class Graph:
     """How many layers there are of each type."""
     inputs: list[str]
     compression_mode: str | None
+    opsets: dict[str, str]
+    """Of each type of layer: opset13, or extension."""
 
     def values(self, constant: Constant, start: int = 0, most: int = 2**24) -> NDArray[np.float32]:
         """Stored numbers, without scales. Empty for a type that is no plain number."""
@@ -65,6 +67,7 @@ class _Reader:
     def __init__(self) -> None:
         self.constants: list[Constant] = []
         self.operations: dict[str, int] = {}
+        self.opsets: dict[str, str] = {}
         self.inputs: list[str] = []
         self.mode: str | None = None
         self._path: list[str] = []
@@ -77,6 +80,8 @@ class _Reader:
         if tag == "layer":
             self._layer, kind = attributes, attributes["type"]
             self.operations[kind] = self.operations.get(kind, 0) + 1
+            versions = self.opsets.get(kind, ""), attributes.get("version", "")
+            self.opsets[kind] = max(versions, key=lambda name: (len(name), name))
             self.inputs += [attributes["name"]] if kind == "Parameter" else []
         elif self._path[-2:] == ["layer", "data"] and self._layer["type"] == "Const":
             shape = tuple(int(n) for n in attributes["shape"].split(",") if n.strip())
@@ -126,7 +131,9 @@ def read_graph(xml: Path) -> Graph:
             f"{xml.name} is cut short or damaged: {error}; copy or export it again"
         ) from error
     _check_constants(reader.constants, weights)
-    return Graph(weights, reader.constants, reader.operations, reader.inputs, reader.mode)
+    return Graph(
+        weights, reader.constants, reader.operations, reader.inputs, reader.mode, reader.opsets
+    )
 
 
 @lru_cache(maxsize=4)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         graph_template,
         inspection,
         logits,
+        ovms_encoder,
         rewriter,
     )
 else:

@@ -19,7 +19,16 @@ _NO_FILE = ".modelkiln-no-config"
 
 
 def consumers_of(manifest: Manifest) -> list[Consumer]:
-    return [consumer for consumer in CONSUMERS if consumer.format == manifest.format]
+    return [c for c in CONSUMERS if c.format == manifest.format and c.name not in manifest.left_out]
+
+
+def is_listed(manifest: Manifest) -> bool:
+    """Whether a repository's configs name it. If not, only the bundled server serves it."""
+    return any(consumer.root_config for consumer in consumers_of(manifest))
+
+
+def left_out_lines(manifest: Manifest) -> list[str]:
+    return [f"Not for {name}: {reason}" for name, reason in manifest.left_out.items()]
 
 
 def render_configs(
@@ -39,6 +48,7 @@ def render_configs(
         new = [artifact for artifact in coming if artifact.format == consumer.format]
         if not (file := consumer.root_config) or not (own or (root / file).exists()):
             continue
+        own = [manifest for manifest in own if consumer.name not in manifest.left_out]
         try:
             configs[file] = consumer.render_root_config(root / file, own, new)
         except InputError as error:

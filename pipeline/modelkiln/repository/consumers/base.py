@@ -4,20 +4,23 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from modelkiln.common.findings import Findings
+from modelkiln_serve.model.encoder_steps import EncoderSteps
 from modelkiln_serve.model.manifest import ArtifactId, Manifest
 from modelkiln_serve.model.settings import Format
 
 
 class Consumer(ABC):
-    """It is given only artifacts of its own format."""
+    """It is given only artifacts of its own format that are not left out for it."""
 
+    name: str
+    """For users, and its key in a manifest's `left_out`."""
     format: Format
     root_config: str | None = None
     """The file in a repository's root that lists every model, if it has one."""
 
-    @abstractmethod
     def title(self, manifest: Manifest) -> str:
-        """Its name for users, with the oldest release that can serve this artifact."""
+        """Its name, with the oldest release that can serve this artifact if that is known."""
+        return self.name
 
     @abstractmethod
     def repository_command(self, manifest: Manifest, root: Path) -> str:
@@ -26,6 +29,11 @@ class Consumer(ABC):
     @abstractmethod
     def card_blocks(self, manifest: Manifest) -> list[str]:
         """Markdown that says how to serve it from the artifact's folder."""
+
+    def why_not(self, manifest: Manifest, steps: EncoderSteps) -> str | None:
+        """Why it would answer wrongly, or not at all."""
+        step = steps.needs_our_server
+        return f"it would leave out the source's {step}" if step else None
 
     def artifact_files(self, manifest: Manifest) -> dict[str, bytes]:
         return {}

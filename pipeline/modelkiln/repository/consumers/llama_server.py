@@ -98,11 +98,9 @@ def llama_server_flags(manifest: Manifest) -> list[str]:
 
 
 class LlamaServer(Consumer):
+    name = "llama-server"
     format = "gguf"
     root_config = PRESETS_FILE
-
-    def title(self, manifest: Manifest) -> str:
-        return "llama-server"
 
     def repository_command(self, manifest: Manifest, root: Path) -> str:
         command = f"llama-server --models-preset {PRESETS_FILE} --port 8000"

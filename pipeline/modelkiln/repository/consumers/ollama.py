@@ -44,10 +44,8 @@ def ollama_name(manifest: Manifest) -> str:
 
 
 class Ollama(Consumer):
+    name = "Ollama"
     format = "gguf"
-
-    def title(self, manifest: Manifest) -> str:
-        return "Ollama"
 
     def repository_command(self, manifest: Manifest, root: Path) -> str:
         modelfile = root / manifest.location / MODELFILE

@@ -20,15 +20,18 @@ from modelkiln_serve.configs.ovms import (
     load_config,
     read_graph,
 )
+from modelkiln_serve.model.device import Device
+from modelkiln_serve.model.encoder_steps import EncoderSteps
 from modelkiln_serve.model.manifest import ArtifactId, Manifest
 
 
 class OpenVinoModelServer(Consumer):
+    name = "OpenVINO Model Server"
     format = "openvino"
     root_config = CONFIG_FILE
 
     def title(self, manifest: Manifest) -> str:
-        return f"OpenVINO Model Server {minimum_release(manifest)} or later"
+        return f"{self.name} {minimum_release(manifest)} or later"
 
     def repository_command(self, manifest: Manifest, root: Path) -> str:
         command = ["ovms", "--config_path", str(root / CONFIG_FILE), "--rest_port", "8000"]
@@ -41,6 +44,11 @@ class OpenVinoModelServer(Consumer):
             code_block(self.repository_command(manifest, Path()), "sh"),
         ]
 
+    def why_not(self, manifest: Manifest, steps: EncoderSteps) -> str | None:
+        if manifest.task == "rerank" and Device.parse(manifest.device).is_npu:
+            return "it does not give a reranker the fixed shapes that an NPU needs"
+        return super().why_not(manifest, steps)
+
     def artifact_files(self, manifest: Manifest) -> dict[str, bytes]:
         return {GRAPH_FILE: render_graph(manifest)}
 
@@ -52,7 +60,7 @@ class OpenVinoModelServer(Consumer):
             )
         elif entry.path.resolve() != folder.resolve():
             findings.fail(f"{GRAPH_FILE} points at {entry.path}, not at its own folder")
-        elif entry.device != manifest.device:
+        elif Device.parse(entry.device or "").name != Device.parse(manifest.device).name:
             findings.fail(f"{GRAPH_FILE} names {entry.device}, not {manifest.device}")
 
     def render_root_config(

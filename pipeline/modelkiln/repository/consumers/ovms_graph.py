@@ -4,9 +4,12 @@ import json
 import math
 from typing import Any
 
+from modelkiln.repository.consumers.ovms_parsers import first_releases
+from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.task import TASKS
 
+_OLDEST = "2025.2"
 _GRAPH = """\
 # Written by modelkiln from modelkiln.json. Needs OpenVINO Model Server {release} or later.
 input_stream: "HTTP_REQUEST_PAYLOAD:input"
@@ -60,35 +63,43 @@ node {{
 
 
 def minimum_release(manifest: Manifest) -> str:
+    """The latest of what the IR and each of the graph's options need."""
+    # Where a manifest names none, the tokenizer crashes each release before the one that made it.
+    made_with = ".".join(manifest.tools.get("openvino-genai", _OLDEST).split(".")[:2])
+    needs = [manifest.oldest_release or made_with, *first_releases(manifest.serving.parsers)]
     if TASKS[manifest.task].is_encoder:
-        return {None: "2025.2", "mean": "2025.4"}.get(manifest.serving.pooling, "2025.3")
-    if manifest.serving.parsers:
-        return "2025.3"
-    return "2025.1" if manifest.device == "NPU" or manifest.task == "vision" else "2024.5"
+        # Before this, there is no `pooling`, and a reranker gets no token types.
+        needs.append("2025.4" if manifest.serving.pooling == "mean" else "2025.3")
+        needs += ["2026.0"] if Device.parse(manifest.device).is_npu else []
+    return max(needs)
+
+
+def cache_gib(manifest: Manifest) -> int:
+    """That server takes its KV cache in whole GiB."""
+    return max(1, math.ceil(manifest.serving.kv_cache_bytes / 2**30))
 
 
 def _graph_options(manifest: Manifest) -> dict[str, Any]:
-    serving = manifest.serving
-    options: dict[str, Any] = {"models_path": "./", "device": manifest.device}
-    if manifest.device == "NPU":
+    """Without `serve.max_tokens`, a default: `max_tokens_limit` refuses requests that ask more."""
+    serving, device = manifest.serving, Device.parse(manifest.device)
+    options: dict[str, Any] = {"models_path": "./", "device": device.name}
+    if device.is_npu:
         options["plugin_config"] = json.dumps({"MAX_PROMPT_LEN": serving.context})
     else:
         properties = {"KV_CACHE_PRECISION": "u8"} if serving.kv_cache == "q8" else {}
-        if manifest.device.startswith("HETERO"):
+        if device.is_split:
             properties["MODEL_DISTRIBUTION_POLICY"] = "PIPELINE_PARALLEL"
         if properties:
             options["plugin_config"] = json.dumps(properties)
-        options["cache_size"] = max(1, math.ceil(serving.kv_cache_bytes / 2**30))
+        options["cache_size"] = cache_gib(manifest)
         options["max_num_seqs"] = serving.parallel
         options["enable_prefix_caching"] = True
-    if serving.max_tokens:
-        options["max_tokens_limit"] = serving.max_tokens
     return options | serving.parsers
 
 
 def _encoder_options(manifest: Manifest) -> dict[str, Any]:
-    serving = manifest.serving
-    options: dict[str, Any] = {"models_path": "./", "target_device": manifest.device}
+    serving, device = manifest.serving, Device.parse(manifest.device)
+    options: dict[str, Any] = {"models_path": "./", "target_device": device.name}
     if manifest.task == "rerank":
         return options | {"max_position_embeddings": serving.context}
     # Left out, pooling is by the first token, which gives wrong vectors and no error.

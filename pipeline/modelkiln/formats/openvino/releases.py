@@ -1,0 +1,46 @@
+"""The oldest OpenVINO release that runs an IR folder.
+
+Whatever these tables lack needs the release that made it, since only that one is known to work.
+"""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from modelkiln.formats.openvino.ir import Graph, read_graph
+from modelkiln_serve.common.documents import read_json
+from modelkiln_serve.model.task import detect_task
+
+# The first with Truncate, which the tokenizers have.
+OLDEST = "2025.2"
+_OPSETS = {f"opset{number}" for number in range(1, 16)}
+_ELEMENT_TYPES = {"boolean", "bf16", "f16", "f32", "f64", "i4", "i8", "i32", "i64", "u4", "u8"}
+_TOKENIZER_OPERATIONS = {
+    *("BPETokenizer", "ByteFallback", "CaseFold", "CharsMapNormalization", "CombineSegments"),
+    *("FuzeRagged", "RaggedToDense", "RegexNormalization", "RegexSplit", "SpecialTokensSplit"),
+    *("Truncate", "UTF8Validate", "VocabDecoder", "VocabEncoder", "WordpieceTokenizer"),
+}
+# GenAI rewrites a decoder's attention by pattern, so known operations are not enough. Each of these
+# types has answered on the release that it has here.
+MODEL_TYPES = {
+    "llama": OLDEST,
+}
+
+
+def _runs_on_the_oldest(graph: Graph) -> bool:
+    unknown = {kind for kind, opset in graph.opsets.items() if opset not in _OPSETS}
+    # Older releases crash on a tokenizer that has a state of its own.
+    has_switch = {"Truncate", "ReadValue"} <= graph.opsets.keys()
+    types = {constant.type for constant in graph.constants}
+    return unknown <= _TOKENIZER_OPERATIONS and types <= _ELEMENT_TYPES and not has_switch
+
+
+def oldest_release(folder: Path) -> str:
+    own = ".".join(version("openvino-genai").split(".")[:2])
+    if not all(_runs_on_the_oldest(read_graph(xml)) for xml in folder.glob("openvino_*.xml")):
+        return own
+    if detect_task(folder).is_encoder:
+        return OLDEST
+    config = read_json(folder / "config.json")
+    # A vision model needs both its own type and its decoder's.
+    parts = (part for part in (config, config.get("text_config")) if part)
+    return max(MODEL_TYPES.get(part.get("model_type"), own) for part in parts)
