@@ -81,15 +81,6 @@ $(VENV)/.dev: $(LISTS) | $(VENV)/.export
 	@$(STEP) "Installing the test and lint tools (about a minute)" $(PIP) --editable ".[dev]"
 	@touch $@
 
-# pip's cached wheel knows nothing of CMAKE_ARGS, so new arguments force a new build.
 .PHONY: llama-cpp
-llama-cpp: $(VENV)/.gguf
-	@if [ -n "$$CMAKE_ARGS" ] && [ "$$CMAKE_ARGS" != "$$(cat $<)" ]; then \
-		$(STEP) "Building llama.cpp with the new CMAKE_ARGS (8 minutes or more on 2 cores)" \
-		$(PIP) --no-deps --no-cache-dir --force-reinstall --requirement requirements/gguf.txt \
-		&& printf %s "$$CMAKE_ARGS" > $<; fi
-
-$(VENV)/.gguf: requirements/gguf.txt | $(BIN)/python
-	@$(STEP) "Installing llama.cpp (a first build takes about 8 minutes on 2 cores)" \
-		$(PIP) $${CMAKE_ARGS:+--no-cache-dir} --requirement requirements/gguf.txt
-	@printf %s "$$CMAKE_ARGS" > $@
+llama-cpp: | $(BIN)/python
+	@sh .ci/install-llama-cpp "$(VENV)"

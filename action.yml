@@ -48,6 +48,11 @@ runs:
         KILN_GGUF: ${{ inputs.gguf }}
         CMAKE_ARGS: ${{ inputs.cmake-args }}
       run: |
+        # Outside GitHub's own images, that Python finds its library only by this variable.
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        if ! command -v make >/dev/null; then
+          echo "error: this runner needs make, and for GGUF a C++ compiler" >&2; exit 3
+        fi
         case "$KILN_COMMAND" in
           export) targets=("$RUNNER_TEMP/modelkiln/.export") ;;
           smoke | publish) targets=("$RUNNER_TEMP/modelkiln/.serve") ;;
@@ -60,6 +65,7 @@ runs:
       name: Run modelkiln
       shell: bash
       env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
         KILN_COMMAND: ${{ inputs.command }}
         KILN_SOURCE: ${{ inputs.source }}
         KILN_PATH: ${{ inputs.path }}
@@ -67,6 +73,7 @@ runs:
         KILN_ARGUMENTS: ${{ inputs.arguments }}
         KILN_SIGN_KEY: ${{ inputs.sign-key }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         reports=$(mktemp -d "$RUNNER_TEMP/modelkiln-reports.XXXXXX")
         echo "reports=$reports" >>"$GITHUB_OUTPUT"
         words=(--json --junit "$reports/junit.xml" --html "$reports/report.html")

@@ -26,6 +26,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           submodules: true
+      # Runners may share this: llama.cpp's builds are kept apart by CPU.
       - uses: actions/cache@v4
         with:
           path: |
@@ -39,6 +40,7 @@ jobs:
         with:
           source: recipes/${{ matrix.recipe }}.yaml
           arguments: --defer-smoke
+          gguf: true # Drop this, here and below, if no recipe has a GGUF target.
         env:
           HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
       - uses: actions/upload-artifact@v4
@@ -73,6 +75,7 @@ jobs:
         uses: ./tools/modelkiln
         with:
           command: smoke
+          gguf: true
       - uses: actions/upload-artifact@v4
         with:
           name: proven-${{ matrix.recipe }}

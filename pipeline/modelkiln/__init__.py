@@ -15,6 +15,7 @@ from modelkiln_serve.common.errors import GateError, InputError, KilnError, Mach
 if TYPE_CHECKING:
     from modelkiln.commands.cache import cache
     from modelkiln.commands.compare import compare
+    from modelkiln.commands.deploy import deploy
     from modelkiln.commands.doctor import doctor
     from modelkiln.commands.export import export
     from modelkiln.commands.list_artifacts import list_artifacts
@@ -43,6 +44,7 @@ __all__ = [
     "Verifier",
     "cache",
     "compare",
+    "deploy",
     "doctor",
     "export",
     "list_artifacts",

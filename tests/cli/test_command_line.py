@@ -129,7 +129,7 @@ def refusing_hub(tmp_path):
         ("403/GatedRepo", 3, "accept its terms"),
         ("404/RepoNotFound", 2, "check the spelling"),
         ("404/RevisionNotFound", 2, "has no revision"),
-        ("503/Busy", 3, "try again later"),
+        ("403/Forbidden", 3, "check the id and your access"),
     ],
 )
 def test_the_hubs_refusals(model, code, phrase, refusing_hub):

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from modelkiln.destinations import retry
+from modelkiln.common import retry
 from tests.destinations import servers
 from tests.destinations.hub_server import WRITE_TOKEN, Hub
 from tests.destinations.proxy import Proxy

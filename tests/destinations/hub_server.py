@@ -21,6 +21,8 @@ class Repo:
     private: bool
     commits: list = field(default_factory=list)
     """Each is (id, {path: SHA-256}), the newest last."""
+    branches: dict = field(default_factory=dict)
+    """The others than main, each as a Repo."""
 
     @property
     def files(self):
@@ -30,14 +32,22 @@ class Repo:
         self.commits.append((hashlib.sha1(uuid.uuid4().bytes).hexdigest(), files))
 
     def at(self, revision):
-        named = dict(self.commits) | {"main": self.files}
-        return named.get(revision)
+        named = {
+            id: files for repo in (self, *self.branches.values()) for id, files in repo.commits
+        }
+        return self.branch(revision).files if self.branch(revision) else named.get(revision)
+
+    def branch(self, name):
+        return self if name == "main" else self.branches.get(name)
 
 
 class Hub(Server):
     def __init__(self, folder):
         super().__init__(_Routes)
         self.folder, self.repos, self.lock = folder, {}, Lock()
+        self.xet_status = None
+        """If set, files go through Xet, whose storage answers each request with this."""
+        self.xet_requests = 0
         self.drops = lambda path: False
         folder.mkdir()
 
@@ -80,6 +90,9 @@ class _Routes(Handler):
             arrived = self.hub.store(self.body_chunks())
             return self.reply(200 if arrived == path.removeprefix("/storage/") else 400)
         self.body = b"".join(self.body_chunks())
+        if path.startswith("/cas/"):
+            self.hub.xet_requests += 1
+            return self.reply(self.hub.xet_status)
         for pattern, route, writes in self._routes():
             if match := re.fullmatch(pattern, path):
                 with self.hub.lock:
@@ -96,8 +109,10 @@ class _Routes(Handler):
             (rf"{api}/auth-check/write", lambda repo: self.reply(200, {}), True),
             (rf"{api}/refs", self.refs, False),
             (rf"{api}/tree/(?P<revision>[^/]+)", self.tree, False),
-            (rf"{api}/preupload/main", self.preupload, True),
-            (rf"{api}/commit/main", self.commit, True),
+            (rf"{api}/branch/(?P<name>.+)", self.create_branch, True),
+            (rf"{api}/xet-(?:read|write)-token/.+", self.xet_token, False),
+            (rf"{api}/preupload/(?P<revision>.+)", self.preupload, True),
+            (rf"{api}/commit/(?P<revision>.+)", self.commit, True),
             (rf"/{_REPO}\.git/info/lfs/objects/batch", self.batch, True),
             (rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)", self.resolve, False),
         ]
@@ -145,7 +160,15 @@ class _Routes(Handler):
     def tree(self, repo, revision):
         self.reply(200, [self.hub.describe(*item) for item in sorted(repo.at(revision).items())])
 
-    def preupload(self, repo):
+    def create_branch(self, repo, name):
+        start = json.loads(self.body)["startingPoint"]
+        repo.branches.setdefault(name, Repo(repo.private, [(start, repo.at(start))]))
+        self.reply(200, {})
+
+    def xet_token(self, repo):
+        self.reply(200, {"casUrl": f"{self.origin}/cas", "accessToken": "xet", "exp": 2**32})
+
+    def preupload(self, repo, revision):
         files = json.loads(self.body)["files"]
         for file in files:
             mode = "lfs" if _is_lfs(file["path"], file["size"]) else "regular"
@@ -160,7 +183,8 @@ class _Routes(Handler):
                 item["actions"] = {"upload": {"href": href}}
         self.reply(200, {"objects": objects})
 
-    def commit(self, repo):
+    def commit(self, repo, revision):
+        repo = repo.branch(revision)
         header, *lines = map(json.loads, self.body.splitlines())
         if header["value"].get("parentCommit") != _commit(repo, "main"):
             return self._error(412, "A commit has happened since")
@@ -186,6 +210,9 @@ class _Routes(Handler):
         file = self.hub.folder / sha256
         headers = {"ETag": f'"{sha256}"', "X-Repo-Commit": _commit(repo, revision)}
         headers["Content-Length"] = file.stat().st_size - start
+        if self.hub.xet_status and path.endswith(".safetensors"):
+            route = f"{self.origin}/api/models/{self.name}/xet-read-token/main"
+            headers |= {"X-Xet-Hash": sha256, "X-Xet-Refresh-Route": route}
         self.reply(206 if start else 200, headers=headers)
         if self.command == "GET" and headers["Content-Length"]:
             with file.open("rb") as stream:
@@ -194,4 +221,4 @@ class _Routes(Handler):
 
 
 def _commit(repo, revision):
-    return repo.commits[-1][0] if revision == "main" else revision
+    return repo.branch(revision).commits[-1][0] if repo.branch(revision) else revision

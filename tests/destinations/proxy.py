@@ -37,6 +37,7 @@ class Proxy(Server):
     def __init__(self, upstream):
         super().__init__(_Forwarder)
         self.upstream, self.requests = upstream, []
+        self.fault_headers = {"Retry-After": "0"}
         self.heal()
 
     def heal(self):
@@ -55,7 +56,7 @@ class _Forwarder(Handler):
         fault = self.server.fault(request)
         body = self.rfile.read(size // 2 if fault == "cut" else size)
         if isinstance(fault, int):
-            return self.reply(fault, headers={"Retry-After": "0"})
+            return self.reply(fault, headers=self.server.fault_headers)
         if fault == "cut" and not size:
             return self._hang_up()
         with closing(http.client.HTTPConnection(self.server.upstream)) as upstream:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -57,6 +56,12 @@ def test_the_gitlab_example_uses_real_options():
         assert main.commands[name].make_context(name, arguments).params["junit"]
 
 
+def environment_of(step, inputs, python):
+    values = {f"inputs.{name}": value for name, value in inputs.items()}
+    values["steps.python.outputs.python-path"] = str(python)
+    return {name: values[value.strip("${} ")] for name, value in step["env"].items()}
+
+
 @pytest.fixture
 def action(tmp_path):
     """Runs the action's last step as a runner would, with this environment as the installed one."""
@@ -68,7 +73,7 @@ def action(tmp_path):
         given = {name: spec.get("default", "") for name, spec in ACTION["inputs"].items()}
         given |= {name.replace("_", "-"): str(value) for name, value in inputs.items()}
         step = SCRIPTS[-1]
-        env = {k: given[re.search(r"inputs\.(\S+)", v)[1]] for k, v in step["env"].items()}
+        env = environment_of(step, given, sys.executable)
         env |= {"RUNNER_TEMP": str(temp), "GITHUB_OUTPUT": str(temp / "output")}
         command = ["bash", "-eo", "pipefail", "-c", step["run"]]
         assert subprocess.run(command, env=os.environ | env, cwd=tmp_path).returncode == exits
@@ -97,3 +102,55 @@ def test_the_action_publishes_and_signs_and_inputs_stay_text(action, models, pul
 )
 def test_the_action_fails_with_the_command_and_keeps_its_reports(action, inputs):
     assert "absent" in action(exits=2, **inputs)["error"]
+
+
+def test_the_example_takes_a_gguf_through_its_three_jobs(action, tiny_source, tmp_path):
+    (tmp_path / "recipes").mkdir()
+    recipe = {"source": str(tiny_source), "targets": [{"quant": "Q8_0", "effort": "fast"}]}
+    (tmp_path / "recipes/bot.yaml").write_text(
+        json.dumps(recipe | {"gates": {"skip": "behaviour"}})
+    )
+    for name, job in YAML(typ="safe").load(ROOT / "examples/ci/github.yml")["jobs"].items():
+        given = next(s["with"] for s in job["steps"] if s.get("uses") == "./tools/modelkiln")
+        assert given.pop("gguf", False) or name == "publish"
+        inputs = {key: text.replace("${{ matrix.recipe }}", "bot") for key, text in given.items()}
+        inputs |= {"destination": "released", "sign-key": ""} if name == "publish" else {}
+        report = action(**inputs)
+        # upload-artifact leaves hidden files behind.
+        shutil.rmtree(tmp_path / "models/.modelkiln", ignore_errors=True)
+    assert report["artifacts"][0]["verified"] and (tmp_path / "released/tiny/Q8_0").is_dir()
+
+
+# Like a self-hosted runner's Python, it cannot start without its library.
+FAKE_PYTHON = """#!/bin/sh
+case ":$LD_LIBRARY_PATH:" in *":$TOOL/lib:"*) ;; *) exit 127 ;; esac
+case "$*" in
+  "-m venv "*) mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
+  "-m pip cache dir") echo /cache ;;
+  "-m pip install "*gguf.txt) echo "$4" >>"$TOOL/builds" ;;
+esac
+"""
+
+
+def test_llama_cpp_is_built_anew_for_another_cpu_or_backend(tmp_path):
+    def write_program(name, text):
+        (tmp_path / "bin").mkdir(exist_ok=True)
+        (tmp_path / "bin" / name).write_text(text)
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    def caches_after_installing(cpu, cmake_args=""):
+        write_program("uname", f"#!/bin/sh\necho Linux {cpu}\n")
+        inputs = {"command": "smoke", "gguf": "true", "cmake-args": cmake_args}
+        env = environment_of(SCRIPTS[0], inputs, tmp_path / "bin/python")
+        env |= {"PATH": f"{tmp_path}/bin:{os.defpath}", "GITHUB_ACTION_PATH": str(ROOT)}
+        env |= dict.fromkeys(("RUNNER_TEMP", "TOOL"), str(tmp_path))
+        subprocess.run(["bash", "-eo", "pipefail", "-c", SCRIPTS[0]["run"]], env=env, check=True)
+        return (tmp_path / "builds").read_text().split()
+
+    write_program("python", FAKE_PYTHON)
+    (first,) = caches_after_installing("one")
+    assert first.startswith("--cache-dir=/cache/llama-cpp/")
+    assert caches_after_installing("one") == [first]
+    assert len(set(caches_after_installing("another"))) == 2
+    assert len(set(caches_after_installing("another", "-DGGML_CUDA=on"))) == 3
+    assert len(caches_after_installing("another")) == 3

@@ -6,8 +6,8 @@ import pytest
 
 from modelkiln.commands.publish import publish
 from modelkiln.commands.pull import pull
+from modelkiln.common import retry
 from modelkiln.common.progress import Progress
-from modelkiln.destinations import retry
 from modelkiln.destinations.address import open_destination
 from modelkiln_serve.common.errors import GateError, MachineError
 from tests.support.artifacts import GGUF, add_artifact, contents, flipped
@@ -88,7 +88,7 @@ def test_a_server_that_asks_for_a_pause_gets_it(monkeypatch, folder):
             raise errors.pop()
 
     retry.retrying(open_destination(folder.url), call, Progress())
-    assert pauses == [7, 120]
+    assert pauses == [7, 300]
 
 
 def test_a_refusal_is_not_retried(remote, models):

@@ -21,6 +21,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from modelkiln.commands.publish import publish
 from modelkiln.commands.pull import pull
 from modelkiln.destinations.address import open_destination
+from modelkiln.destinations.oci import _LAYER_LIMITS
 from modelkiln.destinations.sending import check_destination
 from modelkiln_serve.common.errors import GateError, InputError, MachineError
 from tests.destinations import servers
@@ -223,3 +224,11 @@ def test_tls_certificates_are_checked(models, pulled, tmp_path, certificate, mon
         publish(models, f"oci://{host}/bot")
         pull(f"oci://{host}/bot", pulled)
     assert contents(pulled) == contents(models)
+
+
+def test_a_file_over_the_registrys_limit_is_refused_before_any_upload(oci, models, monkeypatch):
+    monkeypatch.setitem(_LAYER_LIMITS, "127.0.0.1", 100_000)
+    add_artifact(models)
+    with pytest.raises(InputError, match=r"has 200\.0 kB.*at most 100\.0 kB.*split_size"):
+        publish(models, oci.url)
+    assert not any(request.uploads_weights for request in oci.proxy.requests)

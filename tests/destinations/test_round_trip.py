@@ -7,7 +7,7 @@ import pytest
 
 from modelkiln.commands.publish import publish
 from modelkiln.commands.pull import pull
-from modelkiln.destinations import retry
+from modelkiln.common import retry
 from modelkiln.destinations.sending import check_destination
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.manifest import GateResult

@@ -107,3 +107,13 @@ def test_bucket_credentials_and_write_access_are_checked(s3, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     with pytest.raises(MachineError, match=r"Unable to locate credentials.*AWS_PROFILE"):
         check_destination(s3.url)
+
+
+def test_another_store_than_aws_gets_no_checksums_that_it_may_refuse(s3, models, monkeypatch):
+    def has_checksum(request):
+        return any("checksum" in name.lower() for name in request.headers) and request.writes
+
+    monkeypatch.setattr(bucket, "_PIECE_BYTES", 5 * 2**20)
+    add_artifact(models, files={GGUF: 6 * 2**20})
+    s3.proxy.fail(403, has_checksum, times=1000)
+    assert publish(models, s3.url).ok

@@ -77,6 +77,8 @@ def test_the_oldest_release_that_the_card_names_answers(smol_repository):
         ("openvino_tokenizer.xml", 'type="RegexSplit"', 'type="NumericToString"'),
         ("openvino_tokenizer.xml", 'type="ReduceMax"', 'type="ReadValue"'),
         ("config.json", '"model_type": "llama"', '"model_type": "qwen3_next"'),
+        ("config.json", '"model_type"', '"sliding_window": 64, "model_type"'),
+        ("config.json", '"rope_type": "default"', '"rope_type": "longrope"'),
     ],
 )
 def test_anything_newer_needs_the_release_that_made_it(file, old, new, tiny_repository, tmp_path):

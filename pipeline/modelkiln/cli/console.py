@@ -35,7 +35,7 @@ def print_report(report: Report) -> None:
             console.print(text)
     if report.table:
         _print_table(report.table)
-    if report.lines and (report.table or report.artifacts):
+    if report.lines and (report.table or (report.artifacts and not report.brief)):
         console.print()
     for line in report.lines:
         console.print(plain(line))

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from modelkiln.cli import checks, export, manage, publish, serve
+from modelkiln.cli import checks, deploy, export, manage, publish, serve
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 
@@ -28,6 +28,7 @@ for command in (
     serve.serve,
     publish.publish,
     publish.pull,
+    deploy.deploy,
     manage.list_artifacts,
     manage.compare,
     manage.rollback,

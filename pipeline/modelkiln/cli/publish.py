@@ -73,6 +73,7 @@ def publish(**options: Any) -> "modelkiln.Report":
 @click.argument("source", metavar="SRC")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--variant", help="Pull only this variant.")
+@click.option("--digest", metavar="sha256:...", help="Take only the model with this digest.")
 @plain_http_option
 @verifier_options
 def pull(**options: Any) -> "modelkiln.Report":

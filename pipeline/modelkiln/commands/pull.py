@@ -1,14 +1,15 @@
 """Pulling: find what a source holds, and bring it into a repository that serves at once."""
 
+import re
 from pathlib import Path
 
 from modelkiln.common.progress import SILENT, Progress
+from modelkiln.common.retry import retrying
 from modelkiln.destinations.address import open_destination
 from modelkiln.destinations.base import Destination, RemoteArtifact, is_variant
 from modelkiln.destinations.folder import open_repository
 from modelkiln.destinations.meter import metered
 from modelkiln.destinations.receiving import receiving, require_sound
-from modelkiln.destinations.retry import retrying
 from modelkiln.destinations.signing import Verifier
 from modelkiln.reports.describe import describe
 from modelkiln.reports.report import Report, combined
@@ -22,15 +23,27 @@ def pull(
     folder: str | Path,
     *,
     variant: str | None = None,
+    digest: str | None = None,
     plain_http: bool = False,
     verifier: Verifier | None = None,
     progress: Progress = SILENT,
 ) -> Report:
-    """Adds every artifact at `source`, or one variant, to the repository at `folder`."""
+    """Adds every artifact at `source`, or one variant, to the repository at `folder`.
+
+    With `digest`, only the model that has it is taken.
+    """
+    if digest is not None and not re.fullmatch("sha256:[0-9a-f]{64}", digest):
+        raise InputError(
+            f"--digest {digest!r} is not sha256: and 64 digits, as `list --json` shows"
+        )
     destination = open_destination(source, plain_http=plain_http)
     repository = open_repository(Path(folder))
     with progress.stage(f"Reading {destination.url}"):
         chosen, errors = retrying(destination, lambda: _chosen(destination, variant), progress)
+    if digest:
+        held = ", ".join(f"{m.served_name} as {m.digest}" for _, m, _ in chosen)
+        if not (chosen := [item for item in chosen if item[1].digest == digest]):
+            raise GateError(f"{destination.url} does not hold {digest}; it holds {held}")
     report = Report()
     with receiving(repository, [manifest for _, manifest, _ in chosen]) as delivery:
         for remote, manifest, data in chosen:

@@ -70,7 +70,8 @@ def _with_source(found: Found, recipe: Recipe, run: Run) -> Found:
                 None,
                 ctx.manifest.serving.context if ctx.manifest else ctx.serve.context,
             )
-            if "quality" not in ctx.options.skip:
+            running = (gate for name, gate in GATES.items() if name not in ctx.options.skip)
+            if any(gate.compares and gate.applies(ctx) for gate in running):
                 scores = scores_for(source, ctx.options.text, context, run)
             changes = source.normalised.changes
             return replace(

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from modelkiln.common.retry import scrubbed
 from modelkiln.destinations.base import Destination
-from modelkiln.destinations.retry import scrubbed
 from modelkiln_serve.common.errors import InputError
 
 FORMS = "a folder, hf://org/repo, oci://host/repo:tag or s3://bucket/prefix"

@@ -1,6 +1,7 @@
 """The objects below one prefix of an S3 bucket, by their paths from that prefix."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
@@ -12,13 +13,14 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions as aws
 from botocore.config import Config
 
+from modelkiln.common.retry import Transient, scrubbed, status_error
 from modelkiln.destinations.base import CHUNK_BYTES, LocalFile, Sent, StoredFile
-from modelkiln.destinations.retry import Transient, scrubbed, status_error
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
 _PIECE_BYTES = 16 * CHUNK_BYTES
 _MAX_PIECES = 10_000
 _THREADS = 4
+_CHECKSUM_SETTING = "AWS_REQUEST_CHECKSUM_CALCULATION"
 _LOGIN = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, with rights to it"
 _BROKEN_CONNECTION = (
     aws.ConnectionError,
@@ -71,7 +73,13 @@ class Bucket:
     def _client(self) -> Any:
         config = Config(connect_timeout=20, read_timeout=300, retries={"mode": "standard"})
         try:
-            return boto3.Session().client("s3", config=config)
+            session = boto3.Session()
+            client = session.client("s3", config=config)
+            if ".amazonaws.com" in client.meta.endpoint_url or _CHECKSUM_SETTING in os.environ:
+                return client
+            # Many other stores refuse the SDK's checksums. Reading back finds any damage.
+            plain = Config(request_checksum_calculation="when_required")
+            return session.client("s3", config=config.merge(plain))
         except ValueError as error:
             raise MachineError(f"the AWS settings are wrong: {scrubbed(error)}") from None
 

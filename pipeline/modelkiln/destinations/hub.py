@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
+from modelkiln.common.retry import Transient, scrubbed
 from modelkiln.destinations import hub_layout as layout
 from modelkiln.destinations.base import (
     Destination,
@@ -15,7 +16,6 @@ from modelkiln.destinations.base import (
 )
 from modelkiln.destinations.hub_card import merged_card
 from modelkiln.destinations.hub_repo import HubRepo, Snapshot
-from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln.repository.artifact import CARD_FILE, LICENCE_FILE
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
@@ -48,7 +48,7 @@ class HubDestination(Destination):
         self._repo.check_write()
 
     def check_names(self, coming: Sequence[ArtifactId]) -> None:
-        self._seen = self._repo.snapshot()
+        self._seen = self._repo.snapshot(to_write=True)
         others = set(layout.variants_in(self._seen.files)) - {m.variant for m in coming}
         self._staying = []
         for variant in sorted(others):
@@ -70,6 +70,8 @@ class HubDestination(Destination):
         if self._seen.commit is None:
             self._repo.create(public=self._public)
             self.remotes(manifests)
+        if self._seen.lacks_branch:
+            self._repo.create_branch(self._seen.commit)
         changes: dict[str, LocalFile | bytes | None] = {}
         for sync, manifest in zip(syncs, manifests, strict=True):
             claims = self._claims(manifest)

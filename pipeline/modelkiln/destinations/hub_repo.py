@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import httpx
@@ -12,8 +12,9 @@ import huggingface_hub as hub
 from huggingface_hub import errors, utils
 from huggingface_hub.hf_api import RepoFile
 
+from modelkiln.common.hub_errors import hub_error, is_from_xet
+from modelkiln.common.retry import Transient, scrubbed
 from modelkiln.destinations.base import LocalFile, Sent, StoredFile
-from modelkiln.destinations.retry import Transient, scrubbed, status_error
 from modelkiln.destinations.streaming import TIMEOUT, body_from, range_headers
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
@@ -30,6 +31,8 @@ class Snapshot:
 
     commit: str | None = None
     files: dict[str, StoredFile] = field(default_factory=dict)
+    lacks_branch: bool = False
+    """Then it shows the default branch, at which the new one will start."""
 
 
 def _scrub(record: logging.LogRecord) -> bool:
@@ -59,6 +62,10 @@ class HubRepo:
             yield
         except (httpx.HTTPError, errors.OfflineModeIsEnabled, RuntimeError, ValueError) as error:
             raise self._explained(error) from None
+        except OSError as error:
+            if is_from_xet(error):
+                raise self._explained(error) from None
+            raise
         finally:
             _RETRY_LOG.removeFilter(_scrub)
             session.timeout = timeout
@@ -70,22 +77,14 @@ class HubRepo:
             return self._explained(error.__cause__)
         if isinstance(error, errors.RevisionNotFoundError):
             return InputError(f"{self.id} has no branch, tag or commit {self._revision!r}")
-        if isinstance(error, errors.HfHubHTTPError):
-            status, wait = error.response.status_code, error.response.headers.get("Retry-After")
-            if status in _MOVED_ON:
-                return Transient(f"someone else committed to {self.url} meanwhile")
-            detail = error.server_message or error.response.reason_phrase
-            return status_error(self.url, status, detail, wait, _LOGIN)
-        cause = scrubbed(error) or type(error).__name__
-        # Xet reports its network failures as RuntimeError.
-        if isinstance(error, httpx.HTTPError | RuntimeError):
-            return Transient(f"the connection to {self.url} failed: {cause}")
-        return MachineError(f"cannot use {self.url}: {cause}")
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _MOVED_ON:
+            return Transient(f"someone else committed to {self.url} meanwhile")
+        return hub_error(self.url, error, _LOGIN)
 
     def check_write(self) -> None:
         if not hub.get_token():
             raise MachineError(f"publishing to {self.url} needs a token; {_LOGIN}")
-        exists = self.snapshot().commit is not None
+        exists = self.snapshot(to_write=True).commit is not None
         try:
             if exists:
                 self._api.auth_check(self.id, write=True)
@@ -103,9 +102,17 @@ class HubRepo:
         if owner.lower() not in {entity["name"].lower() for entity in (user, *orgs)}:
             raise MachineError(f"{user['name']} may not create repos under {owner}; {_LOGIN}")
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, *, to_write: bool = False) -> Snapshot:
         try:
-            info = self._api.model_info(self.id, revision=self._revision, timeout=TIMEOUT.read)
+            return self._snapshot(self._revision)
+        except errors.RevisionNotFoundError:
+            if not to_write:
+                raise
+            return replace(self._snapshot(None), lacks_branch=True)
+
+    def _snapshot(self, revision: str | None) -> Snapshot:
+        try:
+            info = self._api.model_info(self.id, revision=revision, timeout=TIMEOUT.read)
         except errors.GatedRepoError:
             raise
         except errors.RepositoryNotFoundError:
@@ -116,6 +123,9 @@ class HubRepo:
 
     def create(self, *, public: bool) -> None:
         self._api.create_repo(self.id, private=not public, exist_ok=True)
+
+    def create_branch(self, start: str | None) -> None:
+        self._api.create_branch(self.id, branch=str(self._revision), revision=start, exist_ok=True)
 
     def commit(
         self,

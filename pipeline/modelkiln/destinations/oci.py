@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from functools import partial
 
 import httpx
 
+from modelkiln.common.retry import Transient, scrubbed
 from modelkiln.destinations import modelpack
 from modelkiln.destinations.base import (
     Destination,
@@ -20,9 +22,9 @@ from modelkiln.destinations.base import (
     refuse_another_model,
 )
 from modelkiln.destinations.registry import Registry, digest_of
-from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln_serve.common.errors import GateError, InputError, MachineError
-from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId
+from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 _COMPONENT = r"[a-z0-9]++(?:(?:\.|__|_|-++)[a-z0-9]++)*"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"
@@ -31,6 +33,8 @@ _REFERENCE = re.compile(
     rf"(?P<name>{_COMPONENT}(?:/{_COMPONENT})*)"
     rf"(?::(?P<tag>{_TAG}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?"
 )
+# The most bytes in a layer. Such a registry says no only after the upload.
+_LAYER_LIMITS = {"ghcr.io": 10 * 10**9}
 
 
 def variant_tag(variant: str) -> str:
@@ -58,6 +62,7 @@ class OciDestination(Destination):
             )
         self.url = f"oci://{reference}"
         self._repository = f"oci://{parsed['host']}/{parsed['name']}"
+        self._machine = parsed["machine"].lower()
         self._tag: str | None = parsed["tag"]
         self._digest: str | None = parsed["digest"]
         self.uses_tls = not (plain_http or _is_loopback(parsed["machine"]))
@@ -84,13 +89,24 @@ class OciDestination(Destination):
         self.remotes(coming)
 
     def shared_places(self, coming: Sequence[ArtifactId]) -> list[str]:
-        return list(map(self._address, self._tags(coming)))
+        return list(map(self.address_of, self._tags(coming)))
 
     def remotes(self, manifests: Sequence[ArtifactId]) -> list[RemoteArtifact]:
+        self._refuse_large_files([m for m in manifests if isinstance(m, Manifest)])
         remotes = [self._remote(tag) for tag in self._tags(manifests)]
         for remote, coming in zip(remotes, manifests, strict=True):
             refuse_another_model(remote, coming)
         return remotes
+
+    def _refuse_large_files(self, manifests: list[Manifest]) -> None:
+        limit = _LAYER_LIMITS.get(self._machine, math.inf)
+        for manifest in manifests:
+            for file in (file for file in manifest.files if file.size > limit):
+                raise InputError(
+                    f"{file.path} of {manifest.served_name} has {format_size(file.size)}, and "
+                    f"{self._machine} takes at most {format_size(limit)} a file; export a GGUF "
+                    "with `split_size`, or choose another registry"
+                )
 
     def _tags(self, coming: Sequence[ArtifactId]) -> list[str]:
         self._refuse_digest()
@@ -144,11 +160,11 @@ class OciDestination(Destination):
 
     def _has_its_own_tag(self, remote: RemoteArtifact) -> bool:
         try:
-            return remote.address == self._address(self._own_tag(remote.manifest()[0].variant))
+            return remote.address == self.address_of(self._own_tag(remote.manifest()[0].variant))
         except GateError:  # Whoever pulls it will name the damage.
             return True
 
-    def _address(self, reference: str) -> str:
+    def address_of(self, reference: str) -> str:
         return f"{self._repository}{'@' if ':' in reference else ':'}{reference}"
 
     def _artifacts(self, references: list[str]) -> list[RemoteArtifact]:
@@ -157,7 +173,7 @@ class OciDestination(Destination):
     def _remote(self, reference: str) -> RemoteArtifact:
         image = self._registry.manifest(reference) or b""
         files = {path: self._stored(layer) for path, layer in modelpack.read_layers(image).items()}
-        return RemoteArtifact(self._address(reference), files, self._address(digest_of(image)))
+        return RemoteArtifact(self.address_of(reference), files, self.address_of(digest_of(image)))
 
     def _stored(self, layer: modelpack.Layer) -> StoredFile:
         def matches(part: LocalFile) -> bool:

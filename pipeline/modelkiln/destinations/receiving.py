@@ -12,8 +12,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from modelkiln.common.progress import SILENT, Progress
+from modelkiln.common.retry import Transient, retrying
 from modelkiln.destinations.base import Destination, RemoteArtifact, Sent, StoredFile
-from modelkiln.destinations.retry import Transient, retrying
 from modelkiln.destinations.signing import Verifier
 from modelkiln.recipe.recorded import RecordedRecipe
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact

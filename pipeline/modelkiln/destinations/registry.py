@@ -13,8 +13,8 @@ from typing import Any
 
 import httpx
 
+from modelkiln.common.retry import Transient, status_error
 from modelkiln.destinations.docker_credentials import DOCKER_HUB, find_login
-from modelkiln.destinations.retry import Transient, status_error
 from modelkiln.destinations.streaming import TIMEOUT, body_from, range_headers
 from modelkiln_serve.common.errors import GateError, KilnError, MachineError
 

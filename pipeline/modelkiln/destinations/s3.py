@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePosixPath
 
+from modelkiln.common.retry import Transient, scrubbed
 from modelkiln.destinations.base import Destination, RemoteArtifact, Sent, StoredFile, SyncPlan
 from modelkiln.destinations.bucket import Bucket
-from modelkiln.destinations.retry import Transient, scrubbed
 from modelkiln.repository.artifact import SIGNATURE_FILE
 from modelkiln.repository.consumers import ROOT_CONFIGS, render_configs
 from modelkiln_serve.common.errors import GateError, InputError

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelkiln.common.progress import SILENT, Progress
+from modelkiln.common.retry import Transient, retrying
 from modelkiln.destinations.address import open_destination
 from modelkiln.destinations.base import Destination, LocalFile, SyncPlan, local_files
 from modelkiln.destinations.meter import metered
-from modelkiln.destinations.retry import Transient, retrying
 from modelkiln.destinations.signing import Signer
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
 from modelkiln.repository.replacing import Replaced

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from modelkiln.destinations.retry import scrubbed
+from modelkiln.common.retry import scrubbed
 from modelkiln.repository import transaction
 from modelkiln.repository.artifact import SIGNATURE_FILE
 from modelkiln_serve.common.errors import GateError, InputError, MachineError

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,38 +18,58 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import tqdm
 
-from modelkiln.common.progress import Advance
+from modelkiln.common.hub_errors import hub_error, is_from_xet
+from modelkiln.common.progress import SILENT, Advance, Progress
+from modelkiln.common.retry import retrying
 from modelkiln.source.origin import FolderOrigin, Origin
 from modelkiln.source.weight_files import StoredTensor, read_safetensors
-from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
 _TIMEOUT_SECONDS = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-@contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise MachineError(
-            f"{model} is gated: accept its terms at https://huggingface.co/{model}, then {_LOG_IN}"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{model} has no revision {revision!r}; check its branches") from error
-    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-        raise _not_found(model) from error
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status == 404:
-            raise _not_found(model) from error
-        remedy = f"check the id and your access ({_LOG_IN})" if status < 429 else "try again later"
-        raise MachineError(f"the Hub answered {status} for {model}; {remedy}") from error
-    except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        raise MachineError(
-            f"cannot reach the Hub for {model}, and it is not in the local cache; check the "
-            f"network and HF_HUB_OFFLINE, or give a folder ({type(error).__name__})"
-        ) from error
+@dataclass(frozen=True)
+class _HubModel:
+    model: str
+    revision: str | None
+
+    @contextmanager
+    def translate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.HTTPError, errors.HFValidationError, OSError, RuntimeError) as error:
+            if not (explained := self._explained(error)):
+                raise
+            raise explained from error
+
+    def _explained(self, error: BaseException) -> KilnError | None:
+        model = self.model
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            # The client looks in its cache whenever a request fails, and then blames the cache.
+            return self._explained(error.__cause__) or _unreachable(model, error)
+        if isinstance(error, errors.GatedRepoError):
+            terms = f"accept its terms at https://huggingface.co/{model}"
+            return MachineError(f"{model} is gated: {terms}, then {_LOG_IN}")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return InputError(f"{model} has no revision {self.revision!r}; check its branches")
+        if isinstance(error, errors.HFValidationError | errors.RepositoryNotFoundError):
+            return _not_found(model)
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+            return _not_found(model)
+        if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+            return _unreachable(model, error)
+        if isinstance(error, httpx.HTTPError) or is_from_xet(error):
+            remedy = f"check the id and your access ({_LOG_IN})"
+            return hub_error(f"the Hub's {model}", error, remedy)
+        return None
+
+
+def _unreachable(model: str, error: BaseException) -> MachineError:
+    return MachineError(
+        f"cannot reach the Hub for {model}, and it is not in the local cache; check the "
+        f"network and HF_HUB_OFFLINE, or give a folder ({type(error).__name__})"
+    )
 
 
 def _not_found(model: str) -> InputError:
@@ -58,19 +80,25 @@ def _not_found(model: str) -> InputError:
 
 
 class HubOrigin(Origin):
-    def __init__(self, model: str, revision: str | None) -> None:
+    def __init__(self, model: str, revision: str | None, progress: Progress = SILENT) -> None:
         self.label = self.default_name = self.model_id = self._model = model
-        with _explained(model, revision):
-            try:
-                info = HfApi().model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
-                self.commit = info.sha
-                self.files = sorted(file.rfilename for file in info.siblings or [])
-                for name in {"config.json", "adapter_config.json"}.intersection(self.files):
-                    # Only a download by the revision's name tells the cache what that name means.
-                    hf_hub_download(model, name, revision=revision)
-            except (httpx.TransportError, errors.OfflineModeIsEnabled):
-                cached = Path(snapshot_download(model, revision=revision, local_files_only=True))
-                self.commit, self.files = cached.name, FolderOrigin(cached).files
+        self._progress = progress
+        self.commit, self.files = retrying(
+            _HubModel(model, revision), partial(self._pin, revision), progress
+        )
+
+    def _pin(self, revision: str | None) -> tuple[str | None, list[str]]:
+        model = self._model
+        try:
+            info = HfApi().model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
+            files = sorted(file.rfilename for file in info.siblings or [])
+            for name in {"config.json", "adapter_config.json"}.intersection(files):
+                # Only a download by the revision's name tells the cache what that name means.
+                hf_hub_download(model, name, revision=revision)
+            return info.sha, files
+        except (httpx.TransportError, errors.OfflineModeIsEnabled):
+            cached = Path(snapshot_download(model, revision=revision, local_files_only=True))
+            return cached.name, FolderOrigin(cached).files
 
     def is_local(self, name: str) -> bool:
         return isinstance(try_to_load_from_cache(self._model, name, revision=self.commit), str)
@@ -79,6 +107,8 @@ class HubOrigin(Origin):
         shares = dict.fromkeys(names, 0.0)
 
         def download(name: str) -> Path:
+            shares[name] = 0
+
             class Bar(tqdm):
                 def __init__(self, *arguments: Any, **options: Any) -> None:
                     super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
@@ -90,9 +120,9 @@ class HubOrigin(Origin):
 
             return Path(hf_hub_download(self._model, name, revision=self.commit, tqdm_class=Bar))
 
-        with _explained(self._model, self.commit):
-            # One at a time, so that Ctrl-C ends a download at once.
-            return [download(name) for name in names]
+        hub = _HubModel(self._model, self.commit)
+        # One at a time, so that Ctrl-C ends a download at once.
+        return [retrying(hub, partial(download, name), self._progress) for name in names]
 
     def headers(self, names: list[str]) -> list[StoredTensor] | None:
         if all(map(self.is_local, names)):

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from modelkiln.common.progress import SILENT, Progress
 from modelkiln.source.origin import FolderOrigin, Origin
 from modelkiln_serve.common.errors import InputError
 
@@ -31,7 +32,7 @@ def parse_hub_reference(text: str) -> tuple[str, str | None]:
     return model, unquote(parts[page + 1]) if named else None
 
 
-def find_origin(model: str, revision: str | None) -> Origin:
+def find_origin(model: str, revision: str | None, progress: Progress = SILENT) -> Origin:
     if (folder := Path(model).expanduser()).is_dir():
         if revision:
             raise InputError(f"{model} is a folder, so it has no revision {revision!r}")
@@ -39,4 +40,4 @@ def find_origin(model: str, revision: str | None) -> Origin:
     from modelkiln.source.hub import HubOrigin
 
     model_id, named = parse_hub_reference(model.rstrip("/"))
-    return HubOrigin(model_id, revision or named)
+    return HubOrigin(model_id, revision or named, progress)

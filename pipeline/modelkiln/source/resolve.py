@@ -126,7 +126,7 @@ def open_source(recipe: Recipe, run: Run) -> Iterator[Source]:
     options = recipe.source
     with tempfile.TemporaryDirectory(dir=run.folder) as temporary:
         with run.step(f"Reading {options.model}"):
-            origin = find_origin(options.model, options.revision)
+            origin = find_origin(options.model, options.revision, run.progress)
             adapter = Adapter(find_origin(options.adapter, None)) if options.adapter else None
             if not adapter and ADAPTER_CONFIG in origin.files:
                 adapter = Adapter(origin)

@@ -5,6 +5,7 @@ Whatever these tables lack needs the release that made it, since only that one i
 
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from modelkiln.formats.openvino.ir import Graph, read_graph
 from modelkiln_serve.common.documents import read_json
@@ -19,11 +20,13 @@ _TOKENIZER_OPERATIONS = {
     *("FuzeRagged", "RaggedToDense", "RegexNormalization", "RegexSplit", "SpecialTokensSplit"),
     *("Truncate", "UTF8Validate", "VocabDecoder", "VocabEncoder", "WordpieceTokenizer"),
 }
-# GenAI rewrites a decoder's attention by pattern, so known operations are not enough. Each of these
-# types has answered on the release that it has here.
-MODEL_TYPES = {
-    "llama": OLDEST,
+# GenAI rewrites a decoder's attention by pattern, so known operations are not enough. On its
+# release here, a model of each type gave the tokens and logprobs that it gives on the pinned one.
+_MODEL_TYPES = {
+    **dict.fromkeys(("granite", "llama", "mistral", "phi3", "qwen2", "qwen3"), OLDEST),
+    **dict.fromkeys(("llava", "qwen2_5_vl", "qwen2_5_vl_text"), "2025.4"),
 }
+_PLAIN_ROPE = ("default", "linear", "llama3", "mrope", "yarn")
 
 
 def _runs_on_the_oldest(graph: Graph) -> bool:
@@ -32,6 +35,17 @@ def _runs_on_the_oldest(graph: Graph) -> bool:
     has_switch = {"Truncate", "ReadValue"} <= graph.opsets.keys()
     types = {constant.type for constant in graph.constants}
     return unknown <= _TOKENIZER_OPERATIONS and types <= _ELEMENT_TYPES and not has_switch
+
+
+def _first_release(config: dict[str, Any]) -> str | None:
+    """Older releases answer beyond a sliding window too, and wrongly."""
+    window = config.get("use_sliding_window", True) and config.get("sliding_window")
+    if window and window < config.get("max_position_embeddings", window + 1):
+        return None
+    # Other kinds are computed in the graph, from the length of what GenAI has batched.
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    is_plain = rope.get("rope_type", rope.get("type", "default")) in _PLAIN_ROPE
+    return _MODEL_TYPES.get(config.get("model_type", "")) if is_plain else None
 
 
 def oldest_release(folder: Path) -> str:
@@ -43,4 +57,4 @@ def oldest_release(folder: Path) -> str:
     config = read_json(folder / "config.json")
     # A vision model needs both its own type and its decoder's.
     parts = (part for part in (config, config.get("text_config")) if part)
-    return max(MODEL_TYPES.get(part.get("model_type"), own) for part in parts)
+    return max(_first_release(part) or own for part in parts)

@@ -90,11 +90,11 @@ def _added_by_hand(section: Section) -> list[str]:
     return [line for line, setting in keyed if not setting or setting[0] not in derived]
 
 
-def llama_server_flags(manifest: Manifest) -> list[str]:
+def llama_server_flags(manifest: Manifest, port: int = 8080) -> list[str]:
     settings = {"alias": manifest.served_name} | preset_settings(manifest)
     flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
     # A switch is `true` in a preset, and has no value on the command line.
-    return [*(word for word in flags if word != "true"), "--port", "8080"]
+    return [*(word for word in flags if word != "true"), "--port", str(port)]
 
 
 class LlamaServer(Consumer):

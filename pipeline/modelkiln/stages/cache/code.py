@@ -16,7 +16,12 @@ from modelkiln.stages.cache.entries import cached_file
 
 # Importing these changes no result: they report, size a server, run jobs or judge the user's cases.
 _NO_EFFECT = (
-    *("modelkiln.reports", "modelkiln.common.progress", "modelkiln.stages.run"),
+    *(
+        "modelkiln.reports",
+        "modelkiln.common.progress",
+        "modelkiln.common.retry",
+        "modelkiln.stages.run",
+    ),
     *("modelkiln.stages.cache", "modelkiln.stages.children"),
     *("modelkiln.cases", "modelkiln.source.answer_cases", "modelkiln.common.devices"),
     *("modelkiln_serve.engines.memory", "modelkiln_serve.engines.list_devices"),

@@ -4,14 +4,15 @@ import random
 import re
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
 
 from modelkiln.common.progress import Progress
-from modelkiln.destinations.base import Destination
 from modelkiln_serve.common.errors import KilnError, MachineError
 
 PAUSES = (0.5, 1, 2, 4, 8)
-_LONGEST_PAUSE = 120
+# The Hub counts requests in windows of five minutes.
+_LONGEST_PAUSE = 300
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[\w/])\?[\w.%-]+=[^\s'\"]*")
 _CREDENTIAL = re.compile(r"\b(Bearer|Basic) +[^\s'\"]{8,}|\bhf_\w{16,}")
 
@@ -24,6 +25,11 @@ class Transient(MachineError):
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class Remote(Protocol):
+    def translate_errors(self) -> AbstractContextManager[None]:
+        """Turns a client library's errors into ours: `Transient` where a retry may help."""
 
 
 def scrubbed(text: object) -> str:
@@ -44,11 +50,11 @@ def status_error(
     return MachineError(message)
 
 
-def retrying(destination: Destination, call: Callable[[], Result], progress: Progress) -> Result:
+def retrying(remote: Remote, call: Callable[[], Result], progress: Progress) -> Result:
     pauses = iter(PAUSES)
     while True:
         try:
-            with destination.translate_errors():
+            with remote.translate_errors():
                 return call()
         except Transient as error:
             pause = next(pauses, None)

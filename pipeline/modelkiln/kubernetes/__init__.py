@@ -1,0 +1,1 @@
+"""Kubernetes manifests for one artifact. `manifests.py` puts the parts together."""

@@ -1,0 +1,73 @@
+"""What a pod asks its node for, from what the gates measured."""
+
+import math
+
+from modelkiln.kubernetes.options import DeployOptions
+from modelkiln.repository.consumers.ovms_graph import cache_gib
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.device import Device
+from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.task import TASKS
+
+# The names that each vendor's device plugin gives, by format and kind of device.
+_DEVICE_RESOURCES = {
+    ("openvino", "GPU"): "gpu.intel.com/i915",
+    ("openvino", "NPU"): "npu.intel.com/accel",
+    ("gguf", "GPU"): "nvidia.com/gpu",
+}
+_MOST_CPUS = 8
+# `fit` leaves out request bodies and the kernels that OpenVINO gathers, and a pod has no swap.
+_MARGIN_SHARE, _MARGIN_BYTES = 0.15, 512 * 2**20
+
+
+def mebibytes(size: float) -> str:
+    return f"{math.ceil(size / 2**20)}Mi"
+
+
+def cpus_of(manifest: Manifest, options: DeployOptions) -> int:
+    """As many as its speed was measured on, unless that was a large machine."""
+    smoke = manifest.gate("smoke")
+    return options.cpus or min(int(smoke.figures.get("threads", 2)) if smoke else 2, _MOST_CPUS)
+
+
+def _memory(manifest: Manifest, options: DeployOptions) -> float:
+    """The same for a GPU: an integrated one uses the host's, and a card is filled through it."""
+    fit = manifest.gate("fit")
+    needed = int(fit.figures.get("total_bytes", 0)) if fit else 0
+    if not needed and not options.memory:
+        raise InputError(f"the fit gate of {manifest.served_name} did not run; give --memory")
+    if options.server == "ovms" and not TASKS[manifest.task].is_encoder:
+        needed += cache_gib(manifest) * 2**30 - manifest.serving.kv_cache_bytes
+    if options.memory and options.memory < needed and manifest.device == "CPU":
+        raise InputError(
+            f"--memory is {format_size(options.memory)}, and {manifest.served_name} needs "
+            f"{format_size(needed)}; give more, or export it with a smaller serve.context"
+        )
+    return options.memory or needed * (1 + _MARGIN_SHARE) + _MARGIN_BYTES
+
+
+def _devices(manifest: Manifest, options: DeployOptions) -> dict[str, str]:
+    device = Device.parse(manifest.device)
+    if device.kind is None:
+        raise InputError(
+            f"{manifest.served_name} is for {manifest.device}, which is no one kind of device that "
+            "a pod could ask for; export it for a CPU, GPU or NPU"
+        )
+    if device.kind == "CPU":
+        if options.device_resource:
+            raise InputError(f"{manifest.served_name} runs on the CPU; drop --device-resource")
+        return {}
+    name = options.device_resource or _DEVICE_RESOURCES[manifest.format, device.kind]
+    return {name: str(len(device.members))}
+
+
+def server_resources(manifest: Manifest, options: DeployOptions) -> dict[str, dict[str, str]]:
+    """Limits equal requests, so that the pod is among the last that a node evicts."""
+    limits = {
+        "cpu": str(cpus_of(manifest, options)),
+        "memory": mebibytes(_memory(manifest, options)),
+    }
+    limits |= _devices(manifest, options)
+    disk = {"ephemeral-storage": mebibytes(manifest.total_bytes + _MARGIN_BYTES)}
+    return {"requests": limits | disk, "limits": limits}
