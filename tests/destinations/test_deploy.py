@@ -168,7 +168,7 @@ def test_openvino_model_server_is_ready_only_with_its_model(oci, models):
     assert server["resources"]["limits"]["npu.intel.com/accel"] == "1"
 
 
-@pytest.mark.parametrize("name", ["模型/On", "1e3", "x" * 90])
+@pytest.mark.parametrize("name", ["模型/On", "1" * 90])
 def test_users_text_stays_text(name, s3, models, tmp_path):
     s3.url += "/$(HOME) #a: 'b' \"c\""
     artifact = proven(models, name=name)

@@ -11,8 +11,10 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoConfig, AutoModel, AutoTokenizer, BertTokenizer
 
 import modelkiln
+from modelkiln_serve.configs.repository import configured_entries
 from tests.serve.harness import Server
 from tests.support.families import make_family
+from tests.support.tiny import edit_json
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +40,7 @@ def save_modules(folder, pooling, *others, **settings):
 
 def like_qwen3_embedding(folder):
     make_family(folder, "qwen3")
+    edit_json(folder / "tokenizer_config.json", padding_side="left")
     return save_modules(folder, {"pooling_mode_lasttoken": True}, "Normalize", prompts=PROMPTS)
 
 
@@ -93,6 +96,9 @@ def test_the_server_embeds_as_sentence_transformers_does(make, quants, tmp_path)
             errors = np.linalg.norm([row.embedding for row in reply.data] - wanted, axis=1)
             assert (errors < 0.07 * np.linalg.norm(wanted, axis=1)).all()
 
+        # No other server applies a Dense layer or a default prompt. The rest pass the `ovms` gate.
+        listed = configured_entries(tmp_path / "models")
+        assert len(listed) == (len(quants) if make is like_qwen3_embedding else 0)
         for model in (f"m:{quant}" for quant in quants):
             assert_close(model, reference.encode(TEXTS))
             for name in PROMPTS:

@@ -1,6 +1,5 @@
 """Encoders as OpenVINO Model Server would feed them."""
 
-import json
 import shutil
 
 import numpy as np
@@ -33,40 +32,34 @@ def test_a_bert_reranker_scores_that_servers_pairs_as_its_own(rerank_repository)
 
 
 def test_a_reranker_whose_config_names_no_special_tokens_fails(rerank_repository, tmp_path):
-    folder = shutil.copytree(rerank_repository / CROSS_ENCODER / "int8", tmp_path / "ir")
+    """As another tool exports it, with a graph beside it."""
+    ours = shutil.ignore_patterns("modelkiln*")
+    folder = shutil.copytree(
+        rerank_repository / CROSS_ENCODER / "int8", tmp_path / "ir", ignore=ours
+    )
     edit_json(folder / "config.json", bos_token_id=None, eos_token_id=None, sep_token_id=None)
     assert_fails(verdict(folder, "ovms", CROSS_ENCODER), "Model Server would answer wrongly")
 
 
-@pytest.fixture
-def decoder_embedder(tmp_path):
-    """Qwen2's export asks for position_ids, and this tokenizer pads on the left."""
-    folder = make_tiny_model(tmp_path / "embedder", "qwen2")
-    edit_json(folder / "tokenizer_config.json", padding_side="left")
-    modules = [
-        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for i, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
-    ]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "1_Pooling").mkdir()
-    pooling = {"word_embedding_dimension": 64, "pooling_mode": "lasttoken"}
-    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
-    return folder
+def test_an_input_that_it_never_gives_is_named(tiny_repository):
+    with pytest.raises(modelkiln.GateError, match="no position_ids"):
+        OvmsEncoder(discover(tiny_repository / "tiny" / "int8")[0]).embed(["Rain."])
 
 
-def test_a_decoder_that_embeds_passes_and_one_that_would_not_is_left_out(
-    decoder_embedder, tmp_path, monkeypatch
-):
-    root = tmp_path / "models"
-    report = modelkiln.export(decoder_embedder, quant="int8", out=root)
-    assert gate_of(report, "ovms").figures["cosine_in_batch"] > 0.99
+def test_a_decoder_that_reranks_passes_and_one_that_would_not_is_left_out(tmp_path, monkeypatch):
+    from transformers import AutoModelForSequenceClassification
+
+    source, root = make_tiny_model(tmp_path / "ranker", "qwen2"), tmp_path / "models"
+    model = AutoModelForSequenceClassification.from_pretrained(source, num_labels=1)
+    model.save_pretrained(source)
+    assert gate_of(modelkiln.export(source, quant="int8", out=root), "ovms").status == "passed"
     assert len(configured_entries(root)) == 1
 
-    monkeypatch.setattr(ovms, "_COSINE_SLACK", -1)
-    made = modelkiln.export(decoder_embedder, quant="int8", out=root).artifacts[0]
+    monkeypatch.setattr(ovms, "_SCORE_SLACK", -1)
+    made = modelkiln.export(source, quant="int8", out=root).artifacts[0]
     assert "with the inputs that it builds" in made.left_out["OpenVINO Model Server"]
     assert list(made.commands) == ["modelkiln"] and not (made.path / "graph.pbtxt").exists()
     assert "Not for OpenVINO Model Server" in (made.path / "README.md").read_text()
     assert configured_entries(root) == []
-    assert discover(root)[0].names == ["embedder:int8", "embedder"]
+    assert discover(root)[0].names == ["ranker:int8", "ranker"]
     assert modelkiln.validate(root).ok

@@ -30,7 +30,7 @@ class DeployOptions(BaseModel):
     device_resource: Annotated[str, Field(pattern=r"^[a-z0-9.-]+/[A-Za-z0-9_.-]{1,63}$")] | None = (
         None
     )
-    host: IPvAnyAddress = Field("0.0.0.0", validate_default=True)  # type: ignore[assignment]
+    host: IPvAnyAddress = Field("0.0.0.0", validate_default=True)
     port: int = Field(8000, ge=1024, le=65535)
     """A lower one would need root."""
     api_key_secret: _Secret | None = None

@@ -20,8 +20,9 @@ def _quoted(value: object) -> object:
         return {key: _quoted(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_quoted, value))
-    needs_quotes = isinstance(value, str) and not _PLAIN.fullmatch(value)
-    return DoubleQuotedScalarString(value) if needs_quotes else value
+    if isinstance(value, str) and not _PLAIN.fullmatch(value):
+        return DoubleQuotedScalarString(value)
+    return value
 
 
 def to_yaml(documents: Sequence[Document], comments: Sequence[str]) -> str:

@@ -26,6 +26,8 @@ _MODEL_TYPES = {
     **dict.fromkeys(("granite", "llama", "mistral", "phi3", "qwen2", "qwen3"), OLDEST),
     **dict.fromkeys(("llava", "qwen2_5_vl", "qwen2_5_vl_text"), "2025.4"),
 }
+# 2025.2 loads these too, and gives NaN for a padded input.
+_ENCODER_TYPES = dict.fromkeys(("bert", "qwen2", "qwen3"), "2025.3")
 _PLAIN_ROPE = ("default", "linear", "llama3", "mrope", "yarn")
 
 
@@ -37,7 +39,7 @@ def _runs_on_the_oldest(graph: Graph) -> bool:
     return unknown <= _TOKENIZER_OPERATIONS and types <= _ELEMENT_TYPES and not has_switch
 
 
-def _first_release(config: dict[str, Any]) -> str | None:
+def _first_release(config: dict[str, Any], types: dict[str, str]) -> str | None:
     """Older releases answer beyond a sliding window too, and wrongly."""
     window = config.get("use_sliding_window", True) and config.get("sliding_window")
     if window and window < config.get("max_position_embeddings", window + 1):
@@ -45,16 +47,15 @@ def _first_release(config: dict[str, Any]) -> str | None:
     # Other kinds are computed in the graph, from the length of what GenAI has batched.
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     is_plain = rope.get("rope_type", rope.get("type", "default")) in _PLAIN_ROPE
-    return _MODEL_TYPES.get(config.get("model_type", "")) if is_plain else None
+    return types.get(config.get("model_type", "")) if is_plain else None
 
 
 def oldest_release(folder: Path) -> str:
     own = ".".join(version("openvino-genai").split(".")[:2])
     if not all(_runs_on_the_oldest(read_graph(xml)) for xml in folder.glob("openvino_*.xml")):
         return own
-    if detect_task(folder).is_encoder:
-        return OLDEST
+    types = _ENCODER_TYPES if detect_task(folder).is_encoder else _MODEL_TYPES
     config = read_json(folder / "config.json")
     # A vision model needs both its own type and its decoder's.
     parts = (part for part in (config, config.get("text_config")) if part)
-    return max(_first_release(part) or own for part in parts)
+    return max(_first_release(part, types) or own for part in parts)
