@@ -32,6 +32,8 @@ class ModelShape(BaseModel):
     vocabulary: int = Field(gt=0)
     max_context: int = Field(gt=0)
     window: int = Field(default=0, ge=0)
+    window_layers: int = 0
+    """Only kept for the references that version 1 stored."""
     caches: Caches = Caches([])
     """Empty in a reference that version 1 stored; memory is never sized from one."""
     task: Task = "chat"
