@@ -36,12 +36,13 @@ _SIZES = {
     "vocab_size vocab_size_per_layer_input": 49152,
     "hidden_size_per_layer_input": 32,
     "query_pre_attn_scalar": 32,
+    "attention_multiplier": 0.18,
     "bos_token_id": 1,
     "eos_token_id pad_token_id decoder_start_token_id": 2,
 }
 SIZES = {key: size for keys, size in _SIZES.items() for key in keys.split()}
 PIECES = 640
-_GEMMA = {"vocab_size": PIECES, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
+_GEMMA = {"vocab_size": PIECES, "bos_token_id": 2, "eos_token_id": [1, 5], "pad_token_id": 0}
 _WINDOWED = {"sliding_window": 64}
 _LATENT = {"num_key_value_heads": 2, "head_dim": 16}
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
@@ -56,19 +57,26 @@ SETTINGS = {
     "gemma3n_text": _GEMMA
     | _WINDOWED
     | {
-        "layer_types": _ALTERNATING * 2,
-        "num_hidden_layers": 8,
-        "num_kv_shared_layers": 2,
-        "laurel_rank": 32,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 5,
+        "num_hidden_layers": 25,
+        "num_kv_shared_layers": 5,
+        "hidden_size_per_layer_input": 256,
         "vocab_size_per_layer_input": PIECES,
     },
-    "zaya": {"num_experts_per_tok": 1},
+    "zaya": _GEMMA | {"num_experts_per_tok": 1},
+    "gpt_bigcode": {"n_inner": 256},
+    "hunyuan_v1_moe": {"moe_topk": [2] * 4},
+    "laguna": _WINDOWED | {"layer_types": ["full_attention"] + ["sliding_attention"] * 3},
+    "mellum": _WINDOWED | {"layer_types": _ALTERNATING},
+    "olmoe": {"num_key_value_heads": 2},
+    "phi": {"num_key_value_heads": 2},
+    "qwen3_moe": {"norm_topk_prob": True},
     "bamba": {"attn_layer_indices": [1, 3]},
     "codegen": {"n_head": 4},
     "cohere2": _WINDOWED,
     "dbrx": {
         "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
-        "ffn_config": {"ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 128, "moe_num_experts": 4, "moe_top_k": 2},
     },
     "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT,
@@ -77,7 +85,7 @@ SETTINGS = {
     # llama.cpp gives a sliding window only to the size that has one, by its 64 layers.
     "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
     "falcon": {"ffn_hidden_size": 256},
-    "falcon_h1": {"mamba_d_ssm": 128, "head_dim": 32},
+    "falcon_h1": {"mamba_d_ssm": 128},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | _WINDOWED,
     "gemma3_text": _GEMMA | _WINDOWED | {"num_hidden_layers": 6},

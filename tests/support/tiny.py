@@ -53,6 +53,8 @@ def save_with_random_weights(folder, config, seed=0):
             if parameter.dim() > 1:
                 is_table = parameter.shape[0] == model.config.vocab_size
                 parameter.normal_(std=0.25 if is_table else parameter.shape[-1] ** -0.5)
+            elif name.endswith("A_log"):
+                parameter.uniform_(-3, 0)  # A state that decays at once would hide its errors.
             else:
                 parameter.add_(torch.randn_like(parameter) * (0.05 if "bias" in name else 0.1))
     model.to(torch.bfloat16).save_pretrained(folder)

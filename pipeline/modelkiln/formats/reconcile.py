@@ -57,6 +57,10 @@ def reconcile(
         misshapen += [name for name in wanted[layer] if name in reshaped]
         missing += [name for name in wanted[layer] if name not in reshaped]
         surplus += [name for name in found[layer] if name not in reshaped.values()]
+    # Stacks of layers that the format has no rule for are numbered on, one after the other.
+    lost, extra = {n: source[n] for n in missing}, {n: artifact[n] for n in surplus}
+    if renamed.keys().isdisjoint(missing) and _weights(lost) == _weights(extra):
+        missing = surplus = []
     if missing:
         expected = {renamed[name] for name in missing if name in renamed} - set(missing)
         known_as = f" (as {grouped(expected)})" if expected else ""

@@ -34,7 +34,7 @@ def compute_in_float32(model: Any) -> None:
             layers.add(layer)
             inner.update(layer.modules())
 
-    def widen(module: Any, _: Any) -> None:
+    def widen(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         for name, parameter in module.named_parameters(recurse=module in layers):
             if (narrow := parameter.data).is_floating_point() and narrow.dtype != torch.float32:
                 stored[parameter] = narrow
@@ -42,6 +42,8 @@ def compute_in_float32(model: Any) -> None:
                 parameter.data = (
                     buffer(name, narrow.shape).copy_(narrow) if shares else narrow.float()
                 )
+        # Some callers round a module's input to the type of its stored weights.
+        return (inputs[0].float(),) if type(module) is torch.nn.Linear else inputs
 
     def restore(module: Any, *_: Any) -> None:
         for parameter in module.parameters(recurse=module in layers):

@@ -161,6 +161,8 @@ class Reference(_Stored):
     """The first values of each matrix: enough to recognise it after quantization."""
     uniform: list[str] = []
     """Vectors of one repeated value, such as an untrained bias, which a graph may fold away."""
+    unused: list[str] = []
+    """Weights that a text never reaches, such as a lone decoder's cross-attention."""
     turn: GreedyReply | None
     """None for an encoder."""
     next_tokens: NextTokens | None = None

@@ -1,5 +1,6 @@
 """Corrects the settings that training tools leave behind, and names those that are not served."""
 
+from modelkiln_serve.model.caches import global_attention_keys
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,11 @@ def correct_settings(folder: Path) -> list[str]:
             f"max_position_embeddings is raised to {length}, which its YaRN scaling gives"
         )
         text["max_position_embeddings"] = length
+        write_json(folder / "config.json", config)
+    if keys := global_attention_keys(text):
+        changes.append(f"per_layer_config is read as {' and '.join(keys)}")
+        del text["per_layer_config"]
+        text.update(keys)
         write_json(folder / "config.json", config)
     return changes
 

@@ -1,5 +1,8 @@
 """A job: checks that every weight is finite, and generates one greedy reply."""
 
+from contextlib import contextmanager
+from collections.abc import Iterator
+from modelkiln.source.precision import compute_in_float32
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +140,19 @@ def _next_tokens(model: Any, tokenizer: Any) -> NextTokens:
     return NextTokens(text_ids=ids, places=places)
 
 
+@contextmanager
+def _watching_calls(model: Any) -> Iterator[list[str]]:
+    """Yields a list that ends up with the weights of the modules that were not called."""
+    called: set[Any] = set()
+    names: list[str] = []
+    for module in model.modules():
+        module.register_forward_hook(lambda module, *_: called.add(module))
+    yield names
+    for prefix, module in model.named_modules():
+        if module not in called:
+            names += [name for name, _ in module.named_parameters(prefix, recurse=False)]
+
+
 @torch.inference_mode()  # type: ignore[untyped-decorator]
 def examine(folder: Path, info: ModelInfo, trust_remote_code: bool) -> Reference:
     samples, uniform = _scan(folder, info)
@@ -144,6 +160,13 @@ def examine(folder: Path, info: ModelInfo, trust_remote_code: bool) -> Reference
     if not info.task_config.is_encoder:
         tokenizer = load_tokenizer(folder, trust_remote_code)
         model = load_model(folder, trust_remote_code)
+        # A model that keeps some parts in float32 may not run beside 16-bit ones on a CPU.
+        if is_mixed := len({parameter.dtype for parameter in model.parameters()}) > 1:
+            compute_in_float32(model)
         reference.turn = _greedy_turn(model, tokenizer, info)
-        reference.next_tokens = _next_tokens(model, tokenizer)
+        if not is_mixed:
+            compute_in_float32(model)
+        with _watching_calls(model) as uncalled:
+            reference.next_tokens = _next_tokens(model, tokenizer)
+        reference.unused = [info.plain_name(name) for name in uncalled if is_text_tensor(name)]
     return reference

@@ -74,7 +74,16 @@ def _state_of_a_layer(config: Mapping[str, Any]) -> int:
     return int(hidden * (config.get("conv_L_cache", 1) - 1))
 
 
+def global_attention_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The sizes of Gemma 4's full layers, which later transformers save layer by layer."""
+    layer: Mapping[str, Any] = next(iter((config.get("per_layer_config") or {}).values()), {})
+    older = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    is_gemma = str(config.get("model_type")).startswith("gemma4")
+    return {name: layer[key] for key, name in older.items() if is_gemma and key in layer}
+
+
 def caches_from_config(config: Mapping[str, Any], layers: int, usual: KvLayer) -> Caches:
+    config = {**config, **global_attention_keys(config)}
     if (rank := config.get("kv_lora_rank")) and (rope := config.get("qk_rope_head_dim")):
         key, value = config["qk_nope_head_dim"] + rope, config["v_head_dim"]
         usual = KvLayer(config["num_attention_heads"], key, value, latent=rank + rope)

@@ -48,6 +48,7 @@ def check_against_source(path: Path, reference: Reference, findings: Findings) -
         source = info.saved_tensors
     # A single number, such as an activation's slope, may stand in the metadata instead.
     source = {n: s for n, s in source.items() if math.prod(s) > 1 or names.get(n) in artifact}
+    artifact = {n: s for n, s in artifact.items() if math.prod(s) > 1 or n in names.values()}
     reconcile(source, artifact, names, findings)
     _check_rope(header, info, findings)
 
@@ -66,7 +67,9 @@ def _check_projector(path: Path, info: ModelInfo, findings: Findings) -> None:
 def check_block_count(path: Path, findings: Findings) -> None:
     header = read_gguf(path)
     blocks = {t.name.split(".")[1] for t in header.tensors if t.name.startswith("blk.")}
-    if (stated := header.setting("block_count")) != len(blocks):
+    stated = header.setting("block_count")
+    # A model that runs its layers in a loop counts each turn.
+    if not isinstance(stated, int) or not stated or stated % (len(blocks) or 1):
         findings.fail(f"its block_count is {stated}, and it has tensors for {len(blocks)} blocks")
 
 

@@ -11,20 +11,11 @@ import torch
 import transformers  # noqa: F401  (imported here once, not in every forked job)
 
 from modelkiln.formats.gguf.vocabulary import adapt_vocabulary, with_sentencepiece_files
-from modelkiln.source.older_config import with_older_keys
+from modelkiln.formats.gguf.implied_keys import as_first_released
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.model.encoder_steps import STEPS_KEY, EncoderSteps
 
-# The converter reads these, which transformers' code takes for granted and so may not save.
-_IMPLIED_KEYS: dict[str, dict[str, Any]] = {
-    "cohere2": {"rotary_pct": 1.0},
-    "deepseek_v3": {"scoring_func": "sigmoid"},
-    "exaone_moe": {"scoring_func": "sigmoid"},
-}
 
-
-def _as_first_released(config: dict[str, Any]) -> dict[str, Any]:
-    return _IMPLIED_KEYS.get(str(config.get("model_type")), {}) | with_older_keys(config)
 
 
 def _converter(toolchain: Path) -> Any:
@@ -34,7 +25,7 @@ def _converter(toolchain: Path) -> Any:
     sys.path[:0] = [str(toolchain), str(toolchain / "gguf-py")]
     conversion = importlib.import_module("conversion")
     base, load = conversion.ModelBase, conversion.ModelBase.load_hparams
-    base.load_hparams = staticmethod(lambda *args, **keys: _as_first_released(load(*args, **keys)))
+    base.load_hparams = staticmethod(lambda *args, **keys: as_first_released(load(*args, **keys)))
     # A head for multi-token prediction only drafts tokens, and fine-tunes are saved without it.
     base.no_mtp = True
     return conversion

@@ -56,9 +56,8 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
     for copy, original in info.tied.items():
         if copy not in artifact or original not in artifact:
             del source[original if copy in artifact else copy]
-    source = {
-        n: shape for n, shape in source.items() if n in artifact or n not in reference.uniform
-    }
+    optional = {*reference.uniform, *reference.unused}
+    source = {n: shape for n, shape in source.items() if n in artifact or n not in optional}
     for name, shape in list(source.items()):
         # The exporter cuts the experts' fused gate and up matrix in two.
         for pieces in (1, 2) if len(shape) > 2 else (1,):

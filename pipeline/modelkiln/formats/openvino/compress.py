@@ -55,14 +55,17 @@ def compressed(
 ) -> Any:
     """`windows` are for AWQ (Lin et al. 2023, arXiv:2306.00978) and scale estimation."""
     mode = f"{target.quant}_{'sym' if target.symmetric else 'asym'}"
-    options: dict[str, Any] = {}
+    # NNCF spares RoPE's frequencies only in the graphs that it recognises.
+    rope = nncf.IgnoredScope(patterns=[r".*\.rotary_emb\w*/"], validate=False)
+    options: dict[str, Any] = {"ignored_scope": rope}
     if target.quant == "int4":
-        options = {"group_size": target.group_size, "ratio": target.ratio}
+        options |= {"group_size": target.group_size, "ratio": target.ratio}
         if target.on_npu:
             options["backup_mode"] = nncf.BackupMode.INT8_SYM
     model = openvino.Core().read_model(source)
     if keeps_mxfp4:
-        others = nncf.IgnoredScope(patterns=[r"^(?!.*\.experts\b)"])
+        users = (op.friendly_name for op in model.get_ops() if op.inputs())
+        others = nncf.IgnoredScope([n for n in users if ".experts/" not in n], validate=False)
         mxfp4 = nncf.CompressWeightsMode.MXFP4
         model = nncf.compress_weights(model, mode=mxfp4, all_layers=True, ignored_scope=others)
     if windows:

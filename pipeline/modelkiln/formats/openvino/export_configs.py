@@ -30,6 +30,16 @@ _PATCHERS_FOR_TRANSFORMERS_OWN_CODE = {
 }
 
 
+def _with_one_past_length(generator: Any) -> Any:
+    """Gemma 4's example gives its layers pasts of two lengths, which its decoder alone refuses."""
+
+    def generate(self: Any, *arguments: Any, **options: Any) -> Any:
+        self.sliding_window = self.sequence_length
+        return generator.generate(self, *arguments, **options)
+
+    return type(generator.__name__, (generator,), {"generate": generate})
+
+
 def limits(config: Any) -> tuple[str | None, str | None]:
     stated = (getattr(config, f"{bound}_TRANSFORMERS_VERSION", None) for bound in ("MIN", "MAX"))
     oldest, newest = (str(limit) if limit else None for limit in stated)
@@ -50,6 +60,10 @@ def export_config(model_type: str, task: Task, own_code: bool) -> Any:
         config.MAX_TRANSFORMERS_VERSION = None
     if not own_code and (patcher := _PATCHERS_FOR_TRANSFORMERS_OWN_CODE.get(model_type)):
         config._MODEL_PATCHER, config.MAX_TRANSFORMERS_VERSION = patcher, None
+    if model_type in ("gemma4_text", "gemma4_unified_text"):
+        text, past = config.DUMMY_INPUT_GENERATOR_CLASSES
+        config.DUMMY_PKV_GENERATOR_CLASS = past = _with_one_past_length(past)
+        config.DUMMY_INPUT_GENERATOR_CLASSES = text, past
     return config
 
 

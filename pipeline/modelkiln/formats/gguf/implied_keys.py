@@ -1,0 +1,55 @@
+"""Keys that llama.cpp's converter reads, and transformers takes for granted and so does not save.
+
+A family's first release has them, and a fine-tune that transformers saved again may not.
+"""
+
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+from modelkiln.source.older_config import with_older_keys
+
+Config = dict[str, Any]
+
+
+def _sigmoid_router(config: Config) -> Config:
+    keys: Config = {"scoring_func": "sigmoid"}
+    if kinds := config.get("mlp_layer_types"):
+        keys["first_k_dense_replace"] = len(list(takewhile("dense".__eq__, kinds)))
+    return keys
+
+
+def _mimo(config: Config) -> Config:
+    shared = ("head_dim", "v_head_dim", "num_attention_heads")
+    return {f"swa_{key}": config[key] for key in shared} | {
+        "swa_num_key_value_heads": 2 * config["num_key_value_heads"],
+        "hybrid_layer_pattern": [int("sliding" in kind) for kind in config.get("layer_types", ())],
+        "topk_method": "noaux_tc",
+        "layernorm_epsilon": config.get("rms_norm_eps"),
+    }
+
+
+_IMPLIED: dict[str, Callable[[Config], Config]] = {
+    **dict.fromkeys(
+        ("deepseek_v3", "deepseek_v32", "dots1", "exaone_moe", "glm4_moe_lite", "glm_moe_dsa"),
+        _sigmoid_router,
+    ),
+    # Without seq_length, the converter takes the model's width for its context.
+    "bloom": lambda _: {"seq_length": 2048},
+    "glm": lambda c: {"seq_length": c["max_position_embeddings"]},
+    "cohere2": lambda _: {"rotary_pct": 1.0},
+    "falcon_h1": lambda c: {"head_dim": c["hidden_size"] // c["num_attention_heads"]},
+    "gpt2": lambda c: {"n_ctx": c["n_positions"]},
+    "hunyuan_v1_moe": lambda c: {
+        "moe_intermediate_size": [c["intermediate_size"]],
+        "num_shared_expert": [1],
+    },
+    "mimo_v2_flash": _mimo,
+    "minimax_m2": lambda c: {"rotary_dim": int(c["head_dim"] * c.get("partial_rotary_factor", 1))},
+}
+
+
+def as_first_released(config: Config) -> Config:
+    config = with_older_keys(config)
+    implied = _IMPLIED.get(str(config.get("model_type")))
+    return implied(config) | config if implied else config
