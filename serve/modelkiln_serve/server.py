@@ -3,16 +3,21 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
+from typing import Any, cast
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from modelkiln_serve.api.app import create_app
+from modelkiln_serve.api.connections import ACCEPTED_AT_ONCE, Connection, Connections, tracked
 from modelkiln_serve.api.metrics import Metrics
 from modelkiln_serve.api.options import ServerOptions
 from modelkiln_serve.api.pool import Pool, servable
@@ -21,6 +26,9 @@ from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.engines.support import why_sequential
 
 log = logging.getLogger("modelkiln.serve")
+
+_BACKLOG = 2048
+_LAST_RESORT_SECONDS = 15
 
 
 def run(
@@ -47,30 +55,39 @@ def run(
         for spec in catalog.specs:
             if reason := why_sequential(spec.format, spec.device, spec.task):
                 log.info("%s answers one request at a time: %s", spec.names[0], reason)
-        if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
+        on_loopback = ipaddress.ip_address(address).is_loopback
+        if options.api_key is None and not on_loopback:
             log.warning("Anyone who can reach this address can use it; set MODELKILN_API_KEY")
 
+        metrics = Metrics()
+        pool = Pool(read, options, metrics)
+        app = create_app(pool, options, metrics, on_loopback=on_loopback)
+        server = _DrainingServer(app, pool, options)
+
         async def serve() -> None:
-            metrics = Metrics()
-            pool = Pool(read, options, metrics)
             _reload_on_hangup(pool)
             if on_listening:
                 on_listening(port)
             pool.start(catalog)
             try:
-                await _DrainingServer(pool, options, metrics).serve([listener])
+                await server.serve([listener])
             finally:
                 await pool.stop()
 
-        asyncio.run(serve())
+        try:
+            asyncio.run(serve())
+        finally:
+            server.last_resort.cancel()
 
 
 class _DrainingServer(uvicorn.Server):
-    def __init__(self, pool: Pool, options: ServerOptions, metrics: Metrics):
+    def __init__(self, app: ASGIApp, pool: Pool, options: ServerOptions):
+        connections = Connections(options.max_connections, options.header_timeout)
         config = uvicorn.Config(
-            create_app(pool, options, metrics),
+            tracked(app),
             lifespan="off",
-            http="h11",  # Unlike httptools, it limits the size of headers.
+            http=cast(Any, partial(Connection, connections)),
+            backlog=ACCEPTED_AT_ONCE,
             ws="none",
             log_config=None,
             access_log=False,
@@ -81,11 +98,24 @@ class _DrainingServer(uvicorn.Server):
         )
         super().__init__(config)
         self._pool, self._drain_timeout = pool, options.drain_timeout
+        # A thread that hangs, as on a dead network volume, would hold up the exit for ever.
+        self.last_resort = threading.Timer(
+            options.drain_timeout + _LAST_RESORT_SECONDS, os._exit, [1]
+        )
+        self.last_resort.daemon = True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # asyncio has one number for the queue's length and for how many it accepts at a time.
+        for listener in sockets or []:
+            listener.listen(_BACKLOG)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again later: a drain is a clean exit."""
         self.force_exit = self.should_exit
         self.should_exit = True
+        if not self.force_exit:
+            self.last_resort.start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Stopping; open requests have %g s to finish", self._drain_timeout)
@@ -94,6 +124,7 @@ class _DrainingServer(uvicorn.Server):
         self._fail_requests()
 
     def _fail_requests(self) -> None:
+        self._pool.renderers.close()
         for version in self._pool.residency.loaded:
             version.supervisor.fail_requests("The server is shutting down.", "shutting_down")
 
@@ -110,7 +141,7 @@ def _listen(options: ServerOptions) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(
             options.host, options.port, type=socket.SOCK_STREAM
         )[0]
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise MachineError(
             f"cannot listen on {options.host}:{options.port}: {error}; "

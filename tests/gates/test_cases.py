@@ -17,7 +17,7 @@ from modelkiln.source.fetch import fetch_source
 from modelkiln.source.resolve import open_source
 from modelkiln.source.stages import compute_answers
 from modelkiln.stages.run import start_run
-from modelkiln_serve.api.openai.conversation import spell_out_tools
+from modelkiln_serve.chat.history import HERMES_EXAMPLE, with_tool_listing
 from tests.support.tiny import CROSS_ENCODER, MINILM, make_reasoning_model
 from tests.support.verdicts import Recorder, assert_fails, cli, gate_of, outcome, snapshot
 
@@ -42,7 +42,7 @@ def holds_the_secret(root):
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory):
     """It reasons, and then calls the tool."""
-    (message,) = spell_out_tools([{"role": "user", "content": SECRET}], TOOLS)
+    (message,) = with_tool_listing([{"role": "user", "content": SECRET}], TOOLS, HERMES_EXAMPLE)
     reply = f"<think>\nQwxyz\n</think>\n{CALL}<|im_end|>"
     return make_reasoning_model(
         tmp_path_factory.mktemp("agent") / "agent", reply, message["content"]

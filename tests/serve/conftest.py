@@ -31,3 +31,9 @@ def tiny(tiny_repository, tmp_path_factory):
 def _legacy_completions_are_wanted():
     """The `openai` client marks that route as deprecated."""
     warnings.filterwarnings("ignore", "^deprecated$", DeprecationWarning)
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_for_each_token():
+    """llguidance reads a vocabulary through a function that llama-cpp-python has deprecated."""
+    warnings.filterwarnings("ignore", "llama_token_get_attr", DeprecationWarning)

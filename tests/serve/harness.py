@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
 import time
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -63,15 +65,31 @@ def is_gone(process):
         return True
 
 
+def runs(process, module):
+    try:
+        return module in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return False
+
+
+def with_template(repository, folder, name, template):
+    """The tiny IR with another chat template."""
+    spec = spec_of(repository, "openvino", name)
+    path = shutil.copytree(spec.path, folder / name)
+    (path / "chat_template.jinja").write_text(template)
+    return spec.model_copy(update={"path": path, "digest": None, "artifact": None})
+
+
 class Server:
-    def __init__(self, folder, specs, **options):
+    def __init__(self, folder, specs, *, before="", **options):
+        """`before` is Python that the server's process runs first."""
         self._log, port_file = folder / "server.log", folder / "port"
         options = {"port": 0, "api_key": None, "threads": 1} | options
         is_path = isinstance(specs, Path)
         models = str(specs) if is_path else [spec.model_dump(mode="json") for spec in specs]
         plan = [models, options, str(port_file)]
         with self._log.open("wb") as log:
-            command = [sys.executable, "-c", _LAUNCH, json.dumps(plan)]
+            command = [sys.executable, "-c", before + _LAUNCH, json.dumps(plan)]
             self.process = subprocess.Popen(command, cwd=ROOT, stderr=log)
 
         def listening():
@@ -81,7 +99,7 @@ class Server:
         wait_until(listening, "the server listens")
         self.port = int(port_file.read_text().rstrip("."))
         self.url = f"http://127.0.0.1:{self.port}"
-        key = options["api_key"] or "unused"
+        key = (options["api_key"] or "unused").strip()
         self.http = httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {key}"},
@@ -89,6 +107,13 @@ class Server:
             trust_env=False,
         )
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self._key = key
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self._key, max_retries=0)
 
     def __enter__(self):
         return self
@@ -136,6 +161,13 @@ class Server:
         pattern = rf" {re.escape(model)} is available .* engine process (\d+)"
         return psutil.Process(int(re.findall(pattern, self.log)[-1]))
 
+    def renderers(self):
+        children = psutil.Process(self.process.pid).children()
+        return [one for one in children if runs(one, "worker.renderer")]
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+
     def send(self, path, body, *, receive_buffer=None):
         """A connection with a request on it, which the test reads, ignores or closes."""
         data = json.dumps(body).encode()
@@ -144,7 +176,7 @@ class Server:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.settimeout(120)
         connection.connect(("127.0.0.1", self.port))
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return connection
 

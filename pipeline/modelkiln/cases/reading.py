@@ -14,8 +14,9 @@ from modelkiln.cases.model import Case, CaseSet, Expect
 from modelkiln.cases.rows import Rows, clean_key, json_rows, yaml_rows
 from modelkiln.cases.spreadsheet import ALIASES, table_rows
 from modelkiln.recipe.errors import explain
+from modelkiln_serve.api.bodies import parse_body
 from modelkiln_serve.api.errors import ApiError
-from modelkiln_serve.api.openai.requests import ChatRequest, parse_body
+from modelkiln_serve.api.openai.requests import ChatRequest
 from modelkiln_serve.common.documents import read_json, read_text
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.settings import Task

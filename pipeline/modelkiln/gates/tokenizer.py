@@ -7,6 +7,7 @@ from pathlib import Path
 
 from modelkiln.common.findings import Findings
 from modelkiln.gates.context import GateContext
+from modelkiln.gates.parsing import check_parsing
 from modelkiln.source import prompts
 from modelkiln.source.reference import TextCase, TokenizerFacts
 from modelkiln_serve.chat.template import render_chat
@@ -46,6 +47,8 @@ def compare(format: Format, path: Path, facts: TokenizerFacts | None, is_encoder
         else:
             _check_alone(tokenizer, findings)
             findings.summary = "it decodes what it encodes (no source given to compare with)"
+        if not (is_encoder or findings.problems) and tokenizer.chat_template:
+            check_parsing(tokenizer, findings)
     except RefusedError as error:
         findings.fail(f"the runtime cannot render the chat template: {error}")
     return findings

@@ -20,7 +20,7 @@ from modelkiln.source.weights import load_model
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.api.openai.requests import ChatRequest
 from modelkiln_serve.api.openai.translate import from_chat
-from modelkiln_serve.api.openai.vision import IMAGE_MARK, placeholder_of
+from modelkiln_serve.chat.images import IMAGE_MARK, placeholder_of
 from modelkiln_serve.chat.reply import Expectation, ReplyParser
 from modelkiln_serve.common.documents import read_optional_json
 from modelkiln_serve.engines.base import ChatFormat, Image, ImagePrompt, RefusedError
@@ -82,7 +82,8 @@ class _Decoder:
         urls = [part.image_url.url for part in parts if part.image_url]
         images = [Image(base64.b64decode(url.partition(",")[2]), 0, 0) for url in urls]
         seen = images if self.info.task == "vision" else None
-        asked, expected = from_chat(request, Serving(context=1, parallel=1), chat_format, seen)
+        asked = from_chat(request, Serving(context=1, parallel=1), chat_format, seen)
+        expected = asked.expected
         prompt, options = asked.prompts[0], {"add_special_tokens": False, "return_tensors": "pt"}
         if not isinstance(prompt, ImagePrompt):
             return tokenizer(prompt, **options), expected

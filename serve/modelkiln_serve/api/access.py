@@ -1,6 +1,5 @@
-"""Around every request: the API key, one log line, and the request metrics."""
+"""Around every request: the guards, one log line, and the request metrics."""
 
-import hmac
 import json
 import logging
 import re
@@ -8,18 +7,16 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modelkiln_serve.api.errors import ApiError
+from modelkiln_serve.api.guards import Guards
 from modelkiln_serve.api.metrics import Metrics
-from modelkiln_serve.api.openai.replies import Reply
+from modelkiln_serve.api.reply import Reply
 from modelkiln_serve.worker.messages import Encoded
 
 log = logging.getLogger("modelkiln.access")
 
-# Orchestrators probe these, and hold no key.
-_OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
 _PLAIN = re.compile(r"[\w/:.,+-]{1,200}", re.ASCII)
 
 
@@ -39,8 +36,8 @@ class AccessRecord:
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
-        self._app, self._api_key, self._metrics = app, api_key, metrics
+    def __init__(self, app: ASGIApp, guards: Guards, metrics: Metrics) -> None:
+        self._app, self._guards, self._metrics = app, guards, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -54,7 +51,7 @@ class AccessMiddleware:
             await send(message)
 
         try:
-            self._authorize(scope)
+            self._guards.check(scope)
             await self._app(scope, receive, note_status)
         except Exception as error:
             if isinstance(error, ApiError):
@@ -63,19 +60,10 @@ class AccessMiddleware:
                 log.exception("A request failed unexpectedly")
                 record.error = ApiError(500, "The server failed; its log has the details.")
             if record.status is None:
-                await record.error.response()(scope, receive, send)
+                await record.error.response(scope["path"])(scope, receive, send)
         finally:
             record.held.close()
             self._finish(scope, record)
-
-    def _authorize(self, scope: Scope) -> None:
-        if self._api_key is None or scope["path"] in _OPEN_PATHS:
-            return
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
-            raise ApiError(401, message, code="invalid_api_key")
 
     def _finish(self, scope: Scope, record: AccessRecord) -> None:
         seconds = time.monotonic() - record.started
@@ -84,20 +72,19 @@ class AccessMiddleware:
         if record.model:
             self._metrics.requests.labels(record.model, status).inc()
         if record.reply and record.first_token:
-            usage, wait = record.reply.usage(), record.first_token - record.started
+            usage, wait = record.reply.usage, record.first_token - record.started
             reasons = {delta.finish_reason or "none" for delta in record.reply.latest.values()}
             fields |= {
                 "first_token": f"{wait:.3f}",
                 "id": record.reply.id,
-                "prompt_tokens": usage["prompt_tokens"],
-                "completion_tokens": usage["completion_tokens"],
+                "prompt_tokens": usage.prompt,
+                "completion_tokens": usage.completion,
                 "finish": ",".join(sorted(reasons)) or None,
             }
-            cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
             self._metrics.first_token.labels(record.model).observe(wait)
             self._metrics.duration.labels(record.model).observe(seconds)
-            self._metrics.prompt_tokens.labels(record.model).inc(usage["prompt_tokens"])
-            self._metrics.cached_tokens.labels(record.model).inc(cached)
+            self._metrics.prompt_tokens.labels(record.model).inc(usage.prompt)
+            self._metrics.cached_tokens.labels(record.model).inc(usage.cached or 0)
         if record.encoded:
             fields |= {"inputs": len(record.encoded.rows), "prompt_tokens": record.encoded.tokens}
             self._metrics.duration.labels(record.model).observe(seconds)

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the protocol that the path belongs to."""
 
 from typing import Any
 
@@ -6,7 +6,16 @@ from starlette.responses import Response
 
 from modelkiln_serve.api.wire import json_response
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+CLIENT_GONE = 499
+MESSAGES_PATH = "/v1/messages"
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MESSAGES_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -22,13 +31,24 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def response(self) -> Response:
-        response = json_response(self.body(), self.status)
+    def messages_body(self) -> dict[str, Any]:
+        # Anthropic's clients know an overflow by these words, and then shorten the history.
+        start = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        kind = _MESSAGES_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": f"{start}{self}"}}
+
+    def response(self, path: str) -> Response:
+        body = self.messages_body() if path.startswith(MESSAGES_PATH) else self.body()
+        response = json_response(body, self.status)
         if self.status in (429, 503):
             response.headers["Retry-After"] = "1"
         if self.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
+
+
+def hung_up() -> ApiError:
+    return ApiError(CLIENT_GONE, "The client hung up.")
 
 
 def quoted(text: str) -> str:

@@ -1,6 +1,7 @@
 """The settings of the server as a whole. Those of one model are in `model/settings.py`."""
 
 import os
+import re
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -21,10 +22,16 @@ class ServerOptions(BaseModel):
     """0 takes any free port."""
     api_key: str | None = Field(
         default_factory=lambda: os.environ.get("MODELKILN_API_KEY") or None,
+        validate_default=True,
         min_length=1,
         repr=False,
     )
-    """The Bearer token of every route but the health checks."""
+    """The key of every route but the health checks."""
+    allowed_origins: list[str] = []
+    """The web origins whose pages may call the server, each as `scheme://host[:port]`, or `*`."""
+    allowed_hosts: list[str] = []
+    """Names that `Host` may hold, besides loopback's own. Empty: any, if it listens elsewhere."""
+    max_connections: int = Field(1024, ge=1, le=65535)
     max_queue: int = Field(128, ge=0)
     """Choices that may wait for each model, besides those that run. More get a 429."""
     max_body: Size = 8 * 2**20
@@ -39,6 +46,11 @@ class ServerOptions(BaseModel):
     load_timeout: Seconds = 1800
     hang_timeout: Seconds = Field(120, ge=1)
     """An engine that finishes no step for this long is killed and started again."""
+    template_timeout: Seconds = 10
+    """How long rendering one chat, or checking one JSON schema, may take."""
+    prepare_timeout: Seconds = 120
+    """How long a request may wait to be tokenized, and for its JSON schema to be compiled."""
+    header_timeout: Seconds = 10
     client_timeout: Seconds = 60
     """How long a client may stall while it sends a request or reads a reply."""
     drain_timeout: Seconds = 30
@@ -51,7 +63,28 @@ class ServerOptions(BaseModel):
     image_timeout: Seconds = 10
     """How long one of those hosts may take over an image."""
 
-    @field_validator("image_hosts", mode="before")
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _stripped(cls, key: Any) -> Any:
+        """A secret that was read from a file ends with a newline, which no header can hold."""
+        return key.strip() if isinstance(key, str) else key
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _are_origins(cls, origins: list[str]) -> list[str]:
+        origins = [origin.lower().removesuffix("/") for origin in origins]
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*@?#]+", origin):
+                raise ValueError(f"{origin!r} must be like https://app.example.com, or *")
+        return origins
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_names(cls, hosts: list[str]) -> list[str]:
+        cls._are_hosts([host for host in hosts if host != "*"])
+        return [host.lower() for host in hosts]
+
+    @field_validator("image_hosts", "allowed_origins", "allowed_hosts", mode="before")
     @classmethod
     def _split_at_commas(cls, hosts: Any) -> Any:
         return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts

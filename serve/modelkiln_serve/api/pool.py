@@ -12,6 +12,7 @@ from typing import Any
 from modelkiln_serve.api.errors import ApiError, quoted
 from modelkiln_serve.api.metrics import Metrics
 from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.api.renderers import Renderers
 from modelkiln_serve.api.residency import Residency, Version, over_budget
 from modelkiln_serve.api.supervisor import Supervisor
 from modelkiln_serve.catalog import Catalog, why_held_back
@@ -19,6 +20,7 @@ from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 from modelkiln_serve.engines import require_device, require_library
 from modelkiln_serve.model.digest import stamp_of
 from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.model.task import TASKS
 from modelkiln_serve.worker.messages import EngineUpdate
 
 log = logging.getLogger("modelkiln.serve")
@@ -59,6 +61,7 @@ class Pool:
         self.by_name: dict[str, Version] = {}
         self.refused: dict[str, str] = {}
         self.residency = Residency(options.total_memory)
+        self.renderers = Renderers(options)
         self._read, self._options, self._metrics = read, options, metrics
         # One load, swap or unload at a time, so that the budget holds.
         self._turn = asyncio.Lock()
@@ -76,6 +79,8 @@ class Pool:
                 version.open.set()
             else:
                 log.info("%s does not fit beside the others, so it loads on demand", spec.names[0])
+        if not all(TASKS[spec.task].is_encoder for spec in catalog.specs):
+            self.renderers.start_one()
         if self._options.idle_timeout:
             self.in_background(self._unload_idle(self._options.idle_timeout))
 
@@ -83,7 +88,7 @@ class Pool:
         tasks = [*self._tasks, *self.residency.loaded.values()]
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, self.renderers.stop(), return_exceptions=True)
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

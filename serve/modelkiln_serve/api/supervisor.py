@@ -3,21 +3,16 @@
 import asyncio
 import itertools
 import logging
-import os
 import signal
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.resources import files
-from pathlib import Path
-from subprocess import PIPE
 from typing import Any, NamedTuple
 
+from modelkiln_serve.api.children import spawn
 from modelkiln_serve.api.errors import ApiError
 from modelkiln_serve.api.metrics import Metrics
 from modelkiln_serve.api.options import ServerOptions
-from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 from modelkiln_serve.engines.base import ChatFormat
 from modelkiln_serve.model.digest import Stamp, short_digest
 from modelkiln_serve.model.spec import ModelSpec
@@ -43,6 +38,7 @@ Listener = Callable[[Any], None]
 
 FIRST_BACKOFF_SECONDS = 0.5
 LONGEST_BACKOFF_SECONDS = 60.0
+_TICK_SECONDS = 0.5
 
 
 class _Open(NamedTuple):
@@ -127,14 +123,20 @@ class Supervisor:
     async def _run_process(self) -> float:
         """One engine process, from start to end. Returns the seconds that it was available."""
         try:
-            process = await _spawn()
+            process = await spawn("loop")
         except OSError as error:
             self._become_unavailable(f"the engine process cannot be started: {error}")
             return 0
         try:
             self._input = process.stdin
             options = self._options
-            self._send(LoadModel(self.spec, options.threads, options.stream_interval, self.stamp))
+            settings = (
+                options.threads,
+                options.stream_interval,
+                self.stamp,
+                options.prepare_timeout,
+            )
+            self._send(LoadModel(self.spec, *settings))
             reason = await self._listen(process)
             since = self.available_since
             self._become_unavailable(reason)
@@ -147,17 +149,22 @@ class Supervisor:
     async def _listen(self, process: asyncio.subprocess.Process) -> str:
         """Returns why the process is of no more use."""
         assert process.stdout is not None
-        unframer, options = Unframer(), self._options
+        unframer, options, silence = Unframer(), self._options, 0.0
         while True:
             patience = options.hang_timeout if self.available else options.load_timeout
+            if silence > patience:
+                setting = "hang_timeout" if self.available else "load_timeout"
+                return f"the engine gave no sign of life for {patience:g} s (serve.{setting})"
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(_TICK_SECONDS):
                     chunk = await process.stdout.read(2**20)
                     if not chunk:
                         return _describe_exit(await process.wait())
             except TimeoutError:
-                setting = "hang_timeout" if self.available else "load_timeout"
-                return f"the engine gave no sign of life for {patience:g} s (serve.{setting})"
+                # Counted in ticks, so that a stall of the front itself is only one of them.
+                silence += _TICK_SECONDS
+                continue
+            silence = 0
             for message in unframer.feed(chunk):
                 if isinstance(message, Crashed):
                     return message.reason
@@ -207,22 +214,6 @@ class Supervisor:
     def _send(self, message: object) -> None:
         if self._input is not None and not self._input.is_closing():
             self._input.write(frame(message))
-
-
-async def _spawn() -> asyncio.subprocess.Process:
-    environment = os.environ | TELEMETRY_OFF
-    environment.pop("MODELKILN_API_KEY", None)
-    # NumPy's BLAS threads would only take memory: the engines multiply no matrices with it.
-    environment.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # OpenMP's default wait spins for milliseconds, which is ruinous on cores that are shared.
-    environment.setdefault("GOMP_SPINCOUNT", "30000")
-    # Wherever this copy of the package is, installed or not, the child must run the same one.
-    root = str(Path(str(files("modelkiln_serve"))).parent)
-    start = f"import sys; sys.path.insert(0, {root!r}); import modelkiln_serve; del sys.path[0]; "
-    start += "from modelkiln_serve.worker.loop import main; main()"
-    return await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-c", start, stdin=PIPE, stdout=PIPE, env=environment
-    )
 
 
 def _describe_exit(code: int) -> str:

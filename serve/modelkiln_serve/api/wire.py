@@ -17,3 +17,7 @@ def json_response(document: Any, status: int = 200) -> Response:
 
 def stream_event(document: Any) -> bytes:
     return f"data: {_encode(document)}\n\n".encode()
+
+
+def named_event(document: dict[str, Any]) -> bytes:
+    return f"event: {document['type']}\n".encode() + stream_event(document)

@@ -1,46 +1,63 @@
-"""Splits a leading `<think>` block from the answer."""
+"""Derives the markers around reasoning and around the answer."""
 
-from modelkiln_serve.chat.markers import partial_marker_length
-from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START
+import re
+
+from modelkiln_serve.chat.forms import Marker, TextForm
+from modelkiln_serve.chat.patterns import atoms, is_tag, shared_atoms, split_after, without_start
+from modelkiln_serve.chat.samples import ANSWER, THOUGHT, Samples, turn_of
+
+# For templates that drop the reasoning of earlier turns, and so show no sample of it.
+_KNOWN_PAIRS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|inner_prefix|>", "<|inner_suffix|>"),
+)
+_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+# A turn's end can be followed by a whole turn of instructions.
+LONGEST_END = 12
 
 
-class ReasoningSplitter:
-    def __init__(self, *, inside: bool) -> None:
-        """`inside`: the prompt has opened the block already."""
-        self._state = "reasoning" if inside else "undecided"
-        self._buffer = ""
-        self._trim = inside
+def derive_text_form(samples: Samples, template: str) -> TextForm:
+    plain, found, end = samples.written(turn_of(content=ANSWER)).partition(ANSWER)
+    if not found:
+        plain = ""
+    reasoned = samples.written(turn_of(content=ANSWER, reasoning=THOUGHT))
+    opening, closing, lead = _shown_pair(reasoned, plain, samples.prompt) or _known_pair(template)
+    answer = without_start(without_start(plain, opening), closing)
+    # Only markup opens an answer, or the word that a prompt's last sign calls for.
+    has_answer = any(map(is_tag, atoms(answer))) or samples.prompt.endswith(">>>")
+    end = split_after(end, LONGEST_END)[0]
+    has_end = atoms(end) and is_tag(atoms(end)[0]) and (has_answer or len(atoms(closing)) > 1)
+    return TextForm(
+        Marker.of(opening) if closing else None,
+        Marker.of(closing) if closing else None,
+        (Marker.of(answer),) if has_answer and atoms(answer) else (),
+        Marker.closing(end) if has_end else None,
+        plain if has_answer or closing else "",
+        answer if lead is None else lead,
+    )
 
-    def feed(self, text: str, *, last: bool) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
-        self._buffer += text
-        if self._state == "undecided":
-            start = self._buffer.lstrip()
-            if start.startswith(THINK_START):
-                self._state, self._buffer, self._trim = "reasoning", start[len(THINK_START) :], True
-            elif THINK_START.startswith(start) and not last:
-                return "", ""
-            else:
-                self._state = "answer"
-        reasoning = self._take_reasoning(last) if self._state == "reasoning" else ""
-        if self._state != "answer":
-            return reasoning, ""
-        self._trim_start()
-        answer, self._buffer = self._buffer, ""
-        return reasoning, answer
 
-    def _take_reasoning(self, last: bool) -> str:
-        self._trim_start()
-        reasoning, ended, answer = self._buffer.partition(THINK_END)
-        if ended:
-            self._state, self._buffer, self._trim = "answer", answer, True
-            return reasoning.rstrip()
-        held = 0 if last else partial_marker_length(reasoning, [THINK_END])
-        certain = reasoning[: len(reasoning) - held].rstrip()
-        self._buffer = reasoning[len(certain) :]
-        return certain
+def _shown_pair(reasoned: str, plain: str, prompt: str) -> tuple[str, str, str] | None:
+    """The opening, the closing, and what follows that before the answer."""
+    opening, _, rest = reasoned.partition(THOUGHT)
+    between, found, _ = rest.partition(ANSWER)
+    if not found or not (parts := atoms(between)):
+        return None
+    # What also stands before an answer without reasoning is no part of the closing.
+    count = len(parts) - shared_atoms(parts[::-1], atoms(plain)[::-1]) or len(parts)
+    closing, lead = split_after(between, 1 if _THINKING.search(parts[0]) else count)
+    if not atoms(opening):
+        last = atoms(prompt[-200:])
+        count = 1 if last and _THINKING.search(last[-1]) else 3
+        opening = split_after(prompt[-200:], max(0, len(last) - count))[1]
+        if not _THINKING.search(opening):
+            return None
+    return opening, closing, lead
 
-    def _trim_start(self) -> None:
-        if self._trim:
-            self._buffer = self._buffer.lstrip()
-            self._trim = not self._buffer
+
+def _known_pair(template: str) -> tuple[str, str, None]:
+    known = (pair for pair in _KNOWN_PAIRS if pair[0] in template or pair[1] in template)
+    return *next(known, ("", "")), None

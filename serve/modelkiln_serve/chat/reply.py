@@ -1,28 +1,46 @@
 """One choice's text, sorted into reasoning, content and tool calls."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
-from modelkiln_serve.chat.reasoning import ReasoningSplitter
-from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START, ToolCallFormat
-from modelkiln_serve.chat.tools import Call, ToolCallParser
+import regex
+
+from modelkiln_serve.chat.arguments.base import Json, UnfinishedError
+from modelkiln_serve.chat.forms import CallForm, Marker, TextForm
+from modelkiln_serve.chat.patterns import compiled
+
+State = Literal["between", "reasoning", "content"]
 
 
 @dataclass(frozen=True)
 class Expectation:
     """What a reply may hold, given its prompt."""
 
-    reasoning: bool = False
+    text_form: TextForm = field(default_factory=TextForm)
     inside_reasoning: bool = False
-    tool_form: ToolCallFormat | None = None
-    tool_names: frozenset[str] = frozenset()
-    inside_call: bool = False
+    call_form: CallForm | None = None
+    tools: dict[str, Json] = field(default_factory=dict)
+    """The schema of each one's parameters, by name."""
+    named: str | None = None
+    """The tool whose name the prompt has written already."""
     single_call: bool = False
+    forced: bool = False
+    """The answer is a call, written under a schema."""
 
-    @property
-    def markers(self) -> tuple[str, ...]:
-        thinking = (THINK_START, THINK_END) if self.reasoning else ()
-        return (*thinking, *(self.tool_form.markers if self.tool_form else ()))
+    @cached_property
+    def markers(self) -> str:
+        """A special token that is `in` this must reach the parser."""
+        calls = self.call_form
+        texts = [one.text for one in (*self.text_form.markers, *(calls.markers if calls else ()))]
+        return " ".join([*texts, calls.arguments.markup] if calls else texts)
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
 
 
 class Parsed(NamedTuple):
@@ -31,26 +49,138 @@ class Parsed(NamedTuple):
     calls: list[Call]
 
 
+class _Found(NamedTuple):
+    end: int
+    state: State
+    call: Call | None = None
+
+
+# A marker, and where it leads; None for the head of a call.
+_Rule = tuple[Marker, State | None]
+
+
 class ReplyParser:
-    """However the text is cut into pieces, the results add up to the same."""
+    """However the text is cut into pieces, the results add up to the same.
+
+    A call is given out when it is whole. What only looks like one stays text.
+    """
 
     def __init__(self, expected: Expectation) -> None:
         self.call_count = 0
-        self._single_call = expected.single_call
-        self._reasoning = self._tools = None
-        if expected.reasoning:
-            self._reasoning = ReasoningSplitter(inside=expected.inside_reasoning)
-        if form := expected.tool_form:
-            self._tools = ToolCallParser(form, expected.tool_names, inside=expected.inside_call)
+        self.reasoning_end: int | None = None
+        """Where in the text the reasoning's closing marker ends."""
+        self.answer_start: int | None = None
+        self.state: State = "reasoning" if expected.inside_reasoning else "between"
+        self._expected, self._buffer, self._length = expected, "", 0
+        self._trim, self._after_call = expected.inside_reasoning, False
+        text, calls = expected.text_form, expected.call_form
+        heads: list[_Rule] = [(head, None) for head in calls.heads] if calls else []
+        skipped = _rules("between", text.think_end, *text.answer, text.answer_end)
+        signed = [rule for rule in heads if rule[0].first_character]
+        self._rules: dict[State, list[_Rule]] = {
+            "between": [*heads, *_rules("reasoning", text.think), *skipped],
+            "reasoning": _rules("between", text.think_end),
+            "content": [*signed, *_rules("between", text.answer_end)],
+        }
+        self._rules_after_call = (
+            [*_rules(None, *calls.between), *_rules("between", calls.end)] if calls else []
+        )
+
+    @property
+    def settled(self) -> int:
+        """How much of the text has been sorted."""
+        return self._length - len(self._buffer)
 
     def feed(self, text: str, *, last: bool) -> Parsed:
-        reasoning = ""
+        self._buffer += text
+        self._length += len(text)
+        texts: dict[State, str] = {"reasoning": "", "content": ""}
         calls: list[Call] = []
-        if self._reasoning:
-            reasoning, text = self._reasoning.feed(text, last=last)
-        if self._tools:
-            text, calls = self._tools.feed(text, last=last)
-        if self._single_call:
-            calls = calls[: 1 - self.call_count]
-        self.call_count += len(calls)
-        return Parsed(reasoning, text, calls)
+        while self._buffer:
+            state, found = self.state, None
+            if state != "between":
+                certain, found = self._read_text(last)
+                texts[state] += certain
+            else:
+                with suppress(UnfinishedError):
+                    found = self._read_between(last)
+            if not found:
+                break
+            if found.call and not (self._expected.single_call and self.call_count):
+                calls.append(found.call)
+                self.call_count += 1
+            self._buffer, self.state = self._buffer[found.end :], found.state
+            self._trim, self._after_call = self._trim or found.end > 0, found.call is not None
+            if state == "reasoning" and self.reasoning_end is None:
+                self.reasoning_end = self.settled
+            if found.state == "content" and self.answer_start is None:
+                answer = self._buffer.lstrip() if self._trim else self._buffer
+                self.answer_start = self._length - len(answer)
+        return Parsed(texts["reasoning"], texts["content"], calls)
+
+    def _read_between(self, last: bool) -> _Found:
+        start = len(self._buffer) - len(self._buffer.lstrip())
+        if start == len(self._buffer) and not last:
+            raise UnfinishedError
+        rules = self._rules["between"] + (self._rules_after_call if self._after_call else [])
+        return self._match(rules, start, last) or _Found(0, "content")
+
+    def _read_text(self, last: bool) -> tuple[str, _Found | None]:
+        """The text that is certain, and the marker that ends it, if one does."""
+        if self._trim:
+            self._buffer = self._buffer.lstrip()
+            self._trim = not self._buffer
+        buffer, rules, found = self._buffer, self._rules[self.state], None
+        end = len(buffer)
+        if rules:
+            firsts = "|".join(regex.escape(marker.first_character) for marker, _ in rules)
+            for place in compiled(firsts).finditer(buffer):
+                with suppress(UnfinishedError):
+                    if not (found := self._match(rules, place.start(), last)):
+                        continue
+                end = place.start()
+                break
+            # Whitespace before a marker belongs to it.
+            if found or not last or self.state == "reasoning":
+                end = len(buffer[:end].rstrip())
+        if not found:
+            self._buffer = buffer[end:]
+        return buffer[:end], found
+
+    def _match(self, rules: list[_Rule], start: int, last: bool) -> _Found | None:
+        """The longest marker at `start`. Raises UnfinishedError if more text could change that."""
+        buffer, matches = self._buffer, []
+        for marker, state in rules:
+            found = compiled(marker.pattern).match(buffer, start, partial=not last)
+            # A name that ends with the text may go on.
+            if found and not last and (found.partial or (not state and found.end() == len(buffer))):
+                raise UnfinishedError
+            if not found and marker.least:
+                found = compiled(marker.least).match(buffer, start)
+            if found:
+                matches.append((found, state))
+        for found, state in sorted(matches, key=lambda match: -match[0].end()):
+            try:
+                return _Found(found.end(), state) if state else self._read_call(found)
+            except UnfinishedError:
+                if not last:
+                    raise
+            except (ValueError, TypeError, RecursionError):
+                pass
+        return None
+
+    def _read_call(self, head: regex.Match[str]) -> _Found:
+        form, tools = self._expected.call_form, self._expected.tools
+        name = head.groupdict().get("name") or self._expected.named
+        if not form or (name and name not in tools):
+            raise ValueError("no such tool")
+        read = form.arguments.read(self._buffer, head.end(), tools.get(name or "", {}))
+        if (name := read.name or name or "") not in tools:
+            raise ValueError("no such tool")
+        arguments = json.dumps(read.arguments, ensure_ascii=False, allow_nan=False)
+        arguments.encode()  # Half a surrogate pair could not be sent back.
+        return _Found(read.end, "between", Call(name, arguments))
+
+
+def _rules(state: State | None, *markers: Marker | None) -> list[_Rule]:
+    return [(marker, state) for marker in markers if marker]

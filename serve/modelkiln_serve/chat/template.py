@@ -15,7 +15,7 @@ from modelkiln_serve.engines.base import ChatFormat, RefusedError, Tokenizer
 
 Message = dict[str, Any]
 
-MAX_RENDERED_CHARACTERS = 64 * 2**20
+MAX_RENDERED_CHARACTERS = 32 * 2**20
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -33,13 +33,22 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
-    """Unlike Jinja's own filter, it keeps the key order and escapes no HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    """Unlike Jinja's own filter, it keeps the key order, escapes no HTML and takes generators."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **layout)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Kimi's templates keep a queue of call ids.
+        is_queue = type(obj) is list and all(isinstance(item, str) for item in obj[:1])
+        return (is_queue and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
 
 
 @lru_cache(maxsize=64)
-def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+def compile_template(template: str) -> jinja2.Template:
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
@@ -73,13 +82,14 @@ def render(
     context |= {**(variables or {}), "messages": messages, "tools": tools or None}
     parts, length = [], 0
     try:
-        for part in _compile(template).generate(context):
+        for part in compile_template(template).generate(context):
             parts.append(part)
             length += len(part)
             if length > MAX_RENDERED_CHARACTERS:
                 raise jinja2.TemplateError(f"over {MAX_RENDERED_CHARACTERS} characters of output")
     except Exception as error:  # A template is a program, and can fail in any way.
-        message = f"The model's chat template cannot render these messages: {str(error)[:300]}"
+        cause = "it needs too much memory" if isinstance(error, MemoryError) else str(error)[:300]
+        message = f"The model's chat template cannot render these messages: {cause}"
         raise RefusedError(message, "messages", "chat_template_error") from error
     return "".join(parts)
 

@@ -1,6 +1,7 @@
 """The contract that every engine implements, and the values that cross it."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -101,6 +102,8 @@ class Sampling:
     """None: no log-probabilities. 0: the chosen token's. More: that many alternatives too."""
     json_schema: dict[str, Any] | None = None
     ignore_eos: bool = False
+    grammar: Any = None
+    """What `Engine.prepare` has made of the schema."""
 
     @property
     def greedy(self) -> bool:
@@ -121,6 +124,8 @@ class Failure(NamedTuple):
 
     sequence: int
     message: str
+    refused: bool = False
+    """The request is at fault, and not the model."""
 
 
 class Engine(ABC):
@@ -132,10 +137,12 @@ class Engine(ABC):
 
     tokenizer: Tokenizer
     stop_ids: frozenset[int]
+    steps_to_count_images = False
+    """Whether `image_prompt_ids` must be left to the thread that drives the engine."""
 
-    @abstractmethod
-    def check(self, sampling: Sampling) -> None:
-        """Raises RefusedError for whatever `start` could not honour."""
+    def prepare(self, sampling: Sampling) -> Sampling:
+        """Compiles what `start` needs, or raises RefusedError. Other threads may call it."""
+        return sampling
 
     @abstractmethod
     def has_room(self) -> bool:
@@ -160,6 +167,12 @@ class Engine(ABC):
     def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
         """A prompt for `start`, which needs this very object. Image tokens are negative."""
         raise RefusedError("This model takes only text.", "messages", "images_not_supported")
+
+    def continued(self, prompt: list[int], tokens: list[int]) -> list[int]:
+        """A longer prompt for `start`, with the images of this one."""
+        longer = copy(prompt)
+        longer += tokens
+        return longer
 
     def cached_tokens(self, sequence: int) -> int | None:
         """Prompt tokens that were reused instead of computed, if the runtime tells."""

@@ -1,4 +1,4 @@
-"""An engine process's line to the front. The process lives no longer than this line."""
+"""A child process's line to the front. The process lives no longer than this line."""
 
 import ctypes
 import os
@@ -45,6 +45,10 @@ class Channel:
         while not self._chunks.empty():
             messages += self._unframer.feed(self._chunks.get())
         return messages
+
+    def wake(self) -> None:
+        """Ends the wait in `receive`, from any thread."""
+        self._chunks.put(b"")
 
     def send(self, message: object) -> None:
         try:

@@ -1,9 +1,12 @@
 """One reply in the making: its limits, its text, and why it ended."""
 
+from dataclasses import replace
 from typing import Literal
 
+from modelkiln_serve.chat.forced import Leads
 from modelkiln_serve.engines.base import Engine, Sampling, Token
 from modelkiln_serve.worker.messages import Delta, EngineRequest, Logprob
+from modelkiln_serve.worker.opening import Opening
 from modelkiln_serve.worker.text import ReplyText
 
 
@@ -17,55 +20,101 @@ class Choice:
         prompt: list[int],
         sampling: Sampling,
         max_tokens: int,
+        context: int,
     ) -> None:
         self.request_id, self.request, self.index = request_id, request, index
-        self.prompt, self.sampling, self.max_tokens = prompt, sampling, max_tokens
+        self.prompt, self._prompt_tokens = prompt, len(prompt)
+        self.sampling = self._answer_sampling = sampling
         self.generated = 0
         self.cached_tokens: int | None = None
         self.finish_reason: Literal["stop", "length"] | None = None
-        self._tokenizer = engine.tokenizer
+        self.started = False
+        self.starts_again = False
+        """The engine is to begin it anew, from `prompt` and with `sampling`."""
+        self._engine, self._tokenizer, self._context = engine, engine.tokenizer, context
+        self._max_tokens = min(max_tokens, context - len(prompt))
         self._stop_ids = frozenset() if sampling.ignore_eos else engine.stop_ids
-        self._text = ReplyText(request.stop)
         self._logprobs: list[Logprob] = []
         self._echo = self._tokenizer.decode(prompt) if request.echo else ""
+        self._opening: Opening | None = None
+        if request.leads or (request.stop and request.expected.markers):
+            self._opening = Opening(request.expected, awaits_schema=bool(request.leads))
+        if request.leads:
+            self.sampling = replace(sampling, json_schema=None, grammar=None)
+        self._text = ReplyText(() if self._opening else request.stop)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_tokens - self.generated
 
     def add(self, token: Token) -> None:
-        self.generated += 1
-        if token.id in self._stop_ids:
+        self.generated, self.started, self.starts_again = self.generated + 1, True, False
+        if not (ended := token.id in self._stop_ids):
+            self._write(token)
+        if self._opening:
+            ended = self._follow(self._opening, ended)
+        if ended or self._text.stopped:
             self.finish_reason = "stop"
-            return
-        piece = self._tokenizer.piece(token.id)
-        if self.sampling.logprobs is not None:
-            others = [(self._tokenizer.piece(one), value) for one, value in token.alternatives]
-            self._logprobs.append(Logprob(piece, token.logprob, others, self._text.length))
-        if self.generated == 1 and self.request.chat and self._tokenizer.adds_leading_space:
-            piece = piece.removeprefix(b" ")
-        if not self._tokenizer.is_special(token.id) or self._is_wanted_marker(piece):
-            self._text.add(piece)
-        if self._text.stopped:
-            self.finish_reason = "stop"
-        elif self.generated >= self.max_tokens:
+        elif self.tokens_left <= 0:
             self.finish_reason = "length"
 
     def take_delta(self) -> Delta:
         last = self.finish_reason is not None
-        text, self._echo = self._echo + self._text.take(last=last), ""
+        up_to = self._opening.settled if self._opening and not last else None
+        text, self._echo = self._echo + self._text.take(last=last, up_to=up_to), ""
         # A token's log-probability goes out with its text, so that a stop string leaks in neither.
         count = len(self._logprobs)
         if self._text.stopped or not last:
             count = sum(entry.offset < self._text.sent_length for entry in self._logprobs)
         logprobs, self._logprobs = self._logprobs[:count], self._logprobs[count:]
-        return Delta(
-            self.request_id,
-            self.index,
-            text,
-            logprobs,
-            len(self.prompt),
-            self.cached_tokens,
-            self.generated,
-            self.finish_reason,
-        )
+        counts = (self._prompt_tokens, self.cached_tokens, self.generated)
+        ending = (self.finish_reason, self._text.stopped)
+        return Delta(self.request_id, self.index, text, logprobs, *counts, *ending)
+
+    def _write(self, token: Token) -> None:
+        piece, text = self._tokenizer.piece(token.id), ""
+        if self.sampling.logprobs is not None:
+            others = [(self._tokenizer.piece(one), value) for one, value in token.alternatives]
+            self._logprobs.append(Logprob(piece, token.logprob, others, self._text.length))
+        starts_turn = self.generated == 1 and self.request.chat and not self.request.continues
+        if starts_turn and self._tokenizer.adds_leading_space:
+            piece = piece.removeprefix(b" ")
+        if not self._tokenizer.is_special(token.id) or self._is_wanted_marker(piece):
+            text = self._text.add(piece)
+        if self._opening:
+            self._opening.add(token.id, text)
 
     def _is_wanted_marker(self, piece: bytes) -> bool:
         text = piece.decode(errors="replace")
-        return text in self.request.markers or text in self.request.stop
+        return text in self.request.expected.markers or text in self.request.stop
+
+    def _follow(self, opening: Opening, ended: bool) -> bool:
+        """Returns whether the model's turn is over."""
+        if ended or (self.tokens_left <= 0 and not opening.awaits_schema):
+            opening.end()
+        if (leads := self.request.leads) and (
+            opening.schema_is_due or (ended and opening.awaits_schema)
+        ):
+            self._answer_under_schema(opening, leads)
+            return False
+        if opening.answer_start is not None:
+            self._text.stop_at(self.request.stop, opening.answer_start)
+            self._opening = None
+        return ended
+
+    def _answer_under_schema(self, opening: Opening, leads: Leads) -> None:
+        """Keeps the reasoning, and takes back what the model has written of a free answer."""
+        (ids, rest), length, closing = opening.reasoning(), opening.settled, opening.missing_closing
+        self._text.cut(length)
+        self._text.add(closing.encode())
+        self._text.stop_at(self.request.stop, self._text.length)
+        self._logprobs = [entry for entry in self._logprobs if entry.offset < length]
+        lead = rest + closing + (leads.after_reasoning if length or closing else leads.plain)
+        written = self._tokenizer.encode(lead, add_special=False) if lead else []
+        # SentencePiece takes the lead for the start of a text.
+        if written and self._tokenizer.piece(written[0]) == b" " and not lead.startswith(" "):
+            del written[0]
+        self.prompt = self._engine.continued(self.prompt, ids + written)
+        self.generated = len(ids)
+        self._max_tokens = min(self._max_tokens, len(ids) + self._context - len(self.prompt))
+        self.sampling, self._opening, self.starts_again = self._answer_sampling, None, True

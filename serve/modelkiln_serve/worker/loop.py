@@ -12,6 +12,7 @@ from modelkiln_serve.model.spec import ModelSpec
 from modelkiln_serve.model.task import TASKS
 from modelkiln_serve.worker.channel import Channel
 from modelkiln_serve.worker.encoder_scheduler import EncoderScheduler
+from modelkiln_serve.worker.intake import Intake
 from modelkiln_serve.worker.messages import (
     Cancel,
     Crashed,
@@ -34,19 +35,29 @@ def serve(channel: Channel, load: LoadModel) -> None:
     warm_up(scheduler)
     require_unchanged(spec, stamp)
     channel.send(Ready(chat_format, spec.digest, stamp))
-    reported = time.monotonic()
+    reported, door = time.monotonic(), _door(scheduler, load, channel)
     while True:
         for message in channel.receive(0 if scheduler.busy else HEARTBEAT_SECONDS):
             if isinstance(message, Cancel):
-                scheduler.cancel(message.request_id)
+                door.cancel(message.request_id)
             else:
-                scheduler.submit(message.request_id, message.request)
+                door.submit(message.request_id, message.request)
+        if isinstance(door, Intake):
+            door.hand_over()
         if scheduler.busy:
             scheduler.step()
         interval = report_interval(scheduler.waiting_streams, load.stream_interval)
         if scheduler.urgent or time.monotonic() - reported >= interval:
             channel.send(scheduler.take_update())
             reported = time.monotonic()
+
+
+def _door(
+    scheduler: Scheduler | EncoderScheduler, load: LoadModel, channel: Channel
+) -> Intake | EncoderScheduler:
+    if isinstance(scheduler, EncoderScheduler):
+        return scheduler
+    return Intake(scheduler, load.prepare_timeout, channel.wake)
 
 
 def report_interval(streams: int, stream_interval: float) -> float:

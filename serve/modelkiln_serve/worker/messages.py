@@ -8,6 +8,8 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from modelkiln_serve.chat.forced import Leads
+from modelkiln_serve.chat.reply import Expectation
 from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
 from modelkiln_serve.model.digest import Stamp
 from modelkiln_serve.model.spec import ModelSpec
@@ -24,6 +26,7 @@ class LoadModel:
     stream_interval: float
     stamp: Stamp | None
     """Of the files that this model was loaded from before, if it was."""
+    prepare_timeout: float
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,23 @@ class EngineRequest:
     n: int = 1
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
-    markers: tuple[str, ...] = ()
-    """Special tokens that stay in the text, for the front to parse."""
+    expected: Expectation = field(default_factory=Expectation)
+    """Its markers stay in the text, for the front to parse."""
+    leads: Leads | None = None
+    """Set if the schema waits for the answer."""
+    continues: bool = False
+    """The prompt ends inside the assistant's answer."""
+    counts_only: bool = False
     stream: bool = False
     echo: bool = False
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def param(self) -> str:
+        return "messages" if self.chat else "prompt"
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,7 @@ class Delta:
     cached_tokens: int | None
     completion_tokens: int
     finish_reason: Literal["stop", "length"] | None
+    stop_string: str | None = None
 
 
 class Encoded(NamedTuple):

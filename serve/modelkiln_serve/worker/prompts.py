@@ -1,34 +1,60 @@
 """Tokenizes a prompt, and refuses one that the model cannot take."""
 
+from collections.abc import Iterator
+
 from modelkiln_serve.engines.base import Engine, ImagePrompt, RefusedError, Tokenizer
 
+Prompt = str | list[int] | ImagePrompt
 
-def prompt_ids(
-    prompt: str | list[int] | ImagePrompt, engine: Engine, context: int, *, chat: bool
-) -> list[int]:
-    tokenizer, param = engine.tokenizer, "messages" if chat else "prompt"
-    if not isinstance(prompt, list):
-        # Tokenizing holds up every running reply, so what cannot possibly fit is not tokenized.
-        characters = len(prompt) if isinstance(prompt, str) else sum(map(len, prompt.texts))
-        fewest = characters // tokenizer.longest_token_bytes
-        if fewest >= context:
-            raise _too_long(f"at least {fewest} tokens", context, param)
+# Some tokenizers take quadratic time, so a long text is first counted in slices.
+SLICE_CHARACTERS = 4096
+# More tokens than a cut between two slices can add.
+_CUT_TOKENS = 32
+
+
+def size_of(prompt: Prompt) -> int:
+    """In characters or token ids."""
+    return sum(map(len, prompt.texts)) if isinstance(prompt, ImagePrompt) else len(prompt)
+
+
+def tokens_beyond(prompt: Prompt, tokenizer: Tokenizer, context: int) -> int | None:
+    """A count that the prompt reaches, if that is plainly too much. It reads no more than that."""
+    if isinstance(prompt, list):
+        return len(prompt) if len(prompt) >= context else None
+    if (fewest := size_of(prompt) // tokenizer.longest_token_bytes) >= context:
+        return fewest
+    fewest = 0
+    for count in slice_counts(prompt, tokenizer) if size_of(prompt) > SLICE_CHARACTERS else ():
+        if (fewest := fewest + count - _CUT_TOKENS) >= context:
+            return fewest
+    return None
+
+
+def slice_counts(prompt: str | ImagePrompt, tokenizer: Tokenizer) -> Iterator[int]:
+    for text in [prompt] if isinstance(prompt, str) else prompt.texts:
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            yield len(tokenizer.encode(text[start : start + SLICE_CHARACTERS], add_special=False))
+
+
+def prompt_ids(prompt: Prompt, engine: Engine, *, chat: bool) -> list[int]:
+    tokenizer = engine.tokenizer
     if isinstance(prompt, ImagePrompt):
-        ids = engine.image_prompt_ids(prompt)
-    elif isinstance(prompt, str):
+        return engine.image_prompt_ids(prompt)
+    if isinstance(prompt, str):
         bos = tokenizer.chat_format.special_tokens.get("bos_token")
         has_own_bos = chat or bool(bos and prompt.startswith(bos))
-        ids = tokenizer.encode(prompt, add_special=not has_own_bos)
-    else:
-        ids = prompt
-        check_token_ids(ids, tokenizer, param)
+        return tokenizer.encode(prompt, add_special=not has_own_bos)
+    check_token_ids(prompt, tokenizer, "prompt")
+    return prompt
+
+
+def check_length(ids: list[int], context: int, param: str) -> None:
     if not ids:
         raise RefusedError("The prompt has no tokens.", param)
     if len(ids) >= context:
         in_images = sum(token < 0 for token in ids)
         share = f" ({in_images} of them for images)" if in_images else ""
-        raise _too_long(f"{len(ids)} tokens{share}", context, param)
-    return ids
+        raise too_long(f"{len(ids)} tokens{share}", context, param)
 
 
 def check_token_ids(ids: list[int], tokenizer: Tokenizer, param: str) -> None:
@@ -38,9 +64,10 @@ def check_token_ids(ids: list[int], tokenizer: Tokenizer, param: str) -> None:
             raise RefusedError(message, param)
 
 
-def _too_long(count: str, context: int, param: str) -> RefusedError:
+def too_long(count: str, context: int, param: str) -> RefusedError:
+    # LiteLLM and others know an overflow by OpenAI's words.
     return RefusedError(
-        f"The prompt has {count}, and this model's context is {context} tokens, prompt "
+        f"The prompt has {count}. This model's maximum context length is {context} tokens, prompt "
         "and reply together. Shorten the prompt, or raise serve.context.",
         param,
         "context_length_exceeded",

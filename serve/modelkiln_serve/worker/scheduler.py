@@ -2,13 +2,14 @@
 
 import itertools
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 
 from modelkiln_serve.engines.base import Engine, Failure, RefusedError
 from modelkiln_serve.model.settings import Serving
 from modelkiln_serve.worker.choice import Choice
-from modelkiln_serve.worker.messages import EngineRequest, EngineUpdate, RequestError
-from modelkiln_serve.worker.prompts import check_token_ids, prompt_ids
+from modelkiln_serve.worker.messages import Delta, EngineRequest, EngineUpdate, RequestError
+from modelkiln_serve.worker.preparing import Prepared, checked_ids, prepare
 
 _SEEDS = 2**32
 
@@ -32,13 +33,26 @@ class Scheduler:
     def waiting_streams(self) -> int:
         return len(self._unreported)
 
-    def submit(self, request_id: int, request: EngineRequest) -> None:
+    def prepare(self, request: EngineRequest) -> Prepared:
+        return prepare(request, self._engine, self._serving.context)
+
+    def submit(
+        self,
+        request_id: int,
+        request: EngineRequest,
+        prepared: Callable[[], Prepared] | None = None,
+    ) -> None:
+        """`prepared` gives, or raises, the outcome of `prepare` on another thread."""
         try:
-            self._queued += self._choices(request_id, request)
+            self._queue(request_id, request, prepared() if prepared else self.prepare(request))
         except RefusedError as error:
-            self._fail(RequestError(request_id, 400, str(error), error.param, error.code))
+            self.fail(RequestError(request_id, 400, str(error), error.param, error.code))
         except Exception as error:
-            self._fail(RequestError.unreadable(request_id, error))
+            self.fail(RequestError.unreadable(request_id, error))
+
+    def fail(self, error: RequestError) -> None:
+        self.cancel(error.request_id)
+        self._update.events.append(error)
 
     def cancel(self, request_id: int) -> None:
         self._queued = [choice for choice in self._queued if choice.request_id != request_id]
@@ -56,19 +70,19 @@ class Scheduler:
             if choice is None:
                 continue
             if isinstance(event, Failure):
-                message = f"The engine could not finish the reply: {event.message}."
-                self._fail(RequestError(choice.request_id, 500, message, code="generation_failed"))
+                self.fail(_failed(choice.request_id, event))
                 continue
             produced += 1
-            choice.add(event)
-            if choice.generated == 1:
+            if first := not choice.started:
                 choice.cached_tokens = self._engine.cached_tokens(event.sequence)
-            if choice.generated == 1 or choice.finish_reason:
-                self.urgent = True
-            if choice.generated == 1 or choice.finish_reason or choice.request.stream:
+            choice.add(event)
+            self.urgent |= first or bool(choice.finish_reason)
+            if first or choice.finish_reason or choice.request.stream:
                 self._unreported[choice] = None
-            if choice.finish_reason:
+            if choice.finish_reason or choice.starts_again:
                 self._release(event.sequence)
+                if not choice.finish_reason:
+                    self._queued.insert(0, choice)
         if produced:
             self._update.batch_sizes.append(produced)
 
@@ -80,36 +94,41 @@ class Scheduler:
         self._unreported, self.urgent = {}, False
         return update
 
-    def _choices(self, request_id: int, request: EngineRequest) -> list[Choice]:
+    def _queue(self, request_id: int, request: EngineRequest, prepared: Prepared) -> None:
         engine, context = self._engine, self._serving.context
-        prompts = [prompt_ids(one, engine, context, chat=request.chat) for one in request.prompts]
-        check_token_ids(list(request.sampling.logit_bias), engine.tokenizer, "logit_bias")
-        engine.check(request.sampling)
+        prompts = [
+            one if isinstance(one, list) else checked_ids(one, request, engine, context)
+            for one in prepared.prompts
+        ]
+        if request.counts_only:
+            count = prepared.estimate or len(prompts[0])
+            self._update.events.append(Delta(request_id, 0, "", [], count, None, 0, "stop"))
+            self.urgent = True
+            return
         seed = secrets.randbelow(_SEEDS) if request.sampling.seed is None else request.sampling.seed
-        limit = request.max_tokens or self._serving.max_tokens or context
-        choices = []
+        limits = (request.max_tokens or self._serving.max_tokens or context, context)
         for index in range(request.choices):
             prompt = prompts[index // request.n]
-            sampling = replace(request.sampling, seed=(seed + index) % _SEEDS)
-            max_tokens = min(limit, context - len(prompt))
-            choices.append(Choice(engine, request_id, request, index, prompt, sampling, max_tokens))
-        return choices
+            sampling = replace(prepared.sampling, seed=(seed + index) % _SEEDS)
+            choice = Choice(engine, request_id, request, index, prompt, sampling, *limits)
+            self._queued.append(choice)
 
     def _admit(self) -> None:
         while self._queued and self._engine.has_room():
             choice, sequence = self._queued.pop(0), next(self._sequence_ids)
             try:
-                self._engine.start(sequence, choice.prompt, choice.sampling, choice.max_tokens)
+                self._engine.start(sequence, choice.prompt, choice.sampling, choice.tokens_left)
                 self._running[sequence] = choice
             except RefusedError as error:
-                self._fail(
-                    RequestError(choice.request_id, 400, str(error), error.param, error.code)
-                )
+                self.fail(RequestError(choice.request_id, 400, str(error), error.param, error.code))
 
     def _release(self, sequence: int) -> None:
         del self._running[sequence]
         self._engine.release(sequence)
 
-    def _fail(self, error: RequestError) -> None:
-        self.cancel(error.request_id)
-        self._update.events.append(error)
+
+def _failed(request_id: int, failure: Failure) -> RequestError:
+    if failure.refused:
+        return RequestError(request_id, 400, failure.message)
+    message = f"The engine could not finish the reply: {failure.message}."
+    return RequestError(request_id, 500, message, code="generation_failed")

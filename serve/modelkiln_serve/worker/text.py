@@ -8,39 +8,54 @@ from modelkiln_serve.chat.markers import partial_marker_length
 class ReplyText:
     """Holds back half a character, and whatever may turn out to be a stop string."""
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
+    def __init__(self, stops: tuple[str, ...] = ()) -> None:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unsent = ""
         self._held = 0
         self.sent_length = 0
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string that ended it."""
 
     @property
     def length(self) -> int:
         return self.sent_length + len(self._unsent)
 
-    def add(self, piece: bytes) -> None:
-        searched = len(self._unsent) - self._held
-        self._unsent += self._decoder.decode(piece)
-        if not self._stops:
-            return
-        # The stop that is completed first wins, so the outcome does not depend on token borders.
-        found = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if (start := self._unsent.find(stop, searched)) >= 0
-        ]
-        if found:
-            self._unsent, self._held, self.stopped = self._unsent[: min(found)[1]], 0, True
-        else:
-            self._held = partial_marker_length(self._unsent, self._stops)
+    def add(self, piece: bytes) -> str:
+        """Returns the characters that the piece completes."""
+        searched, text = len(self._unsent) - self._held, self._decoder.decode(piece)
+        self._unsent += text
+        if self._stops:
+            self._search(searched)
+        return text
 
-    def take(self, *, last: bool) -> str:
+    def stop_at(self, stops: tuple[str, ...], start: int) -> None:
+        """From `start` on, which must not have been sent."""
+        self._stops = stops
+        self._search(start - self.sent_length)
+
+    def cut(self, length: int) -> None:
+        self._unsent = self._unsent[: length - self.sent_length]
+        self._decoder.reset()
+
+    def take(self, *, last: bool, up_to: int | None = None) -> str:
         if last and not self.stopped:
             self._unsent += self._decoder.decode(b"", final=True)
             self._held = 0
-        safe = len(self._unsent) - self._held
+        safe = len(self._unsent) - self._held if up_to is None else up_to - self.sent_length
         text, self._unsent = self._unsent[:safe], self._unsent[safe:]
         self.sent_length += len(text)
         return text
+
+    def _search(self, start: int) -> None:
+        # The stop that is completed first wins, so the outcome does not depend on token borders.
+        found = [
+            (place + len(stop), place, stop)
+            for stop in self._stops
+            if (place := self._unsent.find(stop, start)) >= 0
+        ]
+        if found:
+            _, place, self.stopped = min(found)
+            self._unsent, self._held = self._unsent[:place], 0
+        else:
+            self._held = partial_marker_length(self._unsent[start:], self._stops)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import anthropic
 import gguf
 import httpx
 import openai
@@ -136,9 +137,9 @@ def test_the_child_server_reports_its_port_and_ends_with_its_parent(tiny_reposit
         url = f"http://127.0.0.1:{port_file.read_text()}"
         wait_until(lambda: httpx.get(f"{url}/v2/health/ready").is_success, "it is ready")
         assert set(httpx.get(f"{url}/v1/config").json()) == {"tiny", "tiny:int8", "tiny:Q8_0"}
-        engines = psutil.Process(process.pid).children()
-    assert len(engines) == 2
-    wait_until(lambda: all(map(is_gone, engines)), "the engines are gone")
+        children = psutil.Process(process.pid).children()
+    assert len(children) == 3
+    wait_until(lambda: all(map(is_gone, children)), "the engines and the renderer are gone")
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +149,7 @@ def configured(tiny_repository, tmp_path_factory):
         tiny_repository, "gguf", "m", max_tokens=5, sampling={"top_k": 1}, stop_token_ids=[hello]
     )
     folder = tmp_path_factory.mktemp("configured")
-    with Server(folder, [spec], api_key="open sesame", client_timeout=1) as server:
+    with Server(folder, [spec], api_key="open sesame\n", client_timeout=1) as server:
         yield server.wait_ready()
 
 
@@ -160,6 +161,19 @@ def test_the_api_key_guards_all_but_health(configured):
     with pytest.raises(openai.AuthenticationError):
         configured.client.with_options(api_key="open").completions.create(model="m", prompt="a")
     assert "sesame" not in configured.log
+
+
+def test_anthropics_key_header_and_error(configured):
+    ask = {"model": "m", "messages": user("a"), "max_tokens": 1}
+    assert configured.anthropic.messages.create(**ask).usage.output_tokens == 1
+    with pytest.raises(anthropic.AuthenticationError) as caught:
+        configured.anthropic.with_options(api_key="open").messages.create(**ask)
+    assert caught.value.body["error"]["type"] == "authentication_error"
+
+
+@pytest.mark.parametrize("path", ["/health", "/v2/health/live", "/v2/health/ready"])
+def test_health_takes_head_and_needs_no_key(configured, path):
+    assert httpx.head(configured.url + path).status_code == 200
 
 
 def test_the_models_own_defaults_hold_until_a_request_sets_others(configured):
@@ -178,7 +192,7 @@ def test_the_models_own_defaults_hold_until_a_request_sets_others(configured):
 def test_a_body_that_never_arrives_times_out(configured):
     with socket.create_connection(("127.0.0.1", configured.port), timeout=60) as connection:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n"
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n"
             b"Authorization: Bearer open sesame\r\n\r\n{"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 408")

@@ -160,7 +160,7 @@ def test_models_beyond_the_budget_load_on_demand_and_push_idle_ones_out(tiny_rep
 def test_an_idle_model_is_unloaded_and_comes_back(one_model, tmp_path):
     with Server(tmp_path, one_model, idle_timeout=0.5) as server:
         wait_until(lambda: server.status(GGUF)["state"] == "UNLOADED", "it is unloaded")
-        assert not psutil.Process(server.process.pid).children()
+        assert psutil.Process(server.process.pid).children() == server.renderers()
         assert server.http.get("/v2/health/ready").status_code == 200
         assert ask(server).usage.completion_tokens
         wait_until(lambda: server.status(GGUF)["state"] == "UNLOADED", "it is unloaded again")

@@ -1,5 +1,6 @@
 """Names, limits and bad input."""
 
+import codecs
 import json
 
 import openai
@@ -51,6 +52,7 @@ def test_an_overlong_prompt_gets_both_counts_and_a_log_line(tiny, model, stream,
     with pytest.raises(openai.BadRequestError, match=f"has {count} tokens.* 512 tokens") as caught:
         tiny.client.completions.create(model=model, prompt=prompt, stream=stream)
     assert caught.value.code == "context_length_exceeded"
+    assert "This model's maximum context length is 512" in caught.value.message
     wait_until(lambda: tiny.log.count("context_length_exceeded") > logged, "it is logged")
 
 
@@ -73,12 +75,12 @@ def test_an_overlong_prompt_gets_both_counts_and_a_log_line(tiny, model, stream,
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"mirostat": 2}, "mirostat"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"modalities": ["audio"]}, "modalities.0"),
+        ({"continue_final_message": True}, "messages"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
         ({"tool_choice": TOOL}, "tool_choice"),
-        ({"tools": [TOOL], "response_format": {"type": "json_object"}}, "response_format"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],
 )
@@ -122,6 +124,21 @@ def test_a_body_that_is_no_json_object(tiny, body):
 def test_nulls_and_bookkeeping_fields_pass(tiny):
     extras = {"user": "me", "store": False, "stop": None, "seed": None, "audio": None}
     assert tiny.http.post("/v1/chat/completions", json=HELLO | extras).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"modalities": ["text"], "cache_prompt": True, "reasoning_effort": "high"},
+        {"prediction": {"type": "content", "content": "Hi"}, "repeat_penalty": 1.1},
+        {"max_tokens": -1, "stop": list("aeiou ")},
+        {"tools": [TOOL], "response_format": {"type": "json_object"}},
+    ],
+)
+def test_what_real_clients_send_is_accepted(tiny, change):
+    body = codecs.BOM_UTF8 + json.dumps(HELLO | change).encode()
+    response = tiny.http.post("/v1/chat/completions", content=body)
+    assert response.status_code == 200, response.text
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,8 @@ def test_json_object(smol, model):
         {"$ref": "#/nowhere"},
         {"$ref": "https://example.invalid/schema"},
         {"enum": []},
+        {"$ref": "#"},
+        {"properties": {f"field_{n}": {"type": "integer"} for n in range(600)}, "type": "object"},
         {"type": "string", "pattern": "(?=a)("},
         {"type": "array", "uniqueItems": True},
         {"type": "integer", "minimum": 5, "maximum": 1},

@@ -5,20 +5,21 @@ import shutil
 
 import pytest
 
+from modelkiln_serve.api.bodies import parse_body
 from modelkiln_serve.api.openai.replies import ChatReply
-from modelkiln_serve.api.openai.requests import ChatRequest, parse_body
+from modelkiln_serve.api.openai.requests import ChatRequest
 from modelkiln_serve.api.openai.translate import from_chat
+from modelkiln_serve.chat.round_trip import parse
 from modelkiln_serve.chat.template import chat_ids, render, render_chat
-from modelkiln_serve.chat.tool_formats import ovms_parsers
 from modelkiln_serve.engines import load_tokenizer
 from modelkiln_serve.engines.base import ChatFormat, RefusedError
 from modelkiln_serve.model.settings import Serving
 from modelkiln_serve.worker.messages import Delta
+from tests.serve.chat.templates import HERMES, MISTRAL, NAMED, OPENS, UNKNOWN, XML
 from tests.serve.harness import spec_of, user
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<é>"}}]
-LISTING = "{{ tools | tojson }}" + TURNS
 
 
 def job_for(template, **request):
@@ -76,7 +77,7 @@ def test_a_missing_broken_or_prying_template_is_refused(template, cause):
 
 
 def test_template_variables_reach_the_template():
-    job, _ = job_for(
+    job = job_for(
         "{{ enable_thinking }} {{ reasoning_effort }}",
         chat_template_kwargs={"enable_thinking": False},
         reasoning_effort="low",
@@ -84,48 +85,61 @@ def test_template_variables_reach_the_template():
     assert job.prompts == ["False low"]
 
 
+@pytest.mark.parametrize(("effort", "switch"), [("none", "False"), ("medium", "True")])
+def test_an_effort_sets_the_switch_of_a_template_that_knows_no_levels(effort, switch):
+    assert job_for("{{ enable_thinking }}", reasoning_effort=effort).prompts == [switch]
+
+
 @pytest.mark.parametrize(
-    ("sign", "parser", "opening", "key"),
-    [
-        ("<tool_call>", "hermes3", "<tool_call>\n", "arguments"),
-        ("<|start_header_id|>ipython", "llama3", "", "parameters"),
-        ("[TOOL_CALLS]", "mistral", "[TOOL_CALLS][", "arguments"),
-    ],
+    ("template", "lead"),
+    [(HERMES, "<tool_call>\n"), (MISTRAL, "[TOOL_CALLS]["), (XML, ""), (UNKNOWN, "")],
 )
-def test_a_forced_call_is_made_in_the_models_own_form(sign, parser, opening, key):
-    template = f"{{# {sign} #}}{LISTING}"
-    job, _ = job_for(template, tools=TOOLS, tool_choice="required")
-    assert job.prompts[0].endswith(f"user: Hi\n{opening}")
-    assert job.sampling.json_schema["anyOf"][0]["required"] == ["name", key]
-    assert ovms_parsers(template) == {"tool_parser": parser}
+def test_a_forced_call_is_json_in_the_models_own_form_if_that_is_json(template, lead):
+    job = job_for(template, tools=TOOLS, tool_choice="required")
+    assert job.prompts[0].endswith(f"<|im_start|>assistant\n{lead}")
+    assert job.sampling.json_schema["anyOf"][0]["required"] == ["name", "arguments"]
+    assert parse(job.expected, '{"name": "f", "arguments": {}}') == ("", "", [("f", {})])
+
+
+def test_the_name_of_a_forced_call_is_written_for_the_model_where_it_stands_outside_the_json():
+    job = job_for(NAMED, tools=TOOLS, tool_choice="required")
+    assert job.prompts[0].endswith("[TOOL_CALLS]f[ARGS]")
+    assert parse(job.expected, '{"a": 1}') == ("", "", [("f", {"a": 1})])
 
 
 def test_tools_in_an_unknown_form_can_only_be_forced():
-    template = "{# <tool_call><function= #}" + LISTING
     with pytest.raises(RefusedError, match="cannot parse"):
-        job_for(template, tools=TOOLS)
-    assert job_for(template, tools=TOOLS, tool_choice="required")[0].sampling.json_schema
-    assert ovms_parsers(template) == {}
+        job_for(UNKNOWN, tools=TOOLS)
 
 
 def test_tools_reach_a_model_whose_template_would_drop_them():
-    assert '"description": "<é>"' in job_for(TURNS, tools=TOOLS)[0].prompts[0]
-    assert job_for(TURNS, tools=TOOLS, tool_choice="none")[0].prompts == ["user: Hi\n"]
+    assert '"description": "<é>"' in job_for(TURNS, tools=TOOLS).prompts[0]
+    assert job_for(TURNS, tools=TOOLS, tool_choice="none").prompts == ["user: Hi\n"]
 
 
-def test_a_schema_closes_a_reasoning_block_that_the_prompt_opened():
-    job, expected = job_for(TURNS + "<think>", response_format={"type": "json_object"})
-    assert job.prompts[0].endswith("<think>\n</think>\n\n")
-    assert not expected.reasoning
+def test_a_result_comes_with_advice_and_a_turn_without_calls_is_shown_none():
+    call = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Noon."}
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, result]
+    (free,) = job_for(TURNS, messages=messages, tools=TOOLS).prompts
+    assert "do not repeat the call" in free.partition("Noon.")[2]
+    for template in (TURNS, HERMES):
+        (plain,) = job_for(template, messages=messages, tools=TOOLS, tool_choice="none").prompts
+        assert "Noon." in plain and "<tool_call>" not in plain
+
+
+def test_a_last_message_is_continued_past_a_reasoning_block_that_the_prompt_opened():
+    messages = [*user("Hi"), {"role": "assistant", "content": "Well,"}]
+    job = job_for(OPENS, messages=messages, continue_final_message=True)
+    assert job.prompts[0].endswith("<|im_start|>assistant\n<think></think>\nWell,")
+    assert parse(job.expected, " yes") == ("", " yes", [])
 
 
 def test_reasoning_and_calls_stream_in_openais_shape():
-    template = "{# <tool_call> #}" + LISTING + "<think>"
-    job, expected = job_for(template, tools=TOOLS, stream=True)
-    assert {"</think>", "<tool_call>"} <= set(job.markers)
-    assert ovms_parsers(template)["reasoning_parser"] == "qwen3"
+    job = job_for(OPENS, tools=TOOLS, stream=True)
+    assert "</think>" in job.expected.markers and "<tool_call>" in job.expected.markers
     call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
-    reply = ChatReply("m", job, expected, include_usage=False)
+    reply = ChatReply("m", job, include_usage=False)
     pieces = [("Hm.</th", None), (f"ink>On it.{call}", None), (call, "stop")]
     chunks = [
         chunk["choices"][0]

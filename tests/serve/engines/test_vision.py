@@ -165,6 +165,35 @@ def test_a_reply_about_an_image_follows_a_schema(server, model):
     assert reply.choices[0].message.content == '"red"'
 
 
+def test_a_reply_that_starts_again_under_its_schema_keeps_its_image(specs, model):
+    engine = load_engine(specs[model], 1)
+    ending = engine.tokenizer.encode(" is", add_special=False)
+    short, whole = (
+        engine.image_prompt_ids(ImagePrompt(["Look:", text], [blank_image(56, 56)]))
+        for text in ("It", "It is")
+    )
+    logprobs = []
+    for sequence, prompt in enumerate([engine.continued(short, ending), whole]):
+        engine.start(sequence, prompt, Sampling(temperature=0, seed=0, logprobs=0), 1)
+        while not (events := engine.step()):
+            pass
+        engine.release(sequence)
+        logprobs.append(events[0].logprob)
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=0.05)
+
+
+def test_responses_and_messages_take_images(server, model):
+    (chat,) = showing(disc("red"), QUESTION)
+    reply, (image, text) = ask(server, model, [chat]), chat["content"]
+    url = image["image_url"]["url"]
+    parts = [{"type": "input_image", "image_url": url}, text | {"type": "input_text"}]
+    response = server.client.responses.create(model=model, input=user(parts), max_output_tokens=1)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    blocks = user([{"type": "image", "source": source}, text])
+    counted = server.anthropic.messages.count_tokens(model=model, messages=blocks)
+    assert response.usage.input_tokens == counted.input_tokens == reply.usage.prompt_tokens
+
+
 def test_a_hang_up_frees_the_slot(server, model):
     messages = showing(*(disc(colour) for colour in ("red", "pink", "gray")), QUESTION)
     body = {"model": model, "messages": messages, "n": 64, "ignore_eos": True, "stream": True}
@@ -183,7 +212,7 @@ def test_image_tokens_count_toward_the_context(server, model):
     room = CONTEXT - ask(server, model, chat(0)).usage.prompt_tokens
     reply = ask(server, model, chat(room - 1))
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (CONTEXT, "length")
-    counts = rf"has {CONTEXT + 5} tokens \(\d+ of them for images\).* context is {CONTEXT} "
+    counts = rf"has {CONTEXT + 5} tokens \(\d+ of them for images\).* context length is {CONTEXT} "
     with pytest.raises(openai.BadRequestError, match=counts) as refusal:
         ask(server, model, chat(room + 5))
     assert refusal.value.code == "context_length_exceeded"

@@ -1,26 +1,57 @@
-"""A request's messages and tools, in the shape that chat templates expect."""
+"""A chat request as a `Conversation`, which is all that a template is shown."""
 
-import json
-from typing import Any
-
-from pydantic_core import from_json
-
-from modelkiln_serve.api.openai.requests import ChatMessage, ContentPart
-from modelkiln_serve.api.openai.vision import IMAGE_MARK
+from modelkiln_serve.api.errors import quoted
+from modelkiln_serve.api.openai.requests import ChatMessage, ChatRequest, ContentPart, Tool
+from modelkiln_serve.chat import history
+from modelkiln_serve.chat.images import IMAGE_MARK
+from modelkiln_serve.chat.prompt import Conversation
 from modelkiln_serve.chat.template import Message
-from modelkiln_serve.chat.tool_formats import ToolCallFormat
-
-_TOOL_INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-To call one, reply in this form:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+from modelkiln_serve.engines.base import RefusedError
 
 
-def template_message(message: ChatMessage) -> Message:
+def conversation_of(request: ChatRequest, *, sees: bool) -> Conversation:
+    if taken := request.chat_template_kwargs.keys() & {"messages", "tools"}:
+        raise RefusedError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
+    tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
+    forced, schema = _forced_tools(request, tools), request.response_format.required_schema()
+    messages, start = [_message(message) for message in request.messages], None
+    if request.continue_final_message:
+        if forced or schema is not None:
+            message = "A last message cannot be continued under a schema or a forced call."
+            raise RefusedError(message, "messages")
+        *messages, last = messages
+        if last["role"] != "assistant" or "tool_calls" in last or not messages:
+            message = "Only an assistant's text, after another message, can be continued."
+            raise RefusedError(message, "messages")
+        start = last["content"]
+    return Conversation(
+        messages,
+        [] if request.tool_choice == "none" else tools,
+        forced,
+        calls_forbidden=request.tool_choice == "none",
+        single_call=not request.parallel_tool_calls,
+        schema=schema,
+        variables=request.chat_template_kwargs,
+        reasoning_effort=request.reasoning_effort,
+        answer_start=start,
+        image_mark=IMAGE_MARK if sees else None,
+    )
+
+
+def _forced_tools(request: ChatRequest, tools: list[history.Tool]) -> list[history.Tool]:
+    choice = request.tool_choice
+    if isinstance(choice, Tool):
+        named = [tool for tool in tools if tool["function"]["name"] == choice.function.name]
+        if not named:
+            message = f"tool_choice names {quoted(choice.function.name)}, which is not in tools."
+            raise RefusedError(message, "tool_choice")
+        return named
+    if choice == "required" and not tools:
+        raise RefusedError("tool_choice is required, but there are no tools.", "tool_choice")
+    return tools if choice == "required" else []
+
+
+def _message(message: ChatMessage) -> Message:
     result: Message = {
         "role": "system" if message.role == "developer" else message.role,
         "content": _as_text(message.content or []),
@@ -30,14 +61,7 @@ def template_message(message: ChatMessage) -> Message:
     )
     if message.tool_calls:
         result["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {
-                    "name": call.function.name,
-                    "arguments": _object_or_text(call.function.arguments),
-                },
-            }
+            {"id": call.id, "type": "function", "function": call.function.model_dump()}
             for call in message.tool_calls
         ]
     return result
@@ -51,80 +75,3 @@ def _as_text(parts: list[ContentPart]) -> str:
             pieces.append("\n")
         pieces.append(IMAGE_MARK if part.image_url else part.text)
     return "".join(pieces)
-
-
-def _object_or_text(arguments: str) -> Any:
-    """Templates turn arguments into JSON themselves; a string would be quoted twice."""
-    try:
-        return from_json(arguments or "{}")
-    except ValueError:
-        return arguments
-
-
-def spell_out_tools(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """For a template that would drop tools: writes them into the messages, in the Hermes form."""
-    plain = [_spell_out(message) for message in messages]
-    if not tools:
-        return plain
-    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    instructions = _TOOL_INSTRUCTIONS.format(tools=listing)
-    # The first message is used whatever its role, since some templates refuse a system turn.
-    first = plain[0]
-    parts = [first["content"], instructions]
-    content = "\n\n".join(parts if first["role"] == "system" else reversed(parts))
-    return [first | {"content": content}, *plain[1:]]
-
-
-def _spell_out(message: Message) -> Message:
-    if message["role"] == "tool":
-        content = f"<tool_response>\n{message['content']}\n</tool_response>"
-        return {"role": "user", "content": content}
-    calls = [
-        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-        for call in message.get("tool_calls", [])
-    ]
-    if not calls:
-        return message
-    return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def call_schema(tools: list[dict[str, Any]], form: ToolCallFormat) -> dict[str, Any]:
-    """The JSON schema of one call to any of these tools."""
-    options = []
-    definitions: dict[str, Any] = {}
-    for index, tool in enumerate(tools):
-        function, prefix = tool["function"], f"tool{index}"
-        parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-        # Each tool's definitions move to the root, where references are resolved.
-        moved = _redirect({"type": "object", **parameters}, prefix)
-        for section in ("$defs", "definitions"):
-            if isinstance(inner := moved.pop(section, None), dict):
-                definitions |= {f"{prefix}_{name}": value for name, value in inner.items()}
-        definitions[prefix] = moved
-        options.append(
-            {
-                "type": "object",
-                "properties": {
-                    "name": {"const": function["name"]},
-                    form.arguments_key: {"$ref": f"#/$defs/{prefix}"},
-                },
-                "required": ["name", form.arguments_key],
-                "additionalProperties": False,
-            }
-        )
-    return {"anyOf": options, "$defs": definitions}
-
-
-def _redirect(node: Any, prefix: str) -> Any:
-    if isinstance(node, list):
-        return [_redirect(item, prefix) for item in node]
-    if not isinstance(node, dict):
-        return node
-    result = {key: _redirect(value, prefix) for key, value in node.items()}
-    reference = node.get("$ref")
-    if isinstance(reference, str) and reference.startswith("#"):
-        for section in ("#/$defs/", "#/definitions/"):
-            if reference.startswith(section):
-                return result | {"$ref": f"#/$defs/{prefix}_{reference.removeprefix(section)}"}
-        result["$ref"] = f"#/$defs/{prefix}{reference[1:]}"
-    return result

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from modelkiln_serve.api.openai.requests import ModelRequest, as_prompts
+from modelkiln_serve.api.bodies import ModelRequest
+from modelkiln_serve.api.openai.requests import as_prompts
 from modelkiln_serve.worker.messages import Encoded, EncoderRequest
 
 MAX_INPUTS = 2048

@@ -1,80 +1,38 @@
 """An engine's deltas in OpenAI's shapes: as the chunks of a stream, or as one document."""
 
-import secrets
-import string
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
-from dataclasses import replace
-from typing import Any
 
-from modelkiln_serve.chat.reply import Expectation, ReplyParser
-from modelkiln_serve.chat.tools import Call
+from modelkiln_serve.api.errors import ApiError
+from modelkiln_serve.api.reply import Json, StreamableReply, merge, new_call_id
+from modelkiln_serve.api.wire import END_OF_STREAM, stream_event
+from modelkiln_serve.chat.reply import Call, ReplyParser
 from modelkiln_serve.worker.messages import Delta, EngineRequest, Logprob
-
-Json = dict[str, Any]
 
 # JSON has no infinity; OpenAI writes this for a token that is all but impossible.
 _LOWEST_LOGPROB = -9999.0
 
 
-def merge(deltas: list[Delta]) -> list[Delta]:
-    """One delta for each choice, in the order of the choices."""
-    by_choice = defaultdict(list)
-    for delta in deltas:
-        by_choice[delta.choice].append(delta)
-    return [
-        replace(
-            parts[-1],
-            text="".join(part.text for part in parts),
-            logprobs=[entry for part in parts for entry in part.logprobs],
-        )
-        for _, parts in sorted(by_choice.items())
-    ]
-
-
-class Reply(ABC):
-    id_prefix: str
+class _ChoicesReply(StreamableReply):
     whole_object: str
     chunk_object: str
 
     def __init__(self, model: str, request: EngineRequest, *, include_usage: bool) -> None:
-        self.id = self.id_prefix + secrets.token_hex(12)
-        self.request = request
-        self.latest: dict[int, Delta] = {}
-        self.head: Json = {"id": self.id, "created": int(time.time()), "model": model}
+        super().__init__(model, request)
         self._include_usage = include_usage
-
-    @property
-    def finished(self) -> bool:
-        done = sum(delta.finish_reason is not None for delta in self.latest.values())
-        return done == self.request.choices
-
-    def usage(self) -> Json:
-        # The `n` choices of a prompt count it once.
-        firsts = [delta for index, delta in self.latest.items() if index % self.request.n == 0]
-        prompt = sum(delta.prompt_tokens for delta in firsts)
-        completion = sum(delta.completion_tokens for delta in self.latest.values())
-        usage: Json = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
-        if cached := [delta.cached_tokens for delta in firsts if delta.cached_tokens is not None]:
-            usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
-        return usage
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._whole_choice(delta) for delta in merge(deltas)]
-        return {
-            **self.head,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self.usage(),
-        }
+        return self._head(self.whole_object) | {"choices": choices, "usage": self._usage()}
+
+    def stream(self, deltas: list[Delta]) -> bytes:
+        return b"".join(map(stream_event, self.chunks(deltas))) + END_OF_STREAM * self.finished
+
+    def failure(self, error: ApiError) -> bytes:
+        return stream_event(error.body())
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
-        head = {**self.head, "object": self.chunk_object, "usage": None}
+        head = self._head(self.chunk_object) | {"usage": None}
         chunks: list[Json] = [
             {**head, "choices": [choice]}
             for delta in merge(deltas)
@@ -84,8 +42,23 @@ class Reply(ABC):
             if self._include_usage:
                 chunks.append({**head, "choices": []})
             # Unasked, usage rides on the last chunk: one without choices breaks some clients.
-            chunks[-1]["usage"] = self.usage()
+            chunks[-1]["usage"] = self._usage()
         return chunks
+
+    def _head(self, kind: str) -> Json:
+        head = {"id": self.id, "created": self.created, "model": self.model}
+        return head | {"system_fingerprint": self.fingerprint, "object": kind}
+
+    def _usage(self) -> Json:
+        prompt, completion, cached = self.usage
+        usage: Json = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        if cached is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage
 
     @abstractmethod
     def _whole_choice(self, delta: Delta) -> Json: ...
@@ -94,7 +67,7 @@ class Reply(ABC):
     def _chunk_choices(self, delta: Delta) -> list[Json]: ...
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -119,16 +92,14 @@ class CompletionReply(Reply):
         return [self._whole_choice(delta)] if has_news else []
 
 
-class ChatReply(Reply):
+class ChatReply(_ChoicesReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, model: str, request: EngineRequest, expected: Expectation, *, include_usage: bool
-    ) -> None:
+    def __init__(self, model: str, request: EngineRequest, *, include_usage: bool) -> None:
         super().__init__(model, request, include_usage=include_usage)
-        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(expected))
+        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(request.expected))
 
     def _whole_choice(self, delta: Delta) -> Json:
         reasoning, content, calls = self._parsers[delta.choice].feed(delta.text, last=True)
@@ -177,9 +148,7 @@ class ChatReply(Reply):
 
 
 def _tool_call(call: Call) -> Json:
-    # Mistral's templates refuse any id but nine letters and digits.
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-    return {"id": call_id, "type": "function", "function": call._asdict()}
+    return {"id": new_call_id(), "type": "function", "function": call._asdict()}
 
 
 def _scored(piece: bytes, logprob: float) -> Json:

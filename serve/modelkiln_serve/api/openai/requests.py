@@ -1,40 +1,22 @@
-"""The bodies of requests, and their limits. An unknown setting is refused, never ignored."""
+"""The bodies of requests, and their limits. The other chat protocols become a `ChatRequest`."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, field_validator, model_validator
 
-from modelkiln_serve.api.errors import ApiError, quoted
+from modelkiln_serve.api.bodies import ModelRequest, Part
+from modelkiln_serve.api.errors import quoted
 
+MAX_BIASES = 1024
 MAX_CHOICES = 128
 MAX_MESSAGES = 2048
 MAX_TOOLS = 128
-
-# These say nothing about the reply: they are for OpenAI's billing, storage and routing.
-_WITHOUT_EFFECT = frozenset(
-    {"user", "store", "metadata", "service_tier", "safety_identifier", "verbosity"}
-    | {"prompt_cache_key", "prompt_cache_retention"}
-)
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 TokenLimit = Annotated[int, Field(ge=1)]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
-
-
-class Part(BaseModel):
-    """Clients send messages back with whatever keys they were given, so extra ones pass."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_unset(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise ValueError("must be a JSON object")
-        return {key: value for key, value in data.items() if value is not None}
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class StreamOptions(Part):
@@ -61,12 +43,6 @@ class ResponseFormat(Part):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class ModelRequest(Part):
-    model_config = ConfigDict(extra="forbid")
-
-    model: str
-
-
 class GenerationRequest(ModelRequest):
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
@@ -75,18 +51,32 @@ class GenerationRequest(ModelRequest):
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    """llama.cpp's name for the same."""
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     seed: int | None = None
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field({}, max_length=1024)
+    ] = Field({})
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: list[StopString] = Field([], max_length=16)
+    stop: list[StopString] = Field([], max_length=16, fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
     ignore_eos: bool = False
+
+    @field_validator("max_tokens", "max_completion_tokens", mode="before")
+    @classmethod
+    def _no_limit(cls, limit: Any) -> Any:
+        return None if limit == -1 else limit
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"has {len(biases)} tokens, over the limit of {MAX_BIASES}")
+        return biases
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -194,6 +184,8 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=64)
+    continue_final_message: bool = False
+    modalities: list[Literal["text"]] = Field([], fail_fast=True)
 
     @field_validator("tool_choice", mode="plain")
     @classmethod
@@ -204,26 +196,5 @@ class ChatRequest(GenerationRequest):
             raise ValueError("must be none, auto, required or a function")
         return choice
 
-
-Body = TypeVar("Body", bound=ModelRequest)
-
-
-def parse_body(kind: type[Body], data: bytes) -> Body:
-    try:
-        # Unlike `json`, this parser limits nesting and refuses NaN and lone surrogates.
-        document = from_json(data, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.", code="invalid_json") from error
-    if not isinstance(document, dict):
-        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
-    for key, value in document.items():
-        if key not in kind.model_fields and key not in _WITHOUT_EFFECT and value is not None:
-            message = f"{quoted(key)} is not a setting that this server supports."
-            raise ApiError(400, message, key[:100], "unknown_parameter")
-    try:
-        return kind.model_validate({k: v for k, v in document.items() if k in kind.model_fields})
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        param = ".".join(map(str, first["loc"]))[:100]
-        message = f"{param}: {first['msg'].removeprefix('Value error, ')}."
-        raise ApiError(400, message, param, "invalid_value") from error
+    def as_chat(self) -> Self:
+        return self

@@ -1,7 +1,7 @@
 """Continuous batching over `llama_decode`."""
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from modelkiln_serve.engines.llamacpp.sampler import Floats, Sampler, log_softma
 from modelkiln_serve.engines.llamacpp.slots import Slot, Slots
 from modelkiln_serve.engines.llamacpp.tiles import TiledPrompt, Tiles
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
+from modelkiln_serve.engines.schemas import unenforceable
 from modelkiln_serve.model.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -91,9 +92,10 @@ class LlamaEngine(Engine):
 
         return Grammars(self.tokenizer, self.stop_ids)
 
-    def check(self, sampling: Sampling) -> None:
-        if sampling.json_schema is not None:
-            self._grammars.constraint(sampling.json_schema)
+    def prepare(self, sampling: Sampling) -> Sampling:
+        if sampling.json_schema is None:
+            return sampling
+        return replace(sampling, grammar=self._grammars.constraint(sampling.json_schema))
 
     def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
         if self._projector is None:
@@ -104,8 +106,8 @@ class LlamaEngine(Engine):
         return bool(self._slots.free)
 
     def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
-        schema = sampling.json_schema
-        constraint = None if schema is None else self._grammars.constraint(schema)
+        grammar = sampling.grammar or self.prepare(sampling).grammar
+        constraint = grammar.copy() if grammar else None
         tiles = prompt.tiles if isinstance(prompt, TiledPrompt) else Tiles()
         words = [token for token in prompt if token >= 0] if tiles else prompt
         slot, sampler = self._slots.take(prompt), Sampler(sampling, words)
@@ -163,9 +165,9 @@ class LlamaEngine(Engine):
                 self._slots.reuse_prefix(sequence.slot, sequence.pending, sequence.tiles.position)
                 sequence.cached_tokens = len(sequence.slot.tokens)
                 sequence.pending = sequence.pending[sequence.cached_tokens :]
-            count = room
+            count = self._slots.room_before_checkpoint(sequence.slot, room)
             if sequence.tiles:
-                count = sequence.tiles.text_ahead(len(sequence.slot.tokens), room)
+                count = sequence.tiles.text_ahead(len(sequence.slot.tokens), count)
                 if count == 0:
                     continue
             chunks[sequence], sequence.pending = sequence.pending[:count], sequence.pending[count:]
@@ -196,13 +198,13 @@ class LlamaEngine(Engine):
 
     def _sample(self, sequence: _Sequence, logits: Floats) -> Token | Failure:
         logprobs = None if sequence.logprobs is None else log_softmax(logits)
-        if sequence.constraint:
-            sequence.constraint.mask(logits)
+        if sequence.constraint and (error := sequence.constraint.mask(logits)):
+            return Failure(sequence.id, str(unenforceable(error)), refused=True)
         token = sequence.sampler.pick(logits)
         if token is None:
-            return Failure(sequence.id, "the logits are not finite, or no token is allowed")
+            return Failure(sequence.id, "the logits are not finite")
         if sequence.constraint and (error := sequence.constraint.advance(token)):
-            return Failure(sequence.id, f"the JSON schema could not be followed: {error[:300]}")
+            return Failure(sequence.id, str(unenforceable(error)), refused=True)
         sequence.pending, sequence.decoding = [token], True
         if logprobs is None:
             return Token(sequence.id, token)

@@ -11,9 +11,7 @@ from llguidance.llamacpp import lltokenizer_from_vocab
 from modelkiln_serve.engines.base import RefusedError
 from modelkiln_serve.engines.llamacpp.sampler import Floats
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
-
-# With free whitespace, a small model can fill its whole reply with it.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from modelkiln_serve.engines.schemas import LAYOUT, unenforceable
 
 
 class Constraint:
@@ -22,10 +20,15 @@ class Constraint:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
-    def mask(self, logits: Floats) -> None:
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def mask(self, logits: Floats) -> str | None:
+        """The reason, if the grammar cannot go on."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         np.putmask(logits, allowed == 0, -np.inf)
+        return self._matcher.get_error() or (None if allowed.any() else "no text fits it")
 
     def advance(self, token: int) -> str | None:
         """The reason, if the grammar cannot go on."""
@@ -41,15 +44,16 @@ class Grammars:
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
     def constraint(self, schema: dict[str, Any]) -> Constraint:
-        return Constraint(self._compiled(json.dumps(schema)).deep_copy())
+        """Shared: a reply works on a copy."""
+        return self._compiled(json.dumps(schema))
 
-    def _compile(self, schema: str) -> LLMatcher:
+    def _compile(self, schema: str) -> Constraint:
         try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_LAYOUT)
+            grammar = LLMatcher.grammar_from_json_schema(schema, overrides=LAYOUT)
         except ValueError as error:
-            raise RefusedError(f"The JSON schema cannot be enforced: {error}") from error
+            raise unenforceable(str(error)) from error
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise RefusedError(f"The JSON schema cannot be enforced: {matcher.get_error()[:300]}")
-        return matcher
+        if fault := matcher.get_error():
+            raise unenforceable(fault)
+        return Constraint(matcher)

@@ -10,6 +10,11 @@ from typing import Any
 
 import llama_cpp
 
+from modelkiln_serve.engines.llamacpp.checkpoints import Checkpoint, restore, save
+
+# A prompt's end can differ once it is history, as when a template drops `<think>`.
+_UNSETTLED_TOKENS = 8
+
 
 @dataclass(eq=False)
 class Slot:
@@ -17,6 +22,9 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     position: int = 0
     """Of the next token. An image can take fewer positions than tokens."""
+    checkpoint: Checkpoint | None = None
+    checkpoint_due: int | None = None
+    """The length at which the next one is taken."""
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -33,7 +41,7 @@ def shared_length(first: list[int], second: list[int]) -> int:
 
 class Slots:
     def __init__(self, model: Any, context: Any, count: int) -> None:
-        self._memory = llama_cpp.llama_get_memory(context)
+        self._context, self._memory = context, llama_cpp.llama_get_memory(context)
         self._window: int = llama_cpp.llama_model_n_swa(model)
         recurrent = llama_cpp.llama_model_is_recurrent(model)
         self._has_state: bool = recurrent or llama_cpp.llama_model_is_hybrid(model)
@@ -43,11 +51,9 @@ class Slots:
 
     def take(self, prompt: list[int]) -> Slot:
         """The free slot whose tokens are the smallest loss."""
-        # A prompt that holds most of a slot's tokens is that conversation's next turn.
-        continued = (
-            slot for slot in self.free if 2 * shared_length(slot.tokens, prompt) > len(slot.tokens)
-        )
-        slot = next(continued, self.free[0])
+        shared = {slot: shared_length(slot.tokens, prompt) for slot in self.free}
+        continued = (slot for slot in self.free if self._is_continued(slot, shared[slot]))
+        slot = max(continued, key=shared.__getitem__, default=self.free[0])
         self.free.remove(slot)
         return slot
 
@@ -56,6 +62,9 @@ class Slots:
 
     def reuse_prefix(self, slot: Slot, prompt: list[int], position: Callable[[int], int]) -> None:
         """Leaves in `slot` the longest start of `prompt` that any slot has computed."""
+        if self._has_state:
+            self._reuse_state(slot, prompt, position)
+            return
         # The last token is always computed, for its logits.
         source, length = self._longest_prefix(slot, prompt[:-1])
         slot.position = position(length)
@@ -67,9 +76,39 @@ class Slots:
             llama_cpp.llama_memory_seq_cp(self._memory, source.id, slot.id, 0, slot.position)
         slot.tokens = prompt[:length]
 
-    def _longest_prefix(self, slot: Slot, wanted: list[int]) -> tuple[Slot, int]:
+    def room_before_checkpoint(self, slot: Slot, room: int) -> int:
+        """How many of `room` tokens the slot may read now. Takes its checkpoint, if that is due."""
+        if slot.checkpoint_due == len(slot.tokens):
+            slot.checkpoint = save(self._context, slot.id, len(slot.tokens))
+            slot.checkpoint_due = None
+        if slot.checkpoint_due is None:
+            return room
+        return min(room, slot.checkpoint_due - len(slot.tokens))
+
+    def _reuse_state(self, slot: Slot, prompt: list[int], position: Callable[[int], int]) -> None:
+        """A recurrent state cannot be cut back: it goes on, or returns to its checkpoint."""
+        length, checkpoint = shared_length(slot.tokens, prompt[:-1]), slot.checkpoint
+        if length < len(slot.tokens):
+            fits = checkpoint and checkpoint.length <= length
+            if checkpoint and fits and restore(self._context, slot.id, checkpoint):
+                length = checkpoint.length
+            else:
+                length, slot.checkpoint = 0, None
+        slot.tokens, slot.position = prompt[:length], position(length)
+        llama_cpp.llama_memory_seq_rm(self._memory, slot.id, slot.position, -1)
+        due = max(0, len(prompt) - _UNSETTLED_TOKENS)
+        # An image's tokens are negative, and are read all at once.
+        while due < len(prompt) - 1 and prompt[due] < 0:
+            due += 1
+        slot.checkpoint_due = due if due > length else None
+
+    def _is_continued(self, slot: Slot, shared: int) -> bool:
+        """Whether a prompt that shares so many tokens is the next turn of the slot's chat."""
         if self._has_state:
-            return slot, 0  # A recurrent state cannot be cut back.
+            return 0 < (slot.checkpoint.length if slot.checkpoint else len(slot.tokens)) <= shared
+        return 2 * shared > len(slot.tokens)
+
+    def _longest_prefix(self, slot: Slot, wanted: list[int]) -> tuple[Slot, int]:
         if self._window:
             # A shared cell could never slide out, and the window must still hold the prefix's end.
             length = shared_length(slot.tokens, wanted)

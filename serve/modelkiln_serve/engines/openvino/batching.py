@@ -60,8 +60,12 @@ class BatchingEngine(GenAiEngine):
         self._earlier = _EarlierPrompts()
         self._continuing: int | None = None
         self._cancelled = 0
+        self._reads_schema = False
 
     def has_room(self) -> bool:
+        # The step that first meets a schema reads it again, though it has been compiled.
+        if self._reads_schema:
+            return False
         # Two prefills that take up one partly filled block of GenAI's prefix cache corrupt it.
         if self._continuing is not None:
             return False
@@ -73,12 +77,13 @@ class BatchingEngine(GenAiEngine):
         ids = openvino.Tensor(np.array([prompt], np.int64))
         if self._earlier.is_continued_by(prompt):
             self._continuing = sequence
+        self._reads_schema = sampling.json_schema is not None
         config = generation_config(sampling, max_tokens, self.stop_ids)
         self._handles[sequence] = self._pipeline.add_request(sequence, ids, config)
 
     def step(self) -> list[Token | Failure]:
         self._pipeline.step()
-        self._cancelled = 0
+        self._cancelled, self._reads_schema = 0, False
         events: list[Token | Failure] = []
         for sequence, handle in self._handles.items():
             while handle.can_read():

@@ -34,6 +34,10 @@ class GenAiEngine(Engine):
     def _schemas(self) -> SchemaChecker:
         return SchemaChecker(self.tokenizer)
 
+    def prepare(self, sampling: Sampling) -> Sampling:
+        self.check(sampling)
+        return sampling
+
     def check(self, sampling: Sampling) -> None:
         if sampling.logit_bias:
             raise refuse("logit_bias", "logit_bias is not supported")

@@ -1,13 +1,17 @@
-"""Refuses, before it reaches the pipeline, a JSON schema that GenAI would not enforce.
+"""Compiles a JSON schema for GenAI ahead of time, on another thread.
 
-GenAI compiles a schema in the middle of a step. A keyword that it does not know is ignored, and
-an error there would fail every request in the batch.
+GenAI compiles a schema in the middle of a step, which holds up every reply, and an error there
+fails them all. But it keeps what it has compiled with the tokenizer, which pipelines can share.
 """
 
 import json
+import os
 import re
+import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,84 +19,41 @@ import numpy as np
 import openvino
 import openvino.opset13 as ops
 import openvino_genai
-from llguidance import LLMatcher, LLParserLimits
 
-from modelkiln_serve.engines.base import RefusedError
+from modelkiln_serve.engines.openvino.schema_limits import too_costly, unenforced
 from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
+from modelkiln_serve.engines.schemas import unenforceable
 
-# Compiling holds up every running reply, for a time that grows with the bounds of strings.
-MAX_STRING_BOUNDS = 20_000
+_NICENESS = 10
 
-_IGNORED = frozenset({"multipleOf", "minProperties", "maxProperties", "patternProperties"})
-_CONSTRAINTS = frozenset(
-    {"properties", "required", "additionalProperties", "items", "prefixItems", "minItems"}
-    | {"maxItems", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength"}
-    | {"maxLength", "pattern", "format", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-)
-# GenAI follows one of these and drops the constraints beside it.
-_SOLITARY = frozenset({"anyOf", "oneOf", "allOf", "$ref", "pattern", "format"})
+
+def _yield_to_decoding() -> None:
+    """On Linux a priority is one thread's own, and passes to the eight that the compiler starts."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
 
 
 class SchemaChecker:
     def __init__(self, tokenizer: IrTokenizer) -> None:
-        self._rehearsal = _constant_pipeline(tokenizer)
+        self._tokenizer, self._of_thread = tokenizer, threading.local()
+        self._compilers = ThreadPoolExecutor(initializer=_yield_to_decoding)
 
     def check(self, schema: dict[str, Any]) -> None:
-        if fault := _invalid(schema) or _unenforced(schema) or self._uncompilable(schema):
-            raise RefusedError(f"The JSON schema cannot be enforced: {fault[:300]}")
+        if fault := unenforced(schema) or too_costly(schema) or self._uncompilable(schema):
+            raise unenforceable(fault)
 
     def _uncompilable(self, schema: dict[str, Any]) -> str | None:
+        if not hasattr(self._of_thread, "pipeline"):
+            self._of_thread.pipeline = _constant_pipeline(self._tokenizer)
         output = openvino_genai.StructuredOutputConfig(json_schema=json.dumps(schema))
         config = openvino_genai.GenerationConfig(max_new_tokens=1, structured_output_config=output)
+        prompt = openvino.Tensor(np.zeros((1, 1), np.int64))
         try:
-            self._rehearsal.generate(openvino.Tensor(np.zeros((1, 1), np.int64)), config)
+            self._compilers.submit(self._of_thread.pipeline.generate, prompt, config).result()
         except RuntimeError as error:
             return re.split(r"\.(?:cc|cpp|h):\d+:", str(error))[-1].strip()
         return None
-
-
-def _invalid(schema: dict[str, Any]) -> str | None:
-    """What the GGUF engine would refuse, too."""
-    try:
-        grammar = LLMatcher.grammar_from_json_schema(schema)
-    except ValueError as error:
-        return str(error)
-    return str(LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)))
-
-
-def _unenforced(schema: dict[str, Any]) -> str | None:
-    bounds = 0
-    for node in _subschemas(schema):
-        constraints = _CONSTRAINTS & node.keys()
-        if ignored := _IGNORED & node.keys():
-            return f"OpenVINO GenAI ignores {min(ignored)}"
-        if len(constraints) > 1 and constraints & _SOLITARY:
-            return f"OpenVINO GenAI cannot combine {' and '.join(sorted(constraints))}"
-        if isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1:
-            return "OpenVINO GenAI ignores an allOf of several schemas"
-        required, properties = node.get("required"), node.get("properties")
-        described = list(properties) if isinstance(properties, dict) else []
-        if isinstance(required, list) and any(name not in described for name in required):
-            return "OpenVINO GenAI ignores a required name that is not in properties"
-        repeats = re.findall(r"(\d{1,12}),?\}", str(node.get("pattern", "")))
-        lengths = [node.get("minLength"), node.get("maxLength"), *map(int, repeats)]
-        bounds += sum(int(length) for length in lengths if isinstance(length, int | float))
-    if bounds > MAX_STRING_BOUNDS:
-        return f"its string lengths add up to {bounds}, over the limit of {MAX_STRING_BOUNDS}"
-    return None
-
-
-def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, list):
-        for item in node:
-            yield from _subschemas(item)
-    elif isinstance(node, dict):
-        yield node
-        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-            yield from _subschemas(node.get(key))
-        for key in ("properties", "$defs", "definitions"):
-            if isinstance(node.get(key), dict):
-                yield from _subschemas(list(node[key].values()))
 
 
 def _constant_pipeline(tokenizer: IrTokenizer) -> Any:

@@ -32,6 +32,8 @@ class _TextPrompt(list[int]):
 
 
 class VisionEngine(BatchingEngine):
+    steps_to_count_images = True
+
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         super().__init__(spec, threads)
         config = read_json(spec.path / "config.json")
@@ -54,6 +56,12 @@ class VisionEngine(BatchingEngine):
                 ids += self._text_ids(text)
             ids.text += f"{_TAG}image_{index}>{text}"
         return ids
+
+    def continued(self, prompt: list[int], tokens: list[int]) -> list[int]:
+        longer = super().continued(prompt, tokens)
+        if isinstance(longer, _TextPrompt):
+            longer.text += b"".join(map(self.tokenizer.piece, tokens)).decode(errors="replace")
+        return longer
 
     def has_room(self) -> bool:
         # `start` encodes images at once. One request's worth a step keeps the other replies going.

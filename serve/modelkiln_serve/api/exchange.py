@@ -2,19 +2,21 @@
 
 import asyncio
 import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from modelkiln_serve.api.access import AccessRecord
-from modelkiln_serve.api.errors import ApiError
-from modelkiln_serve.api.openai.replies import Reply
+from modelkiln_serve.api.errors import CLIENT_GONE, ApiError, hung_up
+from modelkiln_serve.api.reply import Reply, StreamableReply
 from modelkiln_serve.api.supervisor import Supervisor
-from modelkiln_serve.api.wire import END_OF_STREAM, json_response, stream_event
+from modelkiln_serve.api.wire import json_response
 from modelkiln_serve.model.digest import short_digest
 from modelkiln_serve.worker.messages import Delta, Encoded, EncoderRequest
 
-CLIENT_GONE = 499
+_MANY_LOGPROBS = 1000
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -22,21 +24,33 @@ _STREAM_HEADERS = [
 ]
 
 
+T = TypeVar("T")
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def unless_hung_up(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    task, watcher = asyncio.create_task(work), asyncio.create_task(_hang_up(receive))
+    try:
+        await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise hung_up()
+        return task.result()
+    finally:
+        task.cancel()
+        watcher.cancel()
+
+
 async def encode(supervisor: Supervisor, request: EncoderRequest, receive: Receive) -> Encoded:
     """An encoder's request has one event. A hang-up cancels it."""
     events: asyncio.Queue[Encoded | ApiError] = asyncio.Queue()
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        events.put_nowait(ApiError(CLIENT_GONE, "The client hung up."))
-
     request_id = supervisor.submit(request, events.put_nowait)
-    watcher = asyncio.create_task(watch())
     try:
-        event = await events.get()
+        event = await unless_hung_up(events.get(), receive)
     finally:
-        watcher.cancel()
         supervisor.cancel(request_id)
     if isinstance(event, ApiError):
         raise event
@@ -56,27 +70,20 @@ class GenerationResponse(Response):
         super().__init__()
         self._supervisor, self._reply, self._record = supervisor, reply, record
         self._client_timeout = client_timeout
-        reply.head["system_fingerprint"] = short_digest(supervisor.spec.digest or "")
+        reply.fingerprint = short_digest(supervisor.spec.digest or "")
         self._deltas: list[Delta] = []
         self._error: ApiError | None = None
         self._news = asyncio.Event()
-        self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._record.reply = self._reply
         request_id = self._supervisor.submit(self._reply.request, self._on_event)
         watcher = asyncio.create_task(self._watch(receive, request_id))
         try:
-            if self._reply.request.stream:
-                await self._stream(send)
+            if self._reply.request.stream and isinstance(self._reply, StreamableReply):
+                await self._stream(self._reply, send)
             else:
-                await json_response(await self._gather())(scope, receive, send)
-        except ApiError as error:
-            if not self._streaming:
-                raise
-            self._record.error = error
-            if error.status != CLIENT_GONE:
-                await self._write(send, stream_event(error.body()), last=True)
+                await (await self._gather())(scope, receive, send)
         finally:
             watcher.cancel()
             self._supervisor.cancel(request_id)
@@ -90,10 +97,9 @@ class GenerationResponse(Response):
         self._news.set()
 
     async def _watch(self, receive: Receive, request_id: int) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await _hang_up(receive)
         self._supervisor.cancel(request_id)
-        self._on_event(ApiError(CLIENT_GONE, "The client hung up."))
+        self._on_event(hung_up())
 
     async def _next_deltas(self) -> list[Delta]:
         await self._news.wait()
@@ -104,23 +110,30 @@ class GenerationResponse(Response):
         self._reply.latest |= {delta.choice: delta for delta in deltas}
         return deltas
 
-    async def _gather(self) -> dict[str, object]:
-        deltas = []
+    async def _gather(self) -> Response:
+        deltas: list[Delta] = []
         while not self._reply.finished:
             deltas += await self._next_deltas()
-        return self._reply.whole(deltas)
 
-    async def _stream(self, send: Send) -> None:
-        while not self._reply.finished:
-            data = b"".join(map(stream_event, self._reply.chunks(await self._next_deltas())))
-            if not self._streaming:
-                self._streaming = True
-                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                await send(start)
-            if self._reply.finished:
-                await self._write(send, data + END_OF_STREAM, last=True)
-            elif data:
-                await self._write(send, data, last=False)
+        def response() -> Response:
+            return json_response(self._reply.whole(deltas))
+
+        is_large = sum(len(delta.logprobs) for delta in deltas) > _MANY_LOGPROBS
+        return await asyncio.to_thread(response) if is_large else response()
+
+    async def _stream(self, reply: StreamableReply, send: Send) -> None:
+        data = reply.stream(await self._next_deltas())
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while not reply.finished:
+                if data:
+                    await self._write(send, data, last=False)
+                data = reply.stream(await self._next_deltas())
+            await self._write(send, data, last=True)
+        except ApiError as error:
+            self._record.error = error
+            if error.status != CLIENT_GONE:
+                await self._write(send, reply.failure(error), last=True)
 
     async def _write(self, send: Send, data: bytes, *, last: bool) -> None:
         message: Message = {"type": "http.response.body", "body": data, "more_body": not last}

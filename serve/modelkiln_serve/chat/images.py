@@ -17,16 +17,16 @@ _PLACEHOLDERS = (
 )
 
 
-def placeholder_of(template: str) -> str:
+def placeholder_of(template: str, mark: str = IMAGE_MARK) -> str:
     """Any other template is given plain text, with the mark where the image belongs."""
     known = (one for one in _PLACEHOLDERS if one in template)
-    return next(known, IMAGE_MARK)
+    return next(known, mark)
 
 
-def with_typed_parts(message: Message) -> Message:
+def with_typed_parts(message: Message, mark: str) -> Message:
     """Vision templates loop over a message's parts, even if it has only text."""
     parts: list[dict[str, str]] = []
-    for index, text in enumerate(message["content"].split(IMAGE_MARK)):
+    for index, text in enumerate((message["content"] or "").split(mark)):
         if index:
             parts.append({"type": "image"})
         if text:
@@ -34,8 +34,7 @@ def with_typed_parts(message: Message) -> Message:
     return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
-def image_prompt(prompt: str, placeholder: str, images: list[Image]) -> ImagePrompt:
-    texts = prompt.split(placeholder)
+def image_prompt(texts: list[str], placeholder: str, images: list[Image]) -> ImagePrompt:
     if len(texts) - 1 > len(images):
         message = f"The text holds {placeholder}, which this model reserves for images."
         raise RefusedError(message, "messages")

@@ -1,0 +1,59 @@
+"""A part of `tokenizer`: what the template writes as calls and reasoning parses back.
+
+The text goes through the artifact's own tokens, of which a reply leaves out the special ones.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from modelkiln.common.findings import Findings
+from modelkiln_serve.chat.dialect import dialect_of
+from modelkiln_serve.chat.reply import Expectation
+from modelkiln_serve.chat.round_trip import call_fault, reasoning_fault
+from modelkiln_serve.engines.base import Tokenizer
+
+_REASONING_TAG = re.compile(
+    r"<[^<>\s]*(?i:think|thought|reason)[^<>\s]*>|\[[A-Z_ ]*(?:THINK|FINAL RESPONSE)[A-Z_ ]*\]"
+)
+
+
+def check_parsing(tokenizer: Tokenizer, findings: Findings) -> None:
+    cut = partial(_as_generated, tokenizer)
+    dialect = dialect_of(tokenizer.chat_format, with_tools=False)
+    form = dialect.text_form
+    fault = reasoning_fault(dialect.samples(dialect.conventions), Expectation(form), cut)
+    if not fault and not form.think_end and (tag := _REASONING_TAG.search(dialect.template)):
+        fault = f"the template has {tag[0]!a}, and shows no way to tell it from the answer"
+    if fault:
+        findings.warn(f"its reasoning would reach clients as plain text: {fault}")
+    findings.figures["reasoning"] = bool(form.think_end and not fault)
+
+    dialect = dialect_of(tokenizer.chat_format, with_tools=True)
+    use = dialect.tool_use
+    if not use.form:
+        findings.warn(
+            "its tool calls are in a form that the server cannot parse, so only forced calls work"
+        )
+    elif not use.conventions.spelled_out:
+        expected = Expectation(dialect.text_form, call_form=use.form)
+        if fault := call_fault(dialect.samples(use.conventions), expected, cut):
+            findings.warn(f"its tool calls would reach clients as plain text: {fault}")
+    findings.figures["tool_calls"] = use.style
+
+
+def _as_generated(tokenizer: Tokenizer, text: str, markers: str) -> Iterator[str]:
+    """Token by token, to the end of the turn."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    after_special = True
+    for token in tokenizer.encode(text, add_special=False):
+        if token in tokenizer.stop_ids:
+            return
+        piece, special = tokenizer.piece(token), tokenizer.is_special(token)
+        # SentencePiece adds this space when it reads a text; a model does not write it.
+        if after_special and tokenizer.adds_leading_space:
+            piece = piece.removeprefix(b" ")
+        if not special or piece.decode(errors="replace") in markers:
+            yield decoder.decode(piece)
+        after_special = special

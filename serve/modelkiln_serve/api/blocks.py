@@ -1,0 +1,79 @@
+"""A reply as a row of blocks that open, grow and close: what Responses and Messages share."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+from modelkiln_serve.api.reply import Json, StreamableReply, merge, new_call_id
+from modelkiln_serve.api.wire import named_event
+from modelkiln_serve.chat.reply import ReplyParser
+from modelkiln_serve.worker.messages import Delta, EngineRequest
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""
+    text: str = ""
+    """Of a call, its arguments."""
+    id: str = field(default_factory=new_call_id)
+
+
+class BlockReply(StreamableReply):
+    def __init__(self, model: str, request: EngineRequest) -> None:
+        super().__init__(model, request)
+        self.blocks: list[Block] = []
+        self._parser, self._started = ReplyParser(request.expected), False
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        self._events(deltas)
+        return self._document()
+
+    def stream(self, deltas: list[Delta]) -> bytes:
+        return b"".join(map(self._encoded, self._events(deltas)))
+
+    def _encoded(self, event: Json) -> bytes:
+        return named_event(event)
+
+    def _events(self, deltas: list[Delta]) -> list[Json]:
+        events, self._started = [] if self._started else self._start(), True
+        for delta in merge(deltas):
+            reasoning, content, calls = self._parser.feed(delta.text, last=self.finished)
+            events += self._add("reasoning", reasoning) if reasoning else []
+            events += self._add("text", content) if content else []
+            for call in calls:
+                events += self._add("call", call.arguments, call.name)
+        if self.finished:
+            events += [] if self.blocks else self._add("text", "")
+            events += self._closed(self.blocks[-1]) + self._end()
+        return events
+
+    def _add(self, kind: Kind, text: str, name: str = "") -> list[Json]:
+        events = []
+        if kind == "call" or not self.blocks or self.blocks[-1].kind != kind:
+            events += self._closed(self.blocks[-1]) if self.blocks else []
+            self.blocks.append(Block(kind, len(self.blocks), name))
+            events += self._opened(self.blocks[-1])
+        self.blocks[-1].text += text
+        return [*events, self._grown(self.blocks[-1], text)]
+
+    @abstractmethod
+    def _document(self) -> Json: ...
+
+    @abstractmethod
+    def _start(self) -> list[Json]: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _grown(self, block: Block, text: str) -> Json: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _end(self) -> list[Json]: ...

@@ -1,0 +1,154 @@
+"""The routes that run a model. Every chat protocol becomes one `ChatRequest` first."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+
+from modelkiln_serve.api.bodies import Body, parse_body
+from modelkiln_serve.api.errors import ApiError, hung_up
+from modelkiln_serve.api.exchange import GenerationResponse, encode, unless_hung_up
+from modelkiln_serve.api.messages.replies import MessagesReply
+from modelkiln_serve.api.messages.requests import MessagesRequest
+from modelkiln_serve.api.openai.conversation import conversation_of
+from modelkiln_serve.api.openai.encoders import EmbeddingsRequest, RerankRequest
+from modelkiln_serve.api.openai.images import load_images
+from modelkiln_serve.api.openai.replies import ChatReply, CompletionReply
+from modelkiln_serve.api.openai.requests import ChatRequest, CompletionRequest
+from modelkiln_serve.api.openai.translate import from_completion, from_prompt
+from modelkiln_serve.api.options import ServerOptions
+from modelkiln_serve.api.pool import Pool
+from modelkiln_serve.api.reply import CountReply, Reply
+from modelkiln_serve.api.responses.replies import ResponsesReply
+from modelkiln_serve.api.responses.requests import ResponsesRequest
+from modelkiln_serve.api.supervisor import Supervisor
+from modelkiln_serve.api.wire import json_response
+from modelkiln_serve.chat.prompt import build_prompt
+from modelkiln_serve.engines.schemas import require_valid
+from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.task import TASKS
+from modelkiln_serve.worker.messages import EngineRequest
+
+T = TypeVar("T")
+Chat = TypeVar("Chat", ChatRequest, ResponsesRequest, MessagesRequest)
+
+_CHAT = "chat/completions"
+# A body up to this size is read in a few milliseconds, whatever it holds.
+_SMALL_BODY = 16 * 1024
+
+
+class Routes:
+    def __init__(self, pool: Pool, options: ServerOptions) -> None:
+        self._pool, self._options = pool, options
+        # Threads share the interpreter, so more of them would only starve the event loop.
+        self._thread = asyncio.Lock()
+
+    async def chat(self, request: Request) -> Response:
+        body, supervisor, asked = await self._read_chat(ChatRequest, request)
+        reply = ChatReply(body.model, asked, include_usage=body.stream_options.include_usage)
+        return await self._answer(request, supervisor, reply)
+
+    async def responses(self, request: Request) -> Response:
+        body, supervisor, asked = await self._read_chat(ResponsesRequest, request)
+        reply = ResponsesReply(body.model, asked, await self._aside(request, body.echo))
+        return await self._answer(request, supervisor, reply)
+
+    async def messages(self, request: Request) -> Response:
+        body, supervisor, asked = await self._read_chat(MessagesRequest, request)
+        return await self._answer(request, supervisor, MessagesReply(body.model, asked))
+
+    async def count_responses(self, request: Request) -> Response:
+        body, supervisor, asked = await self._read_chat(ResponsesRequest, request)
+        reply = CountReply(body.model, asked, object="response.input_tokens")
+        return await self._answer(request, supervisor, reply)
+
+    async def count_messages(self, request: Request) -> Response:
+        body, supervisor, asked = await self._read_chat(MessagesRequest, request)
+        return await self._answer(request, supervisor, CountReply(body.model, asked))
+
+    async def completions(self, request: Request) -> Response:
+        body, supervisor = await self._read(CompletionRequest, request, "completions")
+        asked, usage = from_completion(body, supervisor.spec.serving), body.stream_options
+        reply = CompletionReply(body.model, asked, include_usage=usage.include_usage)
+        return await self._answer(request, supervisor, reply)
+
+    async def embeddings(self, request: Request) -> Response:
+        return await _encode(request, *await self._read(EmbeddingsRequest, request, "embeddings"))
+
+    async def rerank(self, request: Request) -> Response:
+        return await _encode(request, *await self._read(RerankRequest, request, "rerank"))
+
+    async def _read(
+        self, kind: type[Body], request: Request, route: str
+    ) -> tuple[Body, Supervisor]:
+        data = await _read_body(request, self._options)
+        request.state.is_small = len(data) <= _SMALL_BODY
+        body = await self._aside(request, partial(parse_body, kind, data))
+        record, spec = request.scope["access"], self._pool.find(body.model).spec
+        record.model = spec.names[0]
+        _require_route(body.model, spec.task, route, request.scope["path"])
+        version = await self._pool.opened(body.model)
+        return body, record.held.enter_context(version.in_use())
+
+    async def _read_chat(
+        self, kind: type[Chat], request: Request
+    ) -> tuple[Chat, Supervisor, EngineRequest]:
+        body, supervisor = await self._read(kind, request, _CHAT)
+        chat_format, spec = supervisor.require_available(), supervisor.spec
+        chat = await self._aside(request, body.as_chat)
+        images = await load_images(chat, spec.task, self._options)
+        conversation = await self._aside(
+            request, partial(conversation_of, chat, sees=images is not None)
+        )
+        rendering = self._pool.renderers.run(build_prompt, conversation, chat_format)
+        prompt = await unless_hung_up(rendering, request.receive)
+        return body, supervisor, from_prompt(chat, spec.serving, chat_format, prompt, images)
+
+    async def _answer(self, request: Request, supervisor: Supervisor, reply: Reply) -> Response:
+        if (schema := reply.request.sampling.json_schema) is not None:
+            await unless_hung_up(self._pool.renderers.run(require_valid, schema), request.receive)
+        record = request.scope["access"]
+        return GenerationResponse(supervisor, reply, record, self._options.client_timeout)
+
+    async def _aside(self, request: Request, work: Callable[[], T]) -> T:
+        """For work that grows with the body."""
+        if request.state.is_small:
+            return work()
+        async with self._thread:
+            return await asyncio.to_thread(work)
+
+
+async def _encode(
+    request: Request, body: EmbeddingsRequest | RerankRequest, supervisor: Supervisor
+) -> Response:
+    result = await encode(supervisor, body.engine_request(), request.receive)
+    request.scope["access"].encoded = result
+    return await asyncio.to_thread(lambda: json_response(body.reply(result)))
+
+
+async def _read_body(request: Request, options: ServerOptions) -> bytes:
+    message = f"The body is over the limit of {options.max_body} bytes (serve.max_body)."
+    if int(request.headers.get("content-length", 0)) > options.max_body:
+        raise ApiError(413, message, code="body_too_large")
+    body = bytearray()
+    try:
+        async with asyncio.timeout(options.client_timeout):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > options.max_body:
+                    raise ApiError(413, message, code="body_too_large")
+    except TimeoutError:
+        raise ApiError(408, f"The body took over {options.client_timeout:g} s to arrive.") from None
+    except ClientDisconnect:
+        raise hung_up() from None
+    return bytes(body)
+
+
+def _require_route(name: str, task: Task, route: str, path: str) -> None:
+    does, routes, prefix = TASKS[task].does, TASKS[task].routes, path.split("/")[1]
+    if route not in routes:
+        message = f"The model {name} {does}, so it has no {path}. Use /{prefix}/{routes[0]}."
+        raise ApiError(400, message, "model", "wrong_route")

@@ -1,0 +1,60 @@
+"""Turns what a template wrote into patterns that match it with any whitespace.
+
+Text is compared in atoms: a tag, a word or one sign. So no pattern starts or ends inside a tag.
+"""
+
+from functools import lru_cache
+
+import regex
+
+# Private-use characters that stand for what differs from one call to the next.
+NAME, CALL_ID, TYPE = "\ue000", "\ue001", "\ue002"
+
+_HOLES = {NAME: r"(?P<name>[\w.-]++)", CALL_ID: r"[\w:.-]*+", TYPE: r"(?P<type>\w+)"}
+_ATOM = regex.compile(r"<[^<>\s\ue000-\ue002]+>|\[[A-Z_/]+\]|\w+|\S")
+
+
+def atoms(text: str) -> list[str]:
+    return _ATOM.findall(text)
+
+
+def is_tag(atom: str) -> bool:
+    return len(atom) > 2 and atom[0] in "<["
+
+
+def shared_atoms(first: list[str], second: list[str]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def split_after(text: str, count: int) -> tuple[str, str]:
+    """The first `count` atoms, and the rest."""
+    ends = [0, *(found.end() for found in _ATOM.finditer(text))]
+    end = ends[min(count, len(ends) - 1)]
+    return text[:end], text[end:]
+
+
+def without_start(text: str, start: str) -> str:
+    count = len(atoms(start))
+    return split_after(text, count)[1] if atoms(text)[:count] == atoms(start) else text
+
+
+def _parts(text: str) -> list[str]:
+    # A number in a call's markup counts the calls.
+    return [_HOLES.get(a) or (r"\d+" if a.isdecimal() else regex.escape(a)) for a in atoms(text)]
+
+
+def pattern_of(text: str) -> str:
+    return r"\s*".join(_parts(text))
+
+
+def any_start_of(text: str) -> str:
+    """Matches one or more of the first atoms: a reply ends before its stop token."""
+    first, *others = _parts(text)
+    return first + "".join(rf"(?:\s*{part}" for part in others) + ")?" * len(others)
+
+
+@lru_cache(maxsize=1024)
+def compiled(pattern: str) -> regex.Pattern[str]:
+    """Unlike `re`, `regex` can tell that a text is the start of a match."""
+    return regex.compile(pattern, regex.DOTALL)

@@ -1,0 +1,57 @@
+"""Prepares long prompts and schemas on other threads, so that no decode step waits for them."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from modelkiln_serve.worker.messages import EngineRequest, RequestError
+from modelkiln_serve.worker.preparing import Prepared
+from modelkiln_serve.worker.prompts import SLICE_CHARACTERS, size_of
+from modelkiln_serve.worker.scheduler import Scheduler
+
+_THREADS = 2
+
+
+class _Waiting(NamedTuple):
+    request: EngineRequest
+    prepared: Future[Prepared]
+    deadline: float
+
+
+class Intake:
+    def __init__(self, scheduler: Scheduler, seconds: float, wake: Callable[[], None]) -> None:
+        self._scheduler, self._seconds, self._wake = scheduler, seconds, wake
+        # A schema can take a thousand times as long as a text, so each kind has its own queue.
+        self._texts, self._schemas = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+        self._waiting: dict[int, _Waiting] = {}
+
+    def submit(self, request_id: int, request: EngineRequest) -> None:
+        has_schema = request.sampling.json_schema is not None
+        if not has_schema and sum(map(size_of, request.prompts)) <= SLICE_CHARACTERS:
+            # That takes a millisecond or two, and a thread would cost it a step.
+            self._scheduler.submit(request_id, request)
+            return
+        threads = self._schemas if has_schema else self._texts
+        prepared = threads.submit(self._scheduler.prepare, request)
+        prepared.add_done_callback(lambda _: self._wake())
+        self._waiting[request_id] = _Waiting(request, prepared, time.monotonic() + self._seconds)
+
+    def cancel(self, request_id: int) -> None:
+        if waiting := self._waiting.pop(request_id, None):
+            waiting.prepared.cancel()
+        self._scheduler.cancel(request_id)
+
+    def hand_over(self) -> None:
+        """Queues the requests that are ready, and refuses those whose time is up."""
+        for request_id, (request, prepared, deadline) in list(self._waiting.items()):
+            if prepared.done():
+                del self._waiting[request_id]
+                self._scheduler.submit(request_id, request, prepared.result)
+            elif time.monotonic() > deadline:
+                message = (
+                    f"The prompt and its JSON schema were not ready within {self._seconds:g} s "
+                    "(serve.prepare_timeout). Simplify the schema, or try again."
+                )
+                self.cancel(request_id)
+                self._scheduler.fail(RequestError(request_id, 503, message, code="prepare_timeout"))

@@ -1,0 +1,50 @@
+"""The slow part of taking a request in: tokenizing it, and compiling its schema. For any thread."""
+
+from typing import NamedTuple
+
+from modelkiln_serve.engines.base import Engine, ImagePrompt, Sampling
+from modelkiln_serve.worker.messages import EngineRequest
+from modelkiln_serve.worker.prompts import (
+    check_length,
+    check_token_ids,
+    prompt_ids,
+    slice_counts,
+    tokens_beyond,
+    too_long,
+)
+
+
+class Prepared(NamedTuple):
+    prompts: list[list[int] | ImagePrompt]
+    """An ImagePrompt is left for the thread that steps the engine."""
+    sampling: Sampling
+    estimate: int | None = None
+    """The answer to a request for a count, if the prompt is far too long to tokenize whole."""
+
+
+def prepare(request: EngineRequest, engine: Engine, context: int) -> Prepared:
+    prompts: list[list[int] | ImagePrompt] = []
+    for prompt in request.prompts:
+        if count := tokens_beyond(prompt, engine.tokenizer, context):
+            if isinstance(prompt, list):
+                raise too_long(f"{count} tokens", context, request.param)
+            if not request.counts_only:
+                raise too_long(f"at least {count} tokens", context, request.param)
+            return Prepared([], request.sampling, sum(slice_counts(prompt, engine.tokenizer)))
+        if isinstance(prompt, ImagePrompt) and engine.steps_to_count_images:
+            prompts.append(prompt)
+        else:
+            prompts.append(checked_ids(prompt, request, engine, context))
+    if request.counts_only:
+        return Prepared(prompts, request.sampling)
+    check_token_ids(list(request.sampling.logit_bias), engine.tokenizer, "logit_bias")
+    return Prepared(prompts, engine.prepare(request.sampling))
+
+
+def checked_ids(
+    prompt: str | list[int] | ImagePrompt, request: EngineRequest, engine: Engine, context: int
+) -> list[int]:
+    ids = prompt_ids(prompt, engine, chat=request.chat)
+    if not request.counts_only:
+        check_length(ids, context, request.param)
+    return ids
