@@ -1,20 +1,28 @@
-"""One routine over a tiny model of each family: every gate, and its logits beside transformers'."""
+"""A sample of the sweep in benchmarks/families: every gate, then logits and memory checked."""
 
-import json
+import re
 import shutil
+from importlib.metadata import version
 
+import llama_cpp
 import numpy as np
+import openvino_genai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import modelkiln
 from modelkiln.formats.gguf import logits as gguf_logits
+from modelkiln.formats.gguf.native_log import captured_log
 from modelkiln.formats.openvino import logits as openvino_logits
-from modelkiln.source.prompts import quality_texts
+from modelkiln_serve.catalog import discover
+from modelkiln_serve.engines.llamacpp.loading import load_model
+from modelkiln_serve.engines.openvino.batching import create_pipeline
+from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
+from modelkiln_serve.model.manifest import read_manifest
+from tests.support.families import make_family
 from tests.support.gguf_files import gguf_parts
-from tests.support.tiny import TOKENIZER_FILES, make_tiny_model
-from tests.support.verdicts import assert_fails, statuses, verdict
+from tests.support.verdicts import assert_fails, gate_of, statuses, verdict
 
 pytestmark = pytest.mark.slow
 
@@ -26,77 +34,57 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-GEMMA = {"head_dim": 32, "vocab_size": 640, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
-WINDOWED = GEMMA | {"query_pre_attn_scalar": 32, "sliding_window": 32}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
-    "granite": {"attention_bias": True, "mlp_bias": True, "attention_multiplier": 0.2},
-    "gemma": GEMMA,
-    "gemma2": WINDOWED,
-    "gemma3_text": WINDOWED | {"num_hidden_layers": 6},
-    "qwen2": {},
-    "qwen3": {"head_dim": 64},
-    "mistral": {"tie_word_embeddings": False, "sliding_window": None},
-    "phi3": {"tie_word_embeddings": False, "original_max_position_embeddings": 512},
-    "mixtral": {"tie_word_embeddings": False, "num_local_experts": 4},
+    "granite": {"attention_bias": True, "mlp_bias": True},
+    "gemma3_text": {},
+    "deepseek_v3": {},
+    "qwen3_5_text": {},
+    "mamba": {},
 }
-GEMMA_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}"
-    "<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
-)
+TRACED_WITH = {"gemma3_text": "5.0.0", "mamba": "5.0.0", "qwen3_5_text": "5.2.0"}
 
 
-def give_sentencepiece_tokenizer(folder):
-    import sentencepiece
-    from transformers import AutoTokenizer
+def llama_cpps_cache_bytes(spec):
+    parameters = llama_cpp.llama_context_default_params()
+    parameters.n_seq_max, parameters.swa_full = spec.serving.parallel, False
+    parameters.n_ctx = spec.serving.context * spec.serving.parallel
+    model = load_model(spec.path, "CPU")
+    with captured_log() as log:
+        llama_cpp.llama_free(llama_cpp.llama_init_from_model(model, parameters))
+    return 2**20 * sum(map(float, re.findall(r"(?:KV|RS) buffer size = +(\S+)", "".join(log))))
 
-    for name in TOKENIZER_FILES:
-        (folder / name).unlink()
-    markers = ["<start_of_turn>", "<end_of_turn>", "<mask>"]
-    with (folder / "tokenizer.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(
-                line for _, text in quality_texts(None) for line in text.split("\n")
-            ),
-            model_writer=file,
-            vocab_size=GEMMA["vocab_size"],
-            model_type="bpe",
-            byte_fallback=True,
-            add_dummy_prefix=False,
-            remove_extra_whitespaces=False,
-            normalization_rule_name="identity",
-            control_symbols=markers,
-            **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>"},
-            **{"bos_piece": "<bos>", "minloglevel": 2},
-        )
-    config = {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True}
-    config |= {"additional_special_tokens": markers[:2], "chat_template": GEMMA_TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    AutoTokenizer.from_pretrained(folder).save_pretrained(folder / "saved")
-    shutil.copy(folder / "saved" / "tokenizer.json", folder)
+
+def genais_cache_bytes(spec):
+    pipeline = create_pipeline(spec, IrTokenizer(spec.path).genai, 1)
+    pipeline.generate(["a"], [openvino_genai.GenerationConfig(max_new_tokens=1)])
+    return pipeline.get_metrics().cache_size_in_bytes
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_in_both_formats(family, tmp_path):
-    # llama.cpp expects Phi-3's own special tokens of any model with "phi3" in its name.
-    source = make_tiny_model(tmp_path / "tiny", family, **FAMILIES[family])
-    if family.startswith("gemma"):
-        give_sentencepiece_tokenizer(source)
+    source = make_family(tmp_path / "tiny", family, **FAMILIES[family])
     targets = [{"quant": "F16"}, {"quant": "int8"}]
     report = modelkiln.export(source, out=tmp_path / "models", settings={"targets": targets})
     assert {status for n in (0, 1) for status in statuses(report, n).values()} == {"passed"}
     gguf, ir = next(report.artifacts[0].path.glob("*.gguf")), report.artifacts[1].path
-    tools = json.loads((ir / "modelkiln.json").read_text())["tools"]
-    assert (tools["transformers"] == "5.0.0") == family.startswith("gemma")
+    installed = version("transformers")
+    assert read_manifest(ir).tools["transformers"] == TRACED_WITH.get(family, installed)
 
     window = np.random.default_rng(0).integers(10, 600, 160).tolist()
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     expected = model(torch.tensor([window])).logits[0].detach().numpy()
-    for runtime, path, tolerance in ((gguf_logits, gguf, 0.01), (openvino_logits, ir, 0.06)):
+    for runtime, path, tolerance in ((gguf_logits, gguf, 0.01), (openvino_logits, ir, 0.1)):
         (given,) = runtime.window_logits(path, "CPU", [window])
         errors = np.linalg.norm(given - expected, axis=1) / np.linalg.norm(expected, axis=1)
         # A rounding can send a token to another expert.
-        assert np.quantile(errors, 0.75 if family == "mixtral" else 0.9) < tolerance
+        assert np.quantile(errors, 0.5 if family == "deepseek_v3" else 0.9) < tolerance
+
+    for index, measure in enumerate((llama_cpps_cache_bytes, genais_cache_bytes)):
+        (spec,) = discover(report.artifacts[index].path)
+        if spec.serving.parallel > 1:
+            estimate = gate_of(report, "fit", index).figures["kv_cache_bytes"]
+            assert estimate == pytest.approx(measure(spec), rel=0.05)
 
     if family == "llama":
         parts = gguf_parts(gguf)

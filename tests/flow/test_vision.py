@@ -121,5 +121,6 @@ def test_the_decoder_is_calibrated_within_a_budget_for_all_files(format, qwen_vl
     target = {"format": format, "quant": "auto", "max_size": "7MB", "calibration": {"tokens": 1024}}
     settings = NO_BEHAVIOUR | {"targets": [target]}
     report = modelkiln.export(qwen_vl_source, out=tmp_path, settings=settings, defer_smoke=True)
-    assert gate_of(report, "fit").figures["weight_bytes"] <= 7_000_000
-    assert read_manifest(report.artifacts[0].path).quantization.method == "solver"
+    manifest = read_manifest(report.artifacts[0].path)
+    assert manifest.weight_bytes <= 7_000_000
+    assert manifest.quantization.method == "solver"

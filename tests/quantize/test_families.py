@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import modelkiln
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.gguf import jobs as gguf_jobs
 from modelkiln.formats.gguf import toolchain
@@ -19,7 +20,9 @@ from modelkiln.quantize.solver import Solver
 from modelkiln.recipe.model import Target
 from modelkiln.source.describe_model import describe_model
 from modelkiln.stages.children import JobRunner
+from tests.support.families import make_family
 from tests.support.tiny import make_tiny_model
+from tests.support.verdicts import gate_of
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +82,16 @@ def test_every_matrix_is_found_and_the_model_gets_closer_to_its_source(family, q
     assert solver.solve() == size
     solved = divergence(decoder, rewriter)
     assert solved < 0.7 * stock
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_a_hybrid_is_solved_too(family, tmp_path):
+    source = make_family(tmp_path / "tiny", family)
+    kl = {}
+    for effort in ("fast", "best"):
+        target = {"quant": "Q4_0", "effort": effort, "calibration": {"tokens": 2048}}
+        settings = {"targets": [target], "gates": {"skip": ["behaviour"], "max_kl": 2}}
+        report = modelkiln.export(source, out=tmp_path / effort, settings=settings)
+        kl[effort] = gate_of(report, "quality").figures["kl"]
+    print(kl, gate_of(report, "tensors").warnings)
+    assert kl["best"] < kl["fast"]

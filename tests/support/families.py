@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from modelkiln.source.prompts import quality_texts
-from tests.support.tiny import TOKENIZER_FILES, save_with_random_weights
+from tests.support.tiny import TOKENIZER_FILES, edit_weights, save_with_random_weights
 
 _SIZES = {
     "hidden_size n_embd d_model n_embed word_embed_proj_dim": 64,
@@ -22,7 +22,8 @@ _SIZES = {
     "num_attention_heads n_head n_heads attention_heads decoder_attention_heads": 2,
     "encoder_attention_heads": 2,
     "num_key_value_heads num_kv_heads": 1,
-    "head_dim qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank index_head_dim": 32,
+    "head_dim qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank": 32,
+    "index_head_dim": 128,
     "qk_rope_head_dim rotary_dim": 16,
     "max_position_embeddings n_positions max_seq_len original_max_position_embeddings": 512,
     "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
@@ -63,24 +64,30 @@ SETTINGS = {
         "hidden_size_per_layer_input": 256,
         "vocab_size_per_layer_input": PIECES,
     },
-    "zaya": _GEMMA | {"num_experts_per_tok": 1},
+    "zaya": _GEMMA | {"num_experts_per_tok": 1, "num_key_value_heads": 2},
     "gpt_bigcode": {"n_inner": 256},
     "hunyuan_v1_moe": {"moe_topk": [2] * 4},
     "laguna": _WINDOWED | {"layer_types": ["full_attention"] + ["sliding_attention"] * 3},
     "mellum": _WINDOWED | {"layer_types": _ALTERNATING},
     "olmoe": {"num_key_value_heads": 2},
     "phi": {"num_key_value_heads": 2},
-    "qwen3_moe": {"norm_topk_prob": True},
+    "qwen3_moe": {"norm_topk_prob": True, "head_dim": 32},
     "bamba": {"attn_layer_indices": [1, 3]},
     "codegen": {"n_head": 4},
     "cohere2": _WINDOWED,
     "dbrx": {
         "attn_config": {"kv_n_heads": 1, "clip_qkv": 8.0, "rope_theta": 1e4},
-        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 128, "moe_num_experts": 4, "moe_top_k": 2},
+        "ffn_config": {
+            "hidden_size": 64,
+            "ffn_hidden_size": 128,
+            "moe_num_experts": 4,
+            "moe_top_k": 2,
+        },
     },
     "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT,
+    "deepseek_v4": {"head_dim": 128, "o_groups": 2, "o_lora_rank": 32},
     "dots1": {"num_key_value_heads": 2},
     # llama.cpp gives a sliding window only to the size that has one, by its 64 layers.
     "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
@@ -105,7 +112,11 @@ SETTINGS = {
     "qwen3_5_moe_text": _QWEN35,
     "qwen3_5_text": _QWEN35,
     "youtu": _LATENT,
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "n_mamba_heads": 4},
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "n_mamba_heads": 4,
+        "num_key_value_heads": 2,
+    },
 }
 _GEMMA_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}"
@@ -159,6 +170,9 @@ def tiny_config(family, **changes):
 
 def make_family(folder, family, **changes):
     save_with_random_weights(folder, config := tiny_config(family, **changes))
+    if family.startswith(("gemma3n", "gemma4")):
+        # They leave the scale of attention to this norm; unscaled, any rounding changes the reply.
+        edit_weights(folder, lambda t: [t[name].mul_(0.2) for name in t if "q_norm" in name])
     if config.vocab_size == PIECES:
         give_gemma_tokenizer(folder)
     return folder

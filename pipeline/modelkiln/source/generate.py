@@ -1,5 +1,6 @@
 """A job: the source's greedy replies to many questions, decoded as one batch."""
 
+import inspect
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -36,15 +37,18 @@ class _Batch:
         shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
         self.model, self.rows, self.cache = model, list(range(len(prompts))), None
         self.waiting = [deque(prompt[shared:]) for prompt in prompts]
+        # Mamba's family has a name of its own for the cache.
+        has_own = "cache_params" in inspect.signature(model.forward).parameters
+        self._name = "cache_params" if has_own else "past_key_values"
         if shared:
-            self.cache = model(torch.tensor([prompts[0][:shared]]), use_cache=True).past_key_values
+            self.cache = model(torch.tensor([prompts[0][:shared]]), use_cache=True)[self._name]
             self.cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.long))
 
     def step(self) -> Iterator[tuple[int, int]]:
         """The new token of each row that is past its prompt."""
         ids = torch.tensor([[self.waiting[row].popleft()] for row in self.rows])
-        output = self.model(ids, past_key_values=self.cache, use_cache=True)
-        self.cache = output.past_key_values
+        output = self.model(ids, use_cache=True, **{self._name: self.cache})
+        self.cache = output[self._name]
         tokens = output.logits[:, -1].float().numpy().argmax(-1).tolist()
         for row, token in zip(self.rows, tokens, strict=True):
             if not self.waiting[row]:

@@ -48,6 +48,11 @@ def wrapper_changes(tensors: list[StoredTensor] | None) -> list[str]:
     ]
 
 
+def _mtp_changes(tensors: list[StoredTensor] | None) -> list[str]:
+    has_head = any("mtp" in tensor.name.split(".") for tensor in tensors or ())
+    return ["its head for multi-token prediction, which only drafts tokens, is left out"] * has_head
+
+
 def is_known(model_type: str, release: str, run: Run) -> bool:
     """Whether that version of transformers has the architecture."""
 
@@ -108,7 +113,11 @@ def normalise(
     if not own_code and not is_known(str(config.get("model_type")), release, run):
         release = NEWEST
     text_only = options.text_only and any(map(config.get, OTHER_SENSES))
-    done = Normalised(release, text_only, correct_settings(folder) + wrapper_changes(tensors))
+    done = Normalised(
+        release,
+        text_only,
+        correct_settings(folder) + wrapper_changes(tensors) + _mtp_changes(tensors),
+    )
     _drop_quantization(folder, label, tensors, done)
     done.whole_config = read_json(folder / "config.json")
     _repair_files(folder, options.trust_remote_code, done, run)

@@ -1,11 +1,11 @@
 """Corrects the settings that training tools leave behind, and names those that are not served."""
 
-from modelkiln_serve.model.caches import global_attention_keys
 from pathlib import Path
 from typing import Any
 
 from modelkiln.source.small_files import update_json, write_json
 from modelkiln_serve.common.documents import read_json, read_optional_json
+from modelkiln_serve.model.caches import global_attention_keys
 
 _TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id")
 # Keys of generation_config.json that change transformers' replies, each with its neutral value.

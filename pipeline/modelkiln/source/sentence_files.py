@@ -77,7 +77,11 @@ def write_reranker_files(output: Path, model_type: str, tokenizer: Any) -> None:
         [{"idx": i, "name": str(i), "path": p, "type": t} for i, (p, t) in modules],
     )
     write_json(output / SETTINGS_FILE, {"model_type": "CrossEncoder"})
-    write_json(output / LENGTH_FILE, {"transformer_task": "text-generation"})
+    # Without the `message` entry it would join the two texts, and leave the template out.
+    logits = {"method": "forward", "method_output_name": "logits"}
+    modalities = {"text": logits, "message": logits | {"format": "flat"}}
+    settings = {"transformer_task": "text-generation", "module_output_name": "causal_logits"}
+    write_json(output / LENGTH_FILE, settings | {"modality_config": modalities})
     (output / "1_LogitScore").mkdir()
     write_json(
         output / "1_LogitScore" / "config.json",

@@ -1,8 +1,7 @@
 """A job: checks that every weight is finite, and generates one greedy reply."""
 
-from contextlib import contextmanager
 from collections.abc import Iterator
-from modelkiln.source.precision import compute_in_float32
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from transformers import (
 from modelkiln.common.wording import grouped
 from modelkiln.source import prompts
 from modelkiln.source.describe_tokenizer import load_tokenizer, render
+from modelkiln.source.precision import compute_in_float32
 from modelkiln.source.reference import (
     SAMPLE_VALUES,
     GreedyReply,

@@ -6,6 +6,7 @@ from pathlib import Path
 from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.settings import Format, Task
+from modelkiln_serve.model.shape import ModelShape
 from modelkiln_serve.model.task import TASKS
 
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -27,6 +28,13 @@ def why_sequential(format: Format, device: str, task: Task) -> str | None:
     if parsed.kind == "CPU" and not _cpu_has_paged_attention():
         return "OpenVINO's continuous batching needs an x86-64 CPU, or Arm with SVE"
     return None
+
+
+def why_not_batched(format: Format, device: str, shape: ModelShape) -> str | None:
+    """The same, with the reasons that lie in the model."""
+    if format == "openvino" and shape.caches.state and not shape.caches.kv_layers:
+        return "OpenVINO's continuous batching needs attention layers, and this model has none"
+    return why_sequential(format, device, shape.task)
 
 
 def require_support(format: Format, device: str, task: Task) -> None:

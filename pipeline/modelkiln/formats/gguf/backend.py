@@ -75,6 +75,9 @@ class GgufBackend(Backend):
                 "types are lost"
             )
 
+        if source.config["model_type"] == "bitnet":
+            return f"{_CONVERTER} takes the first BitNet releases, whose tensors have other names"
+
         def ask() -> object:
             self.prefetch(run)
             is_supported = run.job(jobs.converter.is_supported, _CONVERTER, paths=source.paths)

@@ -89,6 +89,7 @@ def _check_rope(header: GgufHeader, info: ModelInfo, findings: Findings) -> None
     kept = {
         "default": kind == "none" or factor in (None, 1),
         "llama3": _GENERATED[0] in tensors,
+        "proportional": _GENERATED[0] in tensors,
         "longrope": set(_GENERATED[1:]) <= tensors,
         "linear": kind == "linear" and _close(factor, rope.factor),
         "yarn": kind == "yarn" and _close(factor, rope.factor),

@@ -10,12 +10,10 @@ from typing import Any
 import torch
 import transformers  # noqa: F401  (imported here once, not in every forked job)
 
-from modelkiln.formats.gguf.vocabulary import adapt_vocabulary, with_sentencepiece_files
 from modelkiln.formats.gguf.implied_keys import as_first_released
+from modelkiln.formats.gguf.vocabulary import adapt_vocabulary, with_sentencepiece_files
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.model.encoder_steps import STEPS_KEY, EncoderSteps
-
-
 
 
 def _converter(toolchain: Path) -> Any:

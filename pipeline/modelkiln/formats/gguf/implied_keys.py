@@ -25,7 +25,16 @@ def _mimo(config: Config) -> Config:
         "swa_num_key_value_heads": 2 * config["num_key_value_heads"],
         "hybrid_layer_pattern": [int("sliding" in kind) for kind in config.get("layer_types", ())],
         "topk_method": "noaux_tc",
+        "rope_parameters": {"partial_rotary_factor": config.get("partial_rotary_factor", 1.0)},
         "layernorm_epsilon": config.get("rms_norm_eps"),
+    }
+
+
+def _deepseek_v4(config: Config) -> Config:
+    rates = config.get("compress_rates", {})
+    return {
+        "num_hash_layers": config.get("mlp_layer_types", []).count("hash_moe"),
+        "compress_ratios": [rates.get(kind, 0) for kind in config.get("layer_types", ())],
     }
 
 
@@ -38,6 +47,7 @@ _IMPLIED: dict[str, Callable[[Config], Config]] = {
     "bloom": lambda _: {"seq_length": 2048},
     "glm": lambda c: {"seq_length": c["max_position_embeddings"]},
     "cohere2": lambda _: {"rotary_pct": 1.0},
+    "deepseek_v4": _deepseek_v4,
     "falcon_h1": lambda c: {"head_dim": c["hidden_size"] // c["num_attention_heads"]},
     "gpt2": lambda c: {"n_ctx": c["n_positions"]},
     "hunyuan_v1_moe": lambda c: {
@@ -51,5 +61,8 @@ _IMPLIED: dict[str, Callable[[Config], Config]] = {
 
 def as_first_released(config: Config) -> Config:
     config = with_older_keys(config)
-    implied = _IMPLIED.get(str(config.get("model_type")))
-    return implied(config) | config if implied else config
+    if implied := _IMPLIED.get(str(config.get("model_type"))):
+        for key, value in implied(config).items():
+            stated = config.get(key, value)
+            config[key] = value | (stated or {}) if isinstance(value, dict) else stated
+    return config

@@ -39,6 +39,8 @@ def inspect(path: Path) -> RuntimeView:
     """Which tensors a model takes does not depend on the device, so nothing is offloaded."""
     tensors, projector = read_gguf(path).tensors, projector_of(path)
     scanned = tensors + (read_gguf(projector).tensors if projector else [])
+    # A clamp's bound may be infinite.
+    scanned = [tensor for tensor in scanned if not tensor.name.endswith(("_min", "_max"))]
     parameters = llama_cpp.llama_model_default_params()
     parameters.n_gpu_layers = 0
     parameters.use_extra_bufts = False

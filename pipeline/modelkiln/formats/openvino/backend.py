@@ -53,6 +53,10 @@ _GENAI_VISION_TYPES = {
 }
 
 
+# The exporter leaves their attention in its single operations.
+_UNFUSED_ATTENTION = ("gpt_neox_japanese", "xglm")
+
+
 class OpenVinoBackend(Backend):
     name = "openvino"
     quants = QUANTS
@@ -85,6 +89,8 @@ class OpenVinoBackend(Backend):
             return (
                 f"OpenVINO GenAI {version('openvino-genai')} cannot serve a {kind!r} vision model"
             )
+        if kind in _UNFUSED_ATTENTION and info.is_decoder:
+            return f"{exporter} gives {kind!r} no fused attention, so it could not be batched"
         if not (bounds := conversion.transformers_range(source, info, run)):
             return f"{exporter} does not support the model type {kind!r} for {info.task}"
         own = source.normalised.transformers

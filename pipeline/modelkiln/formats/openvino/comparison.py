@@ -28,7 +28,11 @@ _COMPUTED_ROPE = ("dynamic", "longrope")
 def _source_names(graph: Graph, info: ModelInfo) -> dict[str, str]:
     """Each named weight, with the source's name for it."""
     names = filter(None, map(source_name, graph.constants))
-    return {name: info.plain_name(name) for name in names}
+    # Some patchers wrap the whole model in a module of their own.
+    bare = {name: info.plain_name(name.removeprefix("model.")) for name in names}
+    if sum(name in info.loaded_tensors for name in bare.values()) > len(bare) / 2:
+        return bare
+    return {name: info.plain_name(name) for name in bare}
 
 
 def _weights_in(xml: Path) -> int:
@@ -59,8 +63,8 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
     optional = {*reference.uniform, *reference.unused}
     source = {n: shape for n, shape in source.items() if n in artifact or n not in optional}
     for name, shape in list(source.items()):
-        # The exporter cuts the experts' fused gate and up matrix in two.
-        for pieces in (1, 2) if len(shape) > 2 else (1,):
+        # The exporter may cut stacked experts apart, or their fused gate and up matrix in two.
+        for pieces in (1, 2, shape[0]) if len(shape) > 2 else (1,):
             if (
                 name in source
                 and name not in artifact

@@ -40,6 +40,9 @@ def trace(folder: Path, output: Path, info: ModelInfo, trust_remote_code: bool, 
         library_name="transformers",
         trust_remote_code=trust_remote_code,
     )
+    # For a fine-tune, which is saved without that head, the exporter makes up its weights.
+    for file in output.glob("openvino_mtp_model.*"):
+        file.unlink()
 
 
 def export_tokenizer_and_configs(

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from modelkiln.common.findings import Findings
 from modelkiln.formats.openvino.ir import Graph, read_graph
+from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import KilnError
 from modelkiln_serve.model.files import main_ir, model_irs
+from modelkiln_serve.model.shape import shape_from_config
 from modelkiln_serve.model.task import detect_task
 
 TEXT_EMBEDDINGS_IR = "openvino_text_embeddings_model.xml"
@@ -25,15 +27,19 @@ def check_layout(folder: Path, findings: Findings) -> None:
             findings.fail(str(error))
     graph = read_graph(main_ir(folder))
     if not task_config.is_encoder:
-        _check_batchable(graph, findings)
+        _check_batchable(
+            graph,
+            bool(shape_from_config(read_json(folder / "config.json")).caches.kv_layers),
+            findings,
+        )
     if task_config.task == "vision" and not any(folder.glob("*processor_config.json")):
         findings.fail("preprocessor_config.json is missing, so images would be prepared wrongly")
 
 
-def _check_batchable(graph: Graph, findings: Findings) -> None:
+def _check_batchable(graph: Graph, attends: bool, findings: Findings) -> None:
     if "ReadValue" not in graph.operations or "beam_idx" not in graph.inputs:
         findings.fail("the IR is stateless, so it cannot be batched; export it as stateful")
-    if "ScaledDotProductAttention" not in graph.operations:
+    if attends and "ScaledDotProductAttention" not in graph.operations:
         findings.fail(
             "the IR has no fused attention (ScaledDotProductAttention), so it cannot be "
             "batched; export it with SDPA attention"

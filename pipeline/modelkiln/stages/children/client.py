@@ -27,7 +27,11 @@ _KILLED = -9
 _TAIL_LINES = 12
 _DISK_FULL_SIGNS = ("No space left", "Disk quota exceeded", "File too large")
 # Bars would fill the log, and a debugger's backtrace would push a crash's cause out of its end.
-_JOB_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "GGML_NO_BACKTRACE": "1"}
+_JOB_ENVIRONMENT = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "GGML_NO_BACKTRACE": "1",
+}
 # Importing optimum asks torch for CUDA. Unless NVML answers that, CUDA cannot start after a fork.
 _JOB_ENVIRONMENT |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
