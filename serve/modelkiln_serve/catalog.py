@@ -220,6 +220,7 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         max_tokens=options.max_tokens,
         kv_cache=options.kv_cache or "f16",
         kv_cache_bytes=fit.kv_cache_bytes,
+        state=facts.shape.caches.state_kind,
         stop_token_ids=manifest.serving.stop_token_ids if manifest else [],
         sampling=manifest.serving.sampling if manifest else facts.sampling,
     )

@@ -53,7 +53,7 @@ def run(
         names = ", ".join(name for spec in catalog.specs for name in spec.names)
         log.info("Listening on http://%s:%d/v1 for %s", host, port, names)
         for spec in catalog.specs:
-            if reason := why_sequential(spec.format, spec.device, spec.task):
+            if reason := why_sequential(spec.format, spec.device, spec.task, spec.serving.state):
                 log.info("%s answers one request at a time: %s", spec.names[0], reason)
         on_loopback = ipaddress.ip_address(address).is_loopback
         if options.api_key is None and not on_loopback:

@@ -173,6 +173,9 @@ def make_family(folder, family, **changes):
     if family.startswith(("gemma3n", "gemma4")):
         # They leave the scale of attention to this norm; unscaled, any rounding changes the reply.
         edit_weights(folder, lambda t: [t[name].mul_(0.2) for name in t if "q_norm" in name])
+    if family == "gemma3n_text":
+        # llama.cpp needs 20 layers and more of it, over which random weights blow up any rounding.
+        edit_weights(folder, lambda t: [t[name].mul_(0.2) for name in t if ".post_" in name])
     if config.vocab_size == PIECES:
         give_gemma_tokenizer(folder)
     return folder

@@ -97,6 +97,7 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
             **sized_for(target.format, target.device, path, target.serve, record.context_limit),
             max_tokens=target.serve.max_tokens,
             kv_cache=target.serve.kv_cache or "f16",
+            state=facts.shape.caches.state_kind,
             stop_token_ids=info.tokenizer.stop_ids,
             sampling=sampling_defaults(
                 read_optional_json(source.folder / "generation_config.json")

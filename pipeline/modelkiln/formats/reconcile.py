@@ -35,6 +35,13 @@ def _weights(tensors: Shapes) -> int:
     return sum(map(math.prod, tensors.values()))
 
 
+def _adds_up(wanted: Shapes, found: Shapes, renamed: Mapping[str, str]) -> bool:
+    """A converter may fold vectors into one another, where its format has no name for them."""
+    vectors = {name: shape for name, shape in wanted.items() if len(squeezed(shape)) < 2}
+    foldable = 0 if any(map(renamed.get, vectors)) else _weights(vectors) // 2
+    return 0 <= _weights(wanted) - _weights(found) <= foldable
+
+
 def reconcile(
     source: Shapes, artifact: Shapes, renamed: Mapping[str, str], findings: Findings
 ) -> None:
@@ -52,7 +59,7 @@ def reconcile(
     for layer in wanted.keys() | found.keys():
         # A tensor of the wrong shape is a part of a split one only if others came with it.
         split = found[layer].keys() - reshaped.values() or wanted[layer].keys() - reshaped.keys()
-        if split and _weights(wanted[layer]) == _weights(found[layer]):
+        if split and _adds_up(wanted[layer], found[layer], renamed):
             continue
         misshapen += [name for name in wanted[layer] if name in reshaped]
         missing += [name for name in wanted[layer] if name not in reshaped]

@@ -14,7 +14,7 @@ from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.consumers import is_listed
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.common.cores import usable_cores
-from modelkiln_serve.engines.support import why_not_batched
+from modelkiln_serve.engines.support import why_sequential
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -47,7 +47,7 @@ def served_model(ctx: GateContext) -> tuple[list[str], ModelSpec]:
 def check(ctx: GateContext, findings: Findings) -> None:
     served, reference = _served(ctx), ctx.reference
     names, spec = served_model(ctx)
-    sequential = why_not_batched(ctx.format, ctx.device, read_facts(ctx.format, ctx.path).shape)
+    sequential = why_sequential(ctx.format, ctx.device, spec.task, spec.serving.state)
     expected = Expectations(
         names=names,
         context=spec.serving.context,

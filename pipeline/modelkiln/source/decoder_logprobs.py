@@ -13,7 +13,7 @@ from modelkiln.source.outputs import TOP_TOKENS, WINDOW_TOKENS, ReferenceLogprob
 from modelkiln.source.precision import compute_in_float32
 from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import ModelInfo
-from modelkiln.source.weights import load_model
+from modelkiln.source.weights import load_model, needs_cache
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.common.errors import InputError
 
@@ -52,7 +52,9 @@ def _deep_window(tokenizer: Any, depth: int) -> list[int]:
 
 def _logprobs(model: Any, window: list[int], rows: list[int]) -> Any:
     with torch.no_grad():
-        logits = model(torch.tensor([window]), use_cache=False, logits_to_keep=torch.tensor(rows))
+        logits = model(
+            torch.tensor([window]), use_cache=needs_cache(model), logits_to_keep=torch.tensor(rows)
+        )
     # A model that does not know `logits_to_keep` gives every row.
     kept = logits.logits[0]
     return (kept if len(kept) == len(rows) else kept[rows]).float().log_softmax(-1)

@@ -54,6 +54,11 @@ def load_model(folder: Path, trust_remote_code: bool) -> Any:
     return model.eval()
 
 
+def needs_cache(model: Any) -> bool:
+    """Layers that share an earlier one's keys find them only in the cache."""
+    return bool(getattr(model.config.get_text_config(), "num_kv_shared_layers", 0))
+
+
 def stored_dtype(folder: Path) -> Any:
     """The config's own `dtype` can be stale, and would round the weights."""
     with safe_open(min(folder.glob("*.safetensors")), "pt") as file:
@@ -130,7 +135,8 @@ def _greedy_turn(model: Any, tokenizer: Any, info: ModelInfo) -> GreedyReply:
 
 def _next_tokens(model: Any, tokenizer: Any) -> NextTokens:
     ids = tokenizer.encode(prompts.CONTINUED_TEXT)[: 2 * _PLACES]
-    logprobs = model(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
+    logits = model(torch.tensor([ids]), use_cache=needs_cache(model)).logits
+    logprobs = logits[0].float().log_softmax(-1)
     places = []
     for length in range(max(1, len(ids) - _PLACES), len(ids)):
         values, tokens = (part.tolist()[::-1] for part in logprobs[length - 1].topk(_LIKELIEST))

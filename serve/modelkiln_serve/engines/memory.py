@@ -8,7 +8,7 @@ from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.engines import device_memory, memory_limit
 from modelkiln_serve.engines.footprint import FOOTPRINTS
-from modelkiln_serve.engines.support import why_not_batched
+from modelkiln_serve.engines.support import why_sequential
 from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.settings import MAX_PARALLEL, Format, ServeOptions
 from modelkiln_serve.model.shape import ModelShape
@@ -176,7 +176,11 @@ def fit_model(
     share = 1 if options.memory else 1 - _HEADROOM
     on_npu = Device.parse(device).is_npu
     wanted = _NPU_CONTEXT if on_npu else DEFAULT_CONTEXT
-    batch = 1 if on_npu or why_not_batched(format, device, shape) else DEFAULT_PARALLEL
+    batch = (
+        1
+        if on_npu or why_sequential(format, device, shape.task, shape.caches.state_kind)
+        else DEFAULT_PARALLEL
+    )
     room = max(estimate.largest_context(options.parallel or 1), _USEFUL_CONTEXT)
     context = options.context or min(wanted, room, shape.max_context)
     if not options.memory and (one_cache := estimate.kv_cache(context, 1)):

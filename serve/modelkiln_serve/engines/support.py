@@ -5,8 +5,7 @@ from pathlib import Path
 
 from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.model.device import Device
-from modelkiln_serve.model.settings import Format, Task
-from modelkiln_serve.model.shape import ModelShape
+from modelkiln_serve.model.settings import Format, StateKind, Task
 from modelkiln_serve.model.task import TASKS
 
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -19,22 +18,19 @@ def _cpu_has_paged_attention() -> bool:
     return _CPU_INFO.is_file() and "sve" in _CPU_INFO.read_text(errors="replace").split()
 
 
-def why_sequential(format: Format, device: str, task: Task) -> str | None:
+def why_sequential(
+    format: Format, device: str, task: Task, state: StateKind | None = None
+) -> str | None:
     """Why its requests run one at a time, if they must."""
     if format != "openvino" or TASKS[task].is_encoder:
         return None
+    if state == "ssm":
+        return "OpenVINO's continuous batching loses the state of Mamba layers"
     if (parsed := Device.parse(device)).is_npu:
         return "an NPU has no continuous batching"
     if parsed.kind == "CPU" and not _cpu_has_paged_attention():
         return "OpenVINO's continuous batching needs an x86-64 CPU, or Arm with SVE"
     return None
-
-
-def why_not_batched(format: Format, device: str, shape: ModelShape) -> str | None:
-    """The same, with the reasons that lie in the model."""
-    if format == "openvino" and shape.caches.state and not shape.caches.kv_layers:
-        return "OpenVINO's continuous batching needs attention layers, and this model has none"
-    return why_sequential(format, device, shape.task)
 
 
 def require_support(format: Format, device: str, task: Task) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from modelkiln_serve.model.gguf_header import GgufHeader
+from modelkiln_serve.model.settings import StateKind
 
 _RECURRENT_KINDS = {"mamba", "mamba2", "conv", "linear_attention", "hybrid"}
 _STATELESS_KINDS = {"mlp", "moe"}
+_SSM_SIZES = ("mamba_d_state", "ssm_state_size", "state_size")
 # Nemotron-H spells its layers in letters.
 _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
@@ -27,6 +29,8 @@ class Caches(NamedTuple):
     """Each kind of layer that has a KV cache, and how many there are of it."""
     state: int = 0
     """The numbers in one request's recurrent state, over all layers."""
+    state_kind: StateKind | None = None
+    """Only a config tells it."""
 
 
 def first_of(config: Mapping[str, Any], *keys: str) -> Any:
@@ -63,7 +67,7 @@ def _state_of_a_layer(config: Mapping[str, Any]) -> int:
         inner = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         keys = config["linear_key_head_dim"], config["linear_num_key_heads"]
         return _state_space(inner, *keys, kernel)
-    if state := first_of(config, "mamba_d_state", "ssm_state_size", "state_size"):
+    if state := first_of(config, *_SSM_SIZES):
         by_heads = (config.get("mamba_num_heads") or 0) * (config.get("mamba_head_dim") or 0)
         expanded = hidden * (first_of(config, "mamba_expand", "expand") or 2)
         groups = first_of(config, "mamba_n_groups", "mamba_ngroups", "n_groups") or 0
@@ -102,7 +106,9 @@ def caches_from_config(config: Mapping[str, Any], layers: int, usual: KvLayer) -
         if kind not in without_cache
     )
     recurrent = sum(kind in _RECURRENT_KINDS for kind in kinds)
-    return Caches(list(found.items()), recurrent * _state_of_a_layer(config))
+    state = recurrent * _state_of_a_layer(config)
+    kind: StateKind = "ssm" if first_of(config, *_SSM_SIZES) else "linear"
+    return Caches(list(found.items()), state, kind if state else None)
 
 
 def caches_from_gguf(header: GgufHeader, layers: int, usual: KvLayer) -> Caches:

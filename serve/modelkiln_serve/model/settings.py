@@ -10,6 +10,8 @@ Format = Literal["openvino", "gguf"]
 Task = Literal["chat", "completion", "vision", "embeddings", "rerank"]
 Pooling = Literal["mean", "cls", "last"]
 KvCache = Literal["f16", "q8"]
+# Mamba's state, or that of linear attention or a short convolution.
+StateKind = Literal["ssm", "linear"]
 
 # llama.cpp decodes at most this many sequences together.
 MAX_PARALLEL = 256
@@ -42,6 +44,8 @@ class Serving(BaseModel):
     max_tokens: int | None = None
     kv_cache: KvCache = "f16"
     kv_cache_bytes: int = 0
+    state: StateKind | None = None
+    """The recurrent state of an IR's layers, which limits what OpenVINO may do with it."""
     stop_token_ids: list[int] = []
     """Tokens that end a reply, besides those that the model's own files name."""
     sampling: dict[str, float] = {}

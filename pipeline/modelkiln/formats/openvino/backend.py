@@ -53,8 +53,12 @@ _GENAI_VISION_TYPES = {
 }
 
 
-# The exporter leaves their attention in its single operations.
-_UNFUSED_ATTENTION = ("gpt_neox_japanese", "xglm")
+# The exporter takes these, and this is what it makes of them.
+_UNSERVABLE = {
+    "gpt_neox_japanese": "no fused attention, so it could not be batched",
+    "xglm": "no fused attention, so it could not be batched",
+    "zamba2": "a graph that OpenVINO GenAI cannot decode with",
+}
 
 
 class OpenVinoBackend(Backend):
@@ -89,8 +93,8 @@ class OpenVinoBackend(Backend):
             return (
                 f"OpenVINO GenAI {version('openvino-genai')} cannot serve a {kind!r} vision model"
             )
-        if kind in _UNFUSED_ATTENTION and info.is_decoder:
-            return f"{exporter} gives {kind!r} no fused attention, so it could not be batched"
+        if kind in _UNSERVABLE and info.is_decoder:
+            return f"{exporter} gives {kind!r} {_UNSERVABLE[kind]}"
         if not (bounds := conversion.transformers_range(source, info, run)):
             return f"{exporter} does not support the model type {kind!r} for {info.task}"
         own = source.normalised.transformers

@@ -18,7 +18,7 @@ from modelkiln.formats.openvino.weights import (
     source_name,
 )
 from modelkiln.formats.reconcile import check_vision_weights, reconcile
-from modelkiln.source.reference import SAMPLE_VALUES, ModelInfo, Reference
+from modelkiln.source.reference import SAMPLE_VALUES, ModelInfo, Reference, Shapes
 from modelkiln_serve.model.files import main_ir, model_irs
 
 # These compute their frequencies inside the graph, from the prompt's length.
@@ -37,6 +37,18 @@ def _source_names(graph: Graph, info: ModelInfo) -> dict[str, str]:
 
 def _weights_in(xml: Path) -> int:
     return sum(math.prod(tensor.shape) for tensor in inventory(read_graph(xml)))
+
+
+def _matched_by_size(source: Shapes, unnamed: Counter[int]) -> set[str]:
+    """The exporter may cut stacked experts apart, or their fused gate and up matrix in two."""
+    matched = set()
+    for way in range(3):
+        for name, shape in source.items():
+            pieces = (1, shape[0], 2)[way] if len(shape) > 2 else 1
+            if name not in matched and unnamed[size := math.prod(shape) // pieces] >= pieces:
+                unnamed[size] -= pieces
+                matched.add(name)
+    return matched
 
 
 def check_against_source(folder: Path, reference: Reference, findings: Findings) -> None:
@@ -62,16 +74,8 @@ def check_against_source(folder: Path, reference: Reference, findings: Findings)
             del source[original if copy in artifact else copy]
     optional = {*reference.uniform, *reference.unused}
     source = {n: shape for n, shape in source.items() if n in artifact or n not in optional}
-    for name, shape in list(source.items()):
-        # The exporter may cut stacked experts apart, or their fused gate and up matrix in two.
-        for pieces in (1, 2, shape[0]) if len(shape) > 2 else (1,):
-            if (
-                name in source
-                and name not in artifact
-                and unnamed[math.prod(shape) // pieces] >= pieces
-            ):
-                unnamed[math.prod(shape) // pieces] -= pieces
-                del source[name]
+    for name in _matched_by_size({n: s for n, s in source.items() if n not in artifact}, unnamed):
+        del source[name]
     buffers = re.compile("|".join(info.ignorable))
     artifact = {n: shape for n, shape in artifact.items() if n in source or not buffers.search(n)}
     reconcile(source, artifact, {name: name for name in source}, findings)

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from modelkiln.formats.openvino import portability
 from modelkiln.formats.openvino.export_configs import export_config
+from modelkiln.formats.openvino.mamba_inputs import adapt_inputs
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.common.documents import read_json, read_optional_json
 from modelkiln_serve.engines.openvino.pairs import PairLayout
@@ -40,6 +41,8 @@ def trace(folder: Path, output: Path, info: ModelInfo, trust_remote_code: bool, 
         library_name="transformers",
         trust_remote_code=trust_remote_code,
     )
+    if config["model_type"] in ("mamba", "falcon_mamba") and info.is_decoder:
+        adapt_inputs(output / IR_FILE, config.get("conv_kernel", 4))
     # For a fine-tune, which is saved without that head, the exporter makes up its weights.
     for file in output.glob("openvino_mtp_model.*"):
         file.unlink()

@@ -74,11 +74,13 @@ def window_logits(
     wanted = {name for port in model.inputs for name in port.names}
     vision = _VisionInputs(core, path, model, device) if "inputs_embeds" in wanted else None
     request = model.create_infer_request()
+    # A Mamba layer takes any prefill for the start of a text.
+    goes_whole = any(".ssm." in state.name for state in request.query_state())
     for index, window in enumerate(windows):
         request.reset_state()
         pieces, kept = [], np.array(rows[index] if rows else range(len(window)))
         # A first piece attends to its own keys at full width; later ones read the cache.
-        starts = sorted({0, *range(int(narrow), len(window), _PREFILL_TOKENS)})
+        starts = [0] if goes_whole else sorted({0, *range(narrow, len(window), _PREFILL_TOKENS)})
         for start, end in pairwise([*starts, len(window)]):
             inputs = decoder_inputs(window[start:end], start)
             inputs = vision.added_to(inputs) if vision else inputs

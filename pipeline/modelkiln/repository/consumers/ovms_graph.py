@@ -62,6 +62,9 @@ node {{
 """
 
 
+_ENUMS = ("pooling", "pipeline_type")
+
+
 def minimum_release(manifest: Manifest) -> str:
     """The latest of what the IR and each of the graph's options need."""
     # Where a manifest names none, the tokenizer crashes each release before the one that made it.
@@ -93,7 +96,9 @@ def _graph_options(manifest: Manifest) -> dict[str, Any]:
             options["plugin_config"] = json.dumps(properties)
         options["cache_size"] = cache_gib(manifest)
         options["max_num_seqs"] = serving.parallel
-        options["enable_prefix_caching"] = True
+        # It has the same faults with a recurrent state as the GenAI inside it.
+        options["enable_prefix_caching"] = not serving.state
+        options |= {"pipeline_type": "LM"} if serving.state == "ssm" else {}
     return options | serving.parsers
 
 
@@ -110,7 +115,7 @@ def render_graph(manifest: Manifest) -> bytes:
     task, is_encoder = manifest.task, TASKS[manifest.task].is_encoder
     options = _encoder_options(manifest) if is_encoder else _graph_options(manifest)
     lines = (
-        f"      {key}: {value.upper() if key == 'pooling' else json.dumps(value)}"
+        f"      {key}: {value.upper() if key in _ENUMS else json.dumps(value)}"
         for key, value in options.items()
     )
     names = {"task": task, "kind": task.title(), "packet": task.upper()}

@@ -28,7 +28,8 @@ def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any
     scheduler.max_num_seqs = serving.parallel
     scheduler.max_num_batched_tokens = STEP_TOKENS
     scheduler.dynamic_split_fuse = True
-    scheduler.enable_prefix_caching = True
+    # GenAI restores a wrong recurrent state for a prompt that continues an earlier one.
+    scheduler.enable_prefix_caching = not serving.state
     properties: dict[str, Any] = {**cache_properties(serving.kv_cache, spec.device)}
     if threads and spec.device == "CPU":
         properties["INFERENCE_NUM_THREADS"] = threads

@@ -15,7 +15,7 @@ from modelkiln_serve.engines.openvino.devices import (
 from modelkiln_serve.engines.openvino.encoder import EncodeOnlyTokenizer, IrEncoder
 from modelkiln_serve.engines.openvino.sequential import SequentialEngine
 from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
-from modelkiln_serve.engines.support import require_support, why_not_batched
+from modelkiln_serve.engines.support import require_support, why_sequential
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -35,6 +35,6 @@ def load_engine(spec: ModelSpec, threads: int | None) -> Engine:
         from modelkiln_serve.engines.openvino.vision import VisionEngine
 
         return VisionEngine(spec, threads)
-    if why_not_batched(spec.format, spec.device, read_facts(spec.format, spec.path).shape):
+    if why_sequential(spec.format, spec.device, spec.task, spec.serving.state):
         return SequentialEngine(spec, threads)
     return BatchingEngine(spec, threads)
