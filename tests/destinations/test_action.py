@@ -104,12 +104,14 @@ def test_the_action_fails_with_the_command_and_keeps_its_reports(action, inputs)
     assert "absent" in action(exits=2, **inputs)["error"]
 
 
-def test_the_example_takes_a_gguf_through_its_three_jobs(action, tiny_source, tmp_path):
+def test_the_example_takes_a_gguf_through_its_three_jobs(
+    action, tiny_source, tiny_repository, tmp_path
+):
+    """`tiny_repository` leaves these weights in the cache."""
     (tmp_path / "recipes").mkdir()
     recipe = {"source": str(tiny_source), "targets": [{"quant": "Q8_0", "effort": "fast"}]}
-    (tmp_path / "recipes/bot.yaml").write_text(
-        json.dumps(recipe | {"gates": {"skip": "behaviour"}})
-    )
+    recipe["gates"] = {"skip": ["tensors", "tokenizer", "quality", "behaviour"]}
+    (tmp_path / "recipes/bot.yaml").write_text(json.dumps(recipe))
     for name, job in YAML(typ="safe").load(ROOT / "examples/ci/github.yml")["jobs"].items():
         given = next(s["with"] for s in job["steps"] if s.get("uses") == "./tools/modelkiln")
         assert given.pop("gguf", False) or name == "publish"
@@ -127,7 +129,7 @@ case ":$LD_LIBRARY_PATH:" in *":$TOOL/lib:"*) ;; *) exit 127 ;; esac
 case "$*" in
   "-m venv "*) mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
   "-m pip cache dir") echo /cache ;;
-  "-m pip install "*gguf.txt) echo "$4" >>"$TOOL/builds" ;;
+  "-m pip install "*--force-reinstall*gguf.txt) echo "$4" >>"$TOOL/builds" ;;
 esac
 """
 

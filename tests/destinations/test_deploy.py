@@ -87,6 +87,7 @@ def test_its_commands_pull_and_serve_the_artifact(variant, server, smol_reposito
     options = ["--server", server, "--server-image", IMAGE, "--cpus", 1]
     options += ["--host", "127.0.0.1", "--port", servers.free_port()]
     done = cli("deploy", folder, "--image", IMAGE, "--from", f"{oci.url}:v1", *options)
+    assert "can reach --host 127.0.0.1" in done.stderr
     node = Node(validated(done.stdout), tmp_path / "node")
     assert node.pull().returncode == 0
     with node.serving(program(server) if server == "llama-server" else None) as url:
@@ -141,6 +142,9 @@ def test_pods_check_the_signature(oci, models, tmp_path, make_keys):
     assert "signed by" in Node(documents, tmp_path / "node").pull().stdout
     documents["ConfigMap"]["data"]["key.pub"] = make_keys("other").public.read_text()
     assert Node(documents, tmp_path / "other").pull().returncode == 1
+    keys.public.write_text(keys.public.read_text() + keys.private.read_text())
+    with pytest.raises(modelkiln.InputError, match="holds a private key too"):
+        deployed(artifact, oci, publish=False, public_key=keys.public)
 
 
 def test_the_pod_is_sized_and_locked_down(oci, models):
@@ -183,11 +187,12 @@ def test_users_text_stays_text(name, s3, models, tmp_path):
     [
         ({}, {}, "publish it there first"),
         ({}, {"source": "../released"}, "cannot reach the folder"),
-        ({}, {"image": "a b\nkind: Secret"}, "--image"),
-        ({}, {"name": "Bot_1"}, "--name"),
-        ({}, {"variant": "int8"}, "pick one of acme/bot:int4"),
+        ({}, {"image": "a b\nkind: Secret"}, "--image .* must be an image's name"),
+        ({}, {"name": "Bot_1"}, "--name 'Bot_1': it must be lower-case"),
+        ({}, {"variant": "int8"}, "no variant 'int8'; pick one of acme/bot:int4"),
         ({}, {"server": "llama-server"}, "does not take the format openvino"),
-        ({}, {"server": "ovms"}, "such as openvino/model_server:2025.4"),
+        ({}, {"server": "ovms"}, "such as openvino/model_server:2025.4$"),
+        ({"device": "GPU"}, {"server": "ovms"}, "model_server:2025.4-gpu"),
         ({"left_out": {OpenVinoModelServer.name: "its Dense layers"}}, {"server": "ovms"}, "Dense"),
     ],
 )

@@ -99,6 +99,8 @@ def test_the_server_embeds_as_sentence_transformers_does(make, quants, tmp_path)
         # No other server applies a Dense layer or a default prompt. The rest pass the `ovms` gate.
         listed = configured_entries(tmp_path / "models")
         assert len(listed) == (len(quants) if make is like_qwen3_embedding else 0)
+        for made in modelkiln.list_artifacts(tmp_path / "models").artifacts:
+            assert (list(made.commands) == ["modelkiln"]) == bool(made.left_out) == (not listed)
         for model in (f"m:{quant}" for quant in quants):
             assert_close(model, reference.encode(TEXTS))
             for name in PROMPTS:

@@ -9,7 +9,6 @@ import modelkiln
 from modelkiln.formats.openvino.ovms_encoder import OvmsEncoder
 from modelkiln.gates import ovms
 from modelkiln_serve.catalog import discover
-from modelkiln_serve.configs.repository import configured_entries
 from modelkiln_serve.engines import load_encoder
 from tests.support.tiny import CROSS_ENCODER, MINILM, edit_json, make_tiny_model
 from tests.support.verdicts import assert_fails, gate_of, verdict
@@ -52,14 +51,18 @@ def test_a_decoder_that_reranks_passes_and_one_that_would_not_is_left_out(tmp_pa
     source, root = make_tiny_model(tmp_path / "ranker", "qwen2"), tmp_path / "models"
     model = AutoModelForSequenceClassification.from_pretrained(source, num_labels=1)
     model.save_pretrained(source)
-    assert gate_of(modelkiln.export(source, quant="int8", out=root), "ovms").status == "passed"
-    assert len(configured_entries(root)) == 1
+    # test_sentence_models.py serves models that are left out.
+    settings = {"gates.skip": ["tensors", "tokenizer"]}
+    options = {"quant": "int8", "out": root, "settings": settings, "defer_smoke": True}
+    report = modelkiln.export(source, **options)
+    assert gate_of(report, "ovms").status == "passed"
+    assert (report.artifacts[0].path / "graph.pbtxt").exists()
 
     monkeypatch.setattr(ovms, "_SCORE_SLACK", -1)
-    made = modelkiln.export(source, quant="int8", out=root).artifacts[0]
+    report = modelkiln.export(source, **options)
+    made = report.artifacts[0]
     assert "with the inputs that it builds" in made.left_out["OpenVINO Model Server"]
-    assert list(made.commands) == ["modelkiln"] and not (made.path / "graph.pbtxt").exists()
+    assert "only the bundled server" in gate_of(report, "config").message
+    assert not (made.path / "graph.pbtxt").exists()
     assert "Not for OpenVINO Model Server" in (made.path / "README.md").read_text()
-    assert configured_entries(root) == []
-    assert discover(root)[0].names == ["ranker:int8", "ranker"]
-    assert modelkiln.validate(root).ok
+    assert modelkiln.validate(root, settings=settings).ok

@@ -44,10 +44,7 @@ def deploy(
     server = SERVERS[options.server](manifest, options, cpus_of(manifest, options))
     with progress.stage("Checking the files against the gate results"):
         artifact.require_proven()
-    key = None
-    if public_key is not None:
-        Verifier(Path(public_key)).verify(artifact.folder, manifest.served_name)
-        key = read_text(Path(public_key))
+    key = None if public_key is None else _key_that_signed(artifact, Path(public_key))
     address, unchecked = pin(artifact, source, options.plain_http)
     made = documents(manifest, options, server, address, key)
 
@@ -55,6 +52,9 @@ def deploy(
     secret = f"{names_of(manifest, options)[1]}{namespace} --from-literal={KEY_ENTRY}=KEY"
     comments = ["Written by modelkiln. Before you apply it, make the API key's Secret:"]
     comments += [f"  kubectl create secret generic {secret}", *server.notes]
+    if options.host.is_loopback:
+        comments.append(f"Neither the probes nor the Service can reach --host {options.host}.")
+        progress.note(comments[-1])
     if unchecked:
         comments.append(f"Whether its source holds the artifact was not checked: {unchecked}")
         progress.note(comments[-1])
@@ -71,17 +71,28 @@ def _options(**given: Any) -> DeployOptions:
     except ValidationError as error:
         first = error.errors()[0]
         flag = f"--{first['loc'][0]}".replace("_", "-")
-        is_form = first["type"] == "string_pattern_mismatch"
-        fault = "Kubernetes does not take such a name" if is_form else first["msg"]
+        fault = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "string_pattern_mismatch":
+            fault = f"it must be {DeployOptions.model_fields[str(first['loc'][0])].description}"
         raise InputError(f"{flag} {first['input']!r}: {fault}") from error
+
+
+def _key_that_signed(artifact: Artifact, file: Path) -> str:
+    Verifier(file).verify(artifact.folder, artifact.manifest.served_name)
+    # A file with both halves verifies too, and its whole text goes into a ConfigMap.
+    if "PRIVATE KEY" in (text := read_text(file)):
+        raise InputError(f"{file} holds a private key too; give a file with only the public one")
+    return text
 
 
 def _only_artifact(path: Path, variant: str | None) -> Artifact:
     folders = find_artifact_folders(path)
     artifacts = [Artifact.open(folders[0])] if len(folders) == 1 else list(readable(folders))
     chosen = [artifact for artifact in artifacts if is_variant(artifact.manifest, variant)]
+    if not artifacts:
+        raise InputError(f"{path} is no repository or artifact folder that `modelkiln export` made")
     if len(chosen) != 1:
         names = ", ".join(artifact.manifest.served_name for artifact in chosen or artifacts)
-        remedy = f"pick one of {names} with --variant" if names else "`modelkiln export` makes one"
-        raise InputError(f"a deployment serves one artifact of {path}; {remedy}")
+        fault = "several artifacts" if chosen else f"no variant {variant!r}"
+        raise InputError(f"{path} has {fault}; pick one of {names} with --variant")
     return chosen[0]

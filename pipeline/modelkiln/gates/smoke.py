@@ -12,6 +12,7 @@ from modelkiln.gates.probes.servers import command_server
 from modelkiln.gates.probes.speed import Speedometer
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.consumers import is_listed
+from modelkiln.stages.cache import installed
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.engines.support import why_sequential
@@ -72,14 +73,20 @@ def check(ctx: GateContext, findings: Findings) -> None:
             )
     if not findings.problems:
         findings.figures |= {"speed_device": ctx.device, "threads": usable_cores()}
-        describe = ctx.run.job(ctx.backend.runtime_jobs.describe, "the runtime", fresh=True)
-        findings.figures["runtime"] = describe()["build"]
+        findings.figures["runtime"] = _runtime_build(ctx)
         speedometer = Speedometer(server, expected)
         speedometer.single(ctx.options.min_tokens_per_second, findings)
         speedometer.loaded(spec.serving.parallel, findings)
     if ctx.options.server_command and not findings.problems:
         ctx.server.close()  # The device may not hold both.
         _check_own_server(ctx, served, expected, findings)
+
+
+def _runtime_build(ctx: GateContext) -> str:
+    """Asking starts a second copy of the runtime beside the server, so it is asked only once."""
+    describe = ctx.run.job(ctx.backend.runtime_jobs.describe, "the runtime", fresh=True)
+    packages = installed(*ctx.backend.runtime_packages)
+    return str(ctx.run.cached_json(("build", packages), lambda: describe()["build"]))
 
 
 def _placeholders(ctx: GateContext, served: Path, name: str) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, IPvAnyAddress
 
@@ -10,31 +10,38 @@ from modelkiln_serve.common.sizes import Size
 
 ServerName = Literal["modelkiln", "ovms", "llama-server"]
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
-_Image = Annotated[str, Field(pattern=r"^[\w\[][\w.:/@\[\]-]*$", max_length=512)]
-_Secret = Annotated[str, Field(pattern=rf"^{_LABEL}(?:\.{_LABEL})*$", max_length=253)]
 # A pod's name adds to it.
 _LONGEST_NAME = 52
+
+
+def _form(pattern: str, in_words: str, longest: int = 63) -> Any:
+    return Field(pattern=f"^{pattern}$", description=in_words, max_length=longest)
+
+
+_WORDS = "lower-case letters, digits and inner hyphens"
+_IMAGE = _form(r"[\w\[][\w.:/@\[\]-]*", "an image's name, such as registry.example/bot:1", 512)
+_NAME = _form(r"[a-z](?:[a-z0-9-]*[a-z0-9])?", f"{_WORDS}, with a letter first")
+_SECRET = _form(rf"{_LABEL}(?:\.{_LABEL})*", f"{_WORDS} or dots", 253)
+_RESOURCE = _form(r"[a-z0-9.-]+/[A-Za-z0-9_.-]{1,63}", "domain/name, such as amd.com/gpu", 317)
 
 
 class DeployOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
-    image: _Image
+    image: Annotated[str, _IMAGE]
     server: ServerName = "modelkiln"
-    server_image: _Image | None = None
-    name: Annotated[str, Field(pattern=r"^[a-z](?:[a-z0-9-]{0,61}[a-z0-9])?$")] | None = None
-    namespace: Annotated[str, Field(pattern=f"^{_LABEL}$")] | None = None
+    server_image: Annotated[str | None, _IMAGE] = None
+    name: Annotated[str | None, _NAME] = None
+    namespace: Annotated[str | None, _form(_LABEL, _WORDS)] = None
     replicas: int = Field(1, ge=0, le=10_000)
     cpus: int | None = Field(None, ge=1, le=1024)
     memory: Size | None = None
-    device_resource: Annotated[str, Field(pattern=r"^[a-z0-9.-]+/[A-Za-z0-9_.-]{1,63}$")] | None = (
-        None
-    )
+    device_resource: Annotated[str | None, _RESOURCE] = None
     host: IPvAnyAddress = Field("0.0.0.0", validate_default=True)
     port: int = Field(8000, ge=1024, le=65535)
     """A lower one would need root."""
-    api_key_secret: _Secret | None = None
-    pull_secret: _Secret | None = None
+    api_key_secret: Annotated[str | None, _SECRET] = None
+    pull_secret: Annotated[str | None, _SECRET] = None
     plain_http: bool = False
 
 

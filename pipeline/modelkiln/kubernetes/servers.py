@@ -56,7 +56,8 @@ def _image_of(name: str, manifest: Manifest, options: DeployOptions, example: st
 
 def _ovms(manifest: Manifest, options: DeployOptions, cpus: int) -> Server:
     name, release = OpenVinoModelServer.name, max(minimum_release(manifest), _FIRST_OVMS_WITH_A_KEY)
-    image = _image_of(name, manifest, options, f"openvino/model_server:{release}")
+    tag = release if manifest.device == "CPU" else f"{release}-gpu"  # It has the NPU's driver too.
+    image = _image_of(name, manifest, options, f"openvino/model_server:{tag}")
     if manifest.device.removesuffix(".0") != device_in_pod(manifest):
         raise InputError(
             f"the graph of {manifest.served_name} names {manifest.device}, which in a pod is "
@@ -74,7 +75,8 @@ def _ovms(manifest: Manifest, options: DeployOptions, cpus: int) -> Server:
 
 
 def _llama_server(manifest: Manifest, options: DeployOptions, cpus: int) -> Server:
-    image = _image_of(LlamaServer.name, manifest, options, "ghcr.io/ggml-org/llama.cpp:server")
+    tag = "server" if manifest.device == "CPU" else "server-cuda"
+    image = _image_of(LlamaServer.name, manifest, options, f"ghcr.io/ggml-org/llama.cpp:{tag}")
     folder = f"{MODELS}/{manifest.location}"
     projector = manifest.projector and f"{folder}/{manifest.projector}"
     in_pod = manifest.model_copy(update={"device": device_in_pod(manifest), "projector": projector})

@@ -17,7 +17,7 @@ from modelkiln_serve.engines.openvino import batching, devices
 from modelkiln_serve.model.settings import ServeOptions
 from modelkiln_serve.model.shape import shape_from_config
 from tests.support.artifacts import manifest_for
-from tests.support.verdicts import NO_BEHAVIOUR, gate_of
+from tests.support.verdicts import gate_of
 
 GIB = 2**30
 LLAMA_8B = shape_from_config(
@@ -116,6 +116,8 @@ def test_a_preset_pins_the_device(tmp_path):
     presets.write_bytes(render_configs(tmp_path, [manifest_for()])[presets.name])
     moved = render_configs(tmp_path, [manifest_for(device="GPU")])[presets.name].decode()
     assert "split-mode = none" in moved and "device = none" not in moved
+    presets.write_text(by_hand := f"{moved}no-mmproj-offload = true\n")
+    assert render_configs(tmp_path, [manifest_for(device="GPU")])[presets.name].decode() == by_hand
 
 
 @pytest.mark.parametrize(("features", "batches"), [("fp asimd", False), ("fp sve sve2", True)])
@@ -142,8 +144,10 @@ batching.BatchingEngine = None
 def test_on_arm_auto_is_proven_on_the_cpu_one_request_at_a_time(tiny_source, tmp_path, monkeypatch):
     if any(name.startswith("GPU") for name in devices.list_devices()):
         pytest.skip("AUTO is the GPU here")
-    options = {"quant": "int8", "device": "AUTO", "settings": NO_BEHAVIOUR, "out": tmp_path / "m"}
-    assert modelkiln.export(tiny_source, defer_smoke=True, **options).artifacts[0].device == "AUTO"
+    settings = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour"]}
+    options = {"quant": "int8", "effort": "fast", "settings": settings, "out": tmp_path / "m"}
+    report = modelkiln.export(tiny_source, device="AUTO", defer_smoke=True, **options)
+    assert report.artifacts[0].device == "AUTO"
     (tmp_path / "sitecustomize.py").write_text(ON_APPLE_SILICON)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
@@ -151,5 +155,6 @@ def test_on_arm_auto_is_proven_on_the_cpu_one_request_at_a_time(tiny_source, tmp
     made, smoke = report.artifacts[0], gate_of(report, "smoke")
     assert (made.verified, made.device, smoke.device) == (True, "CPU", "CPU")
     assert "one request at a time" in smoke.message
+    assert not any("regret" in warning for warning in smoke.warnings)
     assert 'device: "CPU"' in (made.path / "graph.pbtxt").read_text()
     assert "AUTO" not in (made.path / "README.md").read_text()

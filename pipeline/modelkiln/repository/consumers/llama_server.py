@@ -24,7 +24,7 @@ _PREAMBLE = [
     "version = 1",
 ]
 _DERIVED_KEYS = {"model", "alias", "ctx-size", "parallel", "n-predict", "n-gpu-layers"}
-_DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj", "no-mmproj-offload"}
+_DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj"}
 _EMBEDDING_KEYS = {"embeddings", "pooling", "embd-normalize", "batch-size", "ubatch-size"}
 
 
@@ -85,7 +85,9 @@ def _added_by_hand(section: Section) -> list[str]:
     # A cache type is ours only where it is the one that we write.
     if all(section.settings.get(key) == "q8_0" for key in CACHE_TYPE_KEYS):
         derived |= set(CACHE_TYPE_KEYS)
-    derived |= {"device"} if section.settings.get("device") == "none" else set()
+    # So are the lines that pin the CPU. In a GPU's section, they are the user's.
+    if section.settings.get("n-gpu-layers") == "0" and section.settings.get("device") == "none":
+        derived |= {"device", "no-mmproj-offload"}
     keyed = ((line, setting_of(line)) for line in section.lines[1:] if line.strip())
     return [line for line, setting in keyed if not setting or setting[0] not in derived]
 
