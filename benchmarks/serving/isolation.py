@@ -15,7 +15,7 @@ from socket import create_connection
 import httpx
 
 from benchmarks.serving import servers
-from benchmarks.serving.costly import COMPLETIONS, COSTLY, body, with_schema
+from benchmarks.serving.costly import COMPLETIONS, COSTLY, body, say, with_schema
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.model.settings import ServeOptions
 
@@ -75,6 +75,8 @@ async def measure(server: servers.Server) -> None:
 
         requests = {"The first schema": with_schema({"const": 1})}
         requests |= {name: make() for name, make in COSTLY.items()}
+        # OpenVINO prepares kernels for its first prompt of many tokens, whoever sends it.
+        await post(*say("Hello"))
         others = Bystanders(server, http)
         tasks = [asyncio.create_task(others.stream()), asyncio.create_task(others.probe())]
         await asyncio.sleep(3)
