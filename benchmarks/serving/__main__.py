@@ -1,4 +1,4 @@
-"""`python -m benchmarks.serving`: prints the tables of docs/serving-speed.md.
+"""`python -m benchmarks.serving`: what the server itself costs, with speculation off.
 
 Contenders take turns within each round, in a rotating order, on the same fresh prompts. A ratio is
 the median of the rounds' own ratios, which cancels most of a noisy machine's drift.
@@ -40,12 +40,13 @@ Contender = Callable[[list[list[Chat]]], Result]
 Results = dict[str, list[Result]]
 
 
-def artifact(model: str, format: Format) -> ModelSpec:
+def artifact(model: str, quant: str, sizes: ServeOptions = SIZES) -> ModelSpec:
     repository = cache_dir() / "benchmarks" / "serving"
-    folder = repository / model / QUANTS[format]
+    folder = repository / model / quant
     if not folder.is_dir():
-        modelkiln.export(model, format=format, quant=QUANTS[format], effort="fast", out=repository)
-    return discover(folder, options=SIZES)[0]
+        settings = {"gates.skip": ["behaviour", "quality"]}
+        modelkiln.export(model, quant=quant, effort="fast", out=repository, settings=settings)
+    return discover(folder, options=sizes)[0]
 
 
 def race(contenders: dict[str, Contender], clients: int, rounds: int, seed: str) -> Results:
@@ -90,7 +91,7 @@ def measure(spec: ModelSpec, samplings: list[str], rounds: int, settings: list[s
         "| First token, ms | llama-server | Ratio |\n" + "|---" * 10 + "|"
     )
     with ExitStack() as stack:
-        running = {"ours": stack.enter_context(servers.modelkiln(spec, *settings))}
+        running = {"ours": stack.enter_context(servers.modelkiln(spec, "speculate=off", *settings))}
         if spec.format == "gguf":
             program = str(peer_tool("llama-server"))
             running["peer"] = stack.enter_context(servers.llama_server(program, spec, *PEER_FLAGS))
@@ -124,7 +125,7 @@ def main() -> None:
         if Path(model).exists():
             specs += discover(Path(model), options=SIZES)
         else:
-            specs += [artifact(model, format) for format in arguments.format or QUANTS]
+            specs += [artifact(model, QUANTS[format]) for format in arguments.format or QUANTS]
     print(f"{arguments.rounds} rounds for each row", file=sys.stderr)
     for spec in specs:
         measure(spec, arguments.sampling or list(SAMPLINGS), arguments.rounds, arguments.set)

@@ -8,10 +8,10 @@ from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.model.manifest import Manifest
 
-# They depend on the machine's load, and on which requests happened to share a batch.
+# They depend on the machine's load, and on which requests and drafts happened to share a step.
 _CHANCE_FIGURES = {
     *("tokens_per_second", "prefill_tokens_per_second", "batch_tokens_per_second"),
-    *("batched_steps", "answers"),
+    *("batched_steps", "answers", "repeats_identical", "samples"),
 }
 
 

@@ -25,6 +25,8 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens reused from the KV cache")
         self.generated_tokens = counter("generated_tokens", "Tokens generated")
+        self.drafted_tokens = counter("drafted_tokens", "Guessed tokens that a step checked")
+        self.accepted_tokens = counter("accepted_tokens", "Drafted tokens that a reply kept")
         self.decode_steps = counter("decode_steps", "Forward passes that produced tokens")
         self.restarts = counter("engine_restarts", "Times that the engine process was restarted")
         self.available = gauge("model_available", "1 if the model is loaded and can answer")
@@ -55,7 +57,9 @@ class Metrics:
     def count(self, model: str, update: EngineUpdate) -> None:
         self.decode_steps.labels(model).inc(len(update.batch_sizes))
         if update.generates:
-            self.generated_tokens.labels(model).inc(sum(update.batch_sizes))
+            self.generated_tokens.labels(model).inc(sum(update.batch_sizes) + update.accepted)
+            self.drafted_tokens.labels(model).inc(update.drafted)
+            self.accepted_tokens.labels(model).inc(update.accepted)
         batch_size = self.batch_size.labels(model)
         for size in update.batch_sizes:
             batch_size.observe(size)

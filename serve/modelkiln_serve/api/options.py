@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -43,6 +43,8 @@ class ServerOptions(BaseModel):
     """A model that gets no request for this many seconds is unloaded, until it gets one."""
     stream_interval: float = Field(0.06, ge=0, le=0.25)
     """Seconds over which a stream's tokens are gathered; more when over four streams run."""
+    speculate: Literal["auto", "off"] = "auto"
+    """`auto` checks guessed tokens in each step, where that pays. Replies stay the same."""
     load_timeout: Seconds = 1800
     hang_timeout: Seconds = Field(120, ge=1)
     """An engine that finishes no step for this long is killed and started again."""
@@ -68,6 +70,12 @@ class ServerOptions(BaseModel):
     def _stripped(cls, key: Any) -> Any:
         """A secret that was read from a file ends with a newline, which no header can hold."""
         return key.strip() if isinstance(key, str) else key
+
+    @field_validator("speculate", mode="before")
+    @classmethod
+    def _yaml_off(cls, value: Any) -> Any:
+        """YAML reads `off` as false."""
+        return "off" if value is False else value
 
     @field_validator("allowed_origins")
     @classmethod

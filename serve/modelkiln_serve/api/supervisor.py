@@ -135,6 +135,7 @@ class Supervisor:
                 options.stream_interval,
                 self.stamp,
                 options.prepare_timeout,
+                options.speculate == "auto",
             )
             self._send(LoadModel(self.spec, *settings))
             reason = await self._listen(process)

@@ -104,6 +104,8 @@ class Sampling:
     ignore_eos: bool = False
     grammar: Any = None
     """What `Engine.prepare` has made of the schema."""
+    prediction: tuple[int, ...] = ()
+    """What the client expects of the reply. It changes only the speed."""
 
     @property
     def greedy(self) -> bool:
@@ -140,6 +142,12 @@ class Engine(ABC):
     steps_to_count_images = False
     """Whether `image_prompt_ids` must be left to the thread that drives the engine."""
 
+    drafted = 0
+    """How many drafted tokens the last step checked."""
+
+    def speculate(self) -> None:  # noqa: B027
+        """Makes steps check drafts, if the engine can. Call it before the first `start`."""
+
     def prepare(self, sampling: Sampling) -> Sampling:
         """Compiles what `start` needs, or raises RefusedError. Other threads may call it."""
         return sampling
@@ -154,7 +162,10 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self) -> list[Token | Failure]:
-        """One forward pass: a token for each decoding sequence, and a chunk of waiting prompts."""
+        """One forward pass: a token for each decoding sequence, and a chunk of waiting prompts.
+
+        A sequence gets one more for each drafted token that is accepted, even past its end.
+        """
 
     @abstractmethod
     def release(self, sequence: int) -> None:

@@ -28,7 +28,8 @@ class Intake:
 
     def submit(self, request_id: int, request: EngineRequest) -> None:
         has_schema = request.sampling.json_schema is not None
-        if not has_schema and sum(map(size_of, request.prompts)) <= SLICE_CHARACTERS:
+        size = sum(map(size_of, request.prompts)) + len(request.prediction)
+        if not has_schema and size <= SLICE_CHARACTERS:
             # That takes a millisecond or two, and a thread would cost it a step.
             self._scheduler.submit(request_id, request)
             return

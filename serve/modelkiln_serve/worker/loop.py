@@ -31,7 +31,7 @@ _WARM_UP = EngineRequest(["Hello"], Sampling(temperature=0, ignore_eos=True), ma
 
 def serve(channel: Channel, load: LoadModel) -> None:
     spec, stamp = pinned(load.spec, load.stamp)
-    scheduler, chat_format = start(spec, load.threads)
+    scheduler, chat_format = start(spec, load.threads, load.speculate)
     warm_up(scheduler)
     require_unchanged(spec, stamp)
     channel.send(Ready(chat_format, spec.digest, stamp))
@@ -70,13 +70,17 @@ def report_interval(streams: int, stream_interval: float) -> float:
     return min(HEARTBEAT_SECONDS, stream_interval * max(1, streams / 4))
 
 
-def start(spec: ModelSpec, threads: int | None) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
+def start(
+    spec: ModelSpec, threads: int | None, speculate: bool = False
+) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
     """Loads the model, and queues the request that proves it."""
     if TASKS[spec.task].is_encoder:
         encoding = EncoderScheduler(load_encoder(spec, threads))
         encoding.submit(-1, EncoderRequest(["Hello"], "Hello" if spec.task == "rerank" else None))
         return encoding, ChatFormat(None)
     engine = load_engine(spec, threads)
+    if speculate:
+        engine.speculate()
     scheduler = Scheduler(engine, spec.serving)
     request = _WARM_UP
     if spec.task == "vision":

@@ -27,6 +27,7 @@ class LoadModel:
     stamp: Stamp | None
     """Of the files that this model was loaded from before, if it was."""
     prepare_timeout: float
+    speculate: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class EngineRequest:
     counts_only: bool = False
     stream: bool = False
     echo: bool = False
+    prediction: str = ""
 
     @property
     def choices(self) -> int:
@@ -149,7 +151,10 @@ class EngineUpdate:
 
     events: list[Delta | Encoded | RequestError] = field(default_factory=list)
     batch_sizes: list[int] = field(default_factory=list)
-    """For each step that produced tokens, how many."""
+    """For each step that produced tokens, how many sequences got any."""
+    drafted: int = 0
+    accepted: int = 0
+    """Each accepted token is one more than the batch sizes count."""
     running: int = 0
     queued: int = 0
     kv_usage: float = 0.0

@@ -1,5 +1,6 @@
 """The slow part of taking a request in: tokenizing it, and compiling its schema. For any thread."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from modelkiln_serve.engines.base import Engine, ImagePrompt, Sampling
@@ -7,6 +8,7 @@ from modelkiln_serve.worker.messages import EngineRequest
 from modelkiln_serve.worker.prompts import (
     check_length,
     check_token_ids,
+    first_tokens,
     prompt_ids,
     slice_counts,
     tokens_beyond,
@@ -38,7 +40,8 @@ def prepare(request: EngineRequest, engine: Engine, context: int) -> Prepared:
     if request.counts_only:
         return Prepared(prompts, request.sampling)
     check_token_ids(list(request.sampling.logit_bias), engine.tokenizer, "logit_bias")
-    return Prepared(prompts, engine.prepare(request.sampling))
+    prediction = first_tokens(request.prediction, engine.tokenizer, context)
+    return Prepared(prompts, engine.prepare(replace(request.sampling, prediction=prediction)))
 
 
 def checked_ids(

@@ -1,6 +1,7 @@
 """Tokenizes a prompt, and refuses one that the model cannot take."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from modelkiln_serve.engines.base import Engine, ImagePrompt, RefusedError, Tokenizer
 
@@ -30,10 +31,19 @@ def tokens_beyond(prompt: Prompt, tokenizer: Tokenizer, context: int) -> int | N
     return None
 
 
+def _slice_ids(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    for start in range(0, len(text), SLICE_CHARACTERS):
+        yield tokenizer.encode(text[start : start + SLICE_CHARACTERS], add_special=False)
+
+
 def slice_counts(prompt: str | ImagePrompt, tokenizer: Tokenizer) -> Iterator[int]:
     for text in [prompt] if isinstance(prompt, str) else prompt.texts:
-        for start in range(0, len(text), SLICE_CHARACTERS):
-            yield len(tokenizer.encode(text[start : start + SLICE_CHARACTERS], add_special=False))
+        yield from map(len, _slice_ids(text, tokenizer))
+
+
+def first_tokens(text: str, tokenizer: Tokenizer, count: int) -> tuple[int, ...]:
+    """Not exact where two slices meet. It reads no more of the text than it needs."""
+    return tuple(islice(chain.from_iterable(_slice_ids(text, tokenizer)), count))
 
 
 def prompt_ids(prompt: Prompt, engine: Engine, *, chat: bool) -> list[int]:

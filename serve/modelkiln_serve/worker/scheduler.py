@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -64,7 +65,7 @@ class Scheduler:
 
     def step(self) -> None:
         self._admit()
-        produced = 0
+        produced: Counter[int] = Counter()
         for event in self._engine.step():
             choice = self._running.get(event.sequence)
             if choice is None:
@@ -72,7 +73,7 @@ class Scheduler:
             if isinstance(event, Failure):
                 self.fail(_failed(choice.request_id, event))
                 continue
-            produced += 1
+            produced[event.sequence] += 1
             if first := not choice.started:
                 choice.cached_tokens = self._engine.cached_tokens(event.sequence)
             choice.add(event)
@@ -84,7 +85,9 @@ class Scheduler:
                 if not choice.finish_reason:
                     self._queued.insert(0, choice)
         if produced:
-            self._update.batch_sizes.append(produced)
+            self._update.batch_sizes.append(len(produced))
+            self._update.accepted += produced.total() - len(produced)
+        self._update.drafted += self._engine.drafted
 
     def take_update(self) -> EngineUpdate:
         update, self._update = self._update, EngineUpdate()

@@ -10,6 +10,7 @@ from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.engines import load_engine, require_device
 from modelkiln_serve.engines.base import RefusedError, Sampling
 from modelkiln_serve.engines.llamacpp.sampler import Sampler, top_indices
+from modelkiln_serve.engines.llamacpp.step_costs import StepCosts
 from modelkiln_serve.engines.openvino.sequential import SequentialEngine
 from modelkiln_serve.worker.messages import EngineRequest
 from modelkiln_serve.worker.scheduler import Scheduler
@@ -58,7 +59,7 @@ def test_what_a_cancelled_prompt_left_in_the_cache_is_sound(smol_repository, mod
     assert engine.tokenizer.piece(first_token(engine, 1, prompt)[0].id) == b" lamp"
 
 
-def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_path):
+def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_path, monkeypatch):
     # llama.cpp takes every sixth layer of Gemma 3 for a full one, whatever the config says.
     layers = {"num_hidden_layers": 6, "sliding_window": 16}
     sizes = {"head_dim": 32, "query_pre_attn_scalar": 32, "max_position_embeddings": 2048}
@@ -76,6 +77,23 @@ def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_pat
         fresh, _ = first_token(load_engine(spec, 1), 0, tokens[:length])
         assert events[0].logprob == pytest.approx(fresh.logprob, abs=0.1)
     assert reused == [0, 1900, 0]
+
+    # Drafts that are refused must not push out of the window what the next token still sees.
+    def reply():
+        engine = load_engine(spec, 1)
+        engine.speculate()
+        engine.start(0, tokens[:700], SCORED, 200)
+        events, drafted = [], 0
+        while len(events) < 200:
+            events, drafted = events + engine.step(), drafted + engine.drafted
+        return events, drafted
+
+    monkeypatch.setattr(StepCosts, "drafts", lambda *_: {})
+    plain, _ = reply()
+    monkeypatch.setattr(StepCosts, "drafts", lambda _, guesses: dict.fromkeys(guesses, tokens[:31]))
+    events, drafted = reply()
+    assert drafted > 5000
+    assert [one.logprob for one in events] == pytest.approx([one.logprob for one in plain], abs=0.1)
 
 
 def test_the_npus_engine_queues_streams_and_cancels_on_the_cpu(smol_repository):

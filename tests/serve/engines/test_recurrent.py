@@ -31,6 +31,7 @@ def turn(engine, sequence, prompt):
     while len(tokens) < 3:
         steps += not tokens
         tokens += engine.step()[:1]
+        assert engine.drafted == 0
     cached = engine.cached_tokens(sequence)
     engine.release(sequence)
     return tokens, steps, cached
@@ -39,6 +40,7 @@ def turn(engine, sequence, prompt):
 def test_later_turns_reuse_the_state(hybrid, model):
     spec = spec_of(hybrid, model, "m", context=2048, parallel=2)
     engine = load_engine(spec, 1)
+    engine.speculate()
     reply, first_steps, _ = turn(engine, 0, FIRST)
     turn(engine, 1, [*FIRST[:50], 7])
     second = [*FIRST, *(token.id for token in reply), *range(30, 60)]

@@ -185,6 +185,7 @@ class ChatRequest(GenerationRequest):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=64)
     continue_final_message: bool = False
+    prediction: Any = None
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
 
     @field_validator("tool_choice", mode="plain")
@@ -195,6 +196,16 @@ class ChatRequest(GenerationRequest):
         if choice not in ("none", "auto", "required"):
             raise ValueError("must be none, auto, required or a function")
         return choice
+
+    def predicted_text(self) -> str:
+        """A prediction is only a hint, so one of another shape is no error."""
+        match self.prediction:
+            case {"content": str(text)}:
+                return text
+            case {"content": list(parts)}:
+                texts = (part.get("text") for part in parts if isinstance(part, dict))
+                return "".join(text for text in texts if isinstance(text, str))
+        return ""
 
     def as_chat(self) -> Self:
         return self

@@ -68,6 +68,7 @@ def from_prompt(
         expected=prompt.expected,
         leads=prompt.leads,
         continues=request.continue_final_message,
+        prediction=request.predicted_text(),
     )
 
 

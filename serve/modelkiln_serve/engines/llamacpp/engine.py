@@ -1,52 +1,42 @@
 """Continuous batching over `llama_decode`."""
 
-import ctypes
-from dataclasses import dataclass, replace
+import time
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import llama_cpp
-import numpy as np
 
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.engines.base import Engine, Failure, ImagePrompt, Sampling, Token
+from modelkiln_serve.engines.llamacpp.drafting import MAX_DRAFT, Drafter
+from modelkiln_serve.engines.llamacpp.forward import Chunk, ForwardPass
 from modelkiln_serve.engines.llamacpp.loading import CACHE_TYPES, load_model, take_errors
-from modelkiln_serve.engines.llamacpp.sampler import Floats, Sampler, log_softmax, top_indices
-from modelkiln_serve.engines.llamacpp.slots import Slot, Slots
+from modelkiln_serve.engines.llamacpp.sampler import Sampler
+from modelkiln_serve.engines.llamacpp.sequence import Sequence
+from modelkiln_serve.engines.llamacpp.slots import Slots, shared_length
+from modelkiln_serve.engines.llamacpp.step_costs import StepCosts
 from modelkiln_serve.engines.llamacpp.tiles import TiledPrompt, Tiles
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
-from modelkiln_serve.engines.schemas import unenforceable
 from modelkiln_serve.model.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from modelkiln_serve.engines.llamacpp.grammar import Constraint, Grammars
+    from modelkiln_serve.engines.llamacpp.grammar import Grammars
     from modelkiln_serve.engines.llamacpp.projector import Projector
 
 # Tokens in one forward pass. It bounds how long a prefill holds up the running replies.
 STEP_TOKENS = 512
-
-
-@dataclass(eq=False)
-class _Sequence:
-    id: int
-    slot: Slot
-    pending: list[int]
-    """Tokens that the model has yet to see: the rest of the prompt, then the last pick."""
-    sampler: Sampler
-    constraint: "Constraint | None"
-    logprobs: int | None
-    tiles: Tiles
-    cached_tokens: int | None = None
-    """None until the prompt's first chunk is scheduled."""
-    decoding: bool = False
+# Fewer shared tokens cost less than the step that a prompt would wait for them.
+_WORTH_WAITING = 12
 
 
 def create_context(model: Any, spec: ModelSpec, threads: int | None) -> Any:
     serving = spec.serving
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = serving.context * serving.parallel
-    params.n_seq_max = params.n_outputs_max = serving.parallel
+    params.n_seq_max = serving.parallel
+    params.n_outputs_max = serving.parallel + MAX_DRAFT
     params.n_batch = params.n_ubatch = STEP_TOKENS
     params.n_threads = params.n_threads_batch = threads or usable_cores()
     # Separate pools could not share a prefix, and would split a batch at every idle slot.
@@ -75,11 +65,10 @@ class LlamaEngine(Engine):
         self.stop_ids = self.tokenizer.stop_ids | set(spec.serving.stop_token_ids)
         self._context = create_context(model, spec, threads)
         self._capacity = spec.serving.context * spec.serving.parallel
-        self._step_tokens: int = llama_cpp.llama_n_batch(self._context)
-        self._batch = llama_cpp.llama_batch_init(self._step_tokens, 0, 1)
-        self._logits_type = ctypes.c_float * self.tokenizer.size
+        self._forward = ForwardPass(self._context, self.tokenizer.size)
+        self._costs: StepCosts | None = None
         self._slots = Slots(model, self._context, spec.serving.parallel)
-        self._sequences: dict[int, _Sequence] = {}
+        self._sequences: dict[int, Sequence] = {}
         self._projector: Projector | None = None
         if spec.task == "vision":
             from modelkiln_serve.engines.llamacpp import projector
@@ -91,6 +80,15 @@ class LlamaEngine(Engine):
         from modelkiln_serve.engines.llamacpp.grammar import Grammars
 
         return Grammars(self.tokenizer, self.stop_ids)
+
+    def speculate(self) -> None:
+        # Only the cache knows. A recurrent or compressed one cannot take a token back. A sliding
+        # window can, since a pass overwrites only cells that its first token no longer sees.
+        slot = self._slots.free[0]
+        self._forward.run([Chunk(slot, [0, 0], 1)])
+        if self._slots.roll_back(slot, 1):
+            self._costs = StepCosts()
+        self._slots.roll_back(slot, len(slot.tokens))
 
     def prepare(self, sampling: Sampling) -> Sampling:
         if sampling.json_schema is None:
@@ -111,23 +109,41 @@ class LlamaEngine(Engine):
         tiles = prompt.tiles if isinstance(prompt, TiledPrompt) else Tiles()
         words = [token for token in prompt if token >= 0] if tiles else prompt
         slot, sampler = self._slots.take(prompt), Sampler(sampling, words)
-        self._sequences[sequence] = _Sequence(
-            sequence, slot, prompt, sampler, constraint, sampling.logprobs, tiles
+        drafter = Drafter(prompt, sampling.prediction, self.stop_ids) if self._costs else None
+        self._sequences[sequence] = Sequence(
+            sequence,
+            slot,
+            prompt,
+            prompt,
+            max_tokens,
+            sampler,
+            constraint,
+            sampling.logprobs,
+            tiles,
+            drafter,
         )
 
     def step(self) -> list[Token | Failure]:
+        self.drafted = 0
         if self._projector and (failure := self._read_tile(self._projector)):
             return [failure]
-        chunks = self._schedule()
-        if not chunks:
+        if not (unread := self._schedule()):
             return []
-        last_rows = self._fill_batch(chunks)
-        if status := llama_cpp.llama_decode(self._context, self._batch):
-            raise RuntimeError(f"llama_decode failed with status {status}: {take_errors()}")
-        for sequence, chunk in chunks.items():
-            sequence.slot.tokens += chunk
-            sequence.slot.position += len(chunk)
-        return [self._sample(sequence, self._logits(row)) for sequence, row in last_rows.items()]
+        # A step with a prompt in it tells nothing of what drafts cost.
+        costs = self._costs if all(one.decoding for one in unread) else None
+        drafts = costs.drafts({one: one.guess() for one in unread}) if costs else {}
+        self.drafted = sum(map(len, drafts.values()))
+        chunks = [one.chunk(tokens, drafts.get(one, [])) for one, tokens in unread.items()]
+        started = time.perf_counter()
+        logits = self._forward.run(chunks)
+        if costs:
+            costs.record(len(unread) + self.drafted, time.perf_counter() - started)
+        events: list[Token | Failure] = []
+        for sequence, rows in zip(unread, logits, strict=True):
+            if rows:
+                events += (picked := sequence.pick(rows, drafts.get(sequence, [])))
+                self._slots.roll_back(sequence.slot, len(rows) - len(picked))
+        return events
 
     def release(self, sequence: int) -> None:
         self._slots.give_back(self._sequences.pop(sequence).slot)
@@ -153,15 +169,16 @@ class LlamaEngine(Engine):
                 break
         return None
 
-    def _schedule(self) -> dict[_Sequence, list[int]]:
+    def _schedule(self) -> dict[Sequence, list[int]]:
         """The tokens of the next pass: decoding first, then chunked prefill by age."""
         chunks = {}
-        room = self._step_tokens
+        room = self._forward.capacity
         for sequence in sorted(self._sequences.values(), key=lambda one: not one.decoding):
             if room == 0:
                 break
             if sequence.cached_tokens is None:
-                # As late as possible, so that prompts that came together can share their start.
+                if self._awaits_its_start(sequence):
+                    continue
                 self._slots.reuse_prefix(sequence.slot, sequence.pending, sequence.tiles.position)
                 sequence.cached_tokens = len(sequence.slot.tokens)
                 sequence.pending = sequence.pending[sequence.cached_tokens :]
@@ -174,40 +191,10 @@ class LlamaEngine(Engine):
             room -= len(chunks[sequence])
         return chunks
 
-    def _fill_batch(self, chunks: dict[_Sequence, list[int]]) -> dict[_Sequence, int]:
-        """Returns the row of the logits of each sequence that has no token left to read."""
-        batch, row, last_rows = self._batch, 0, {}
-        for sequence, chunk in chunks.items():
-            for position, token in enumerate(chunk, sequence.slot.position):
-                batch.token[row] = token
-                batch.pos[row] = position
-                batch.n_seq_id[row] = 1
-                batch.seq_id[row][0] = sequence.slot.id
-                batch.logits[row] = False
-                row += 1
-            if not sequence.pending:
-                batch.logits[row - 1] = True
-                last_rows[sequence] = row - 1
-        batch.n_tokens = row
-        return last_rows
-
-    def _logits(self, row: int) -> Floats:
-        pointer = llama_cpp.llama_get_logits_ith(self._context, row)
-        array = self._logits_type.from_address(ctypes.addressof(pointer.contents))
-        return np.frombuffer(memoryview(array), np.float32)
-
-    def _sample(self, sequence: _Sequence, logits: Floats) -> Token | Failure:
-        logprobs = None if sequence.logprobs is None else log_softmax(logits)
-        if sequence.constraint and (error := sequence.constraint.mask(logits)):
-            return Failure(sequence.id, str(unenforceable(error)), refused=True)
-        token = sequence.sampler.pick(logits)
-        if token is None:
-            return Failure(sequence.id, "the logits are not finite")
-        if sequence.constraint and (error := sequence.constraint.advance(token)):
-            return Failure(sequence.id, str(unenforceable(error)), refused=True)
-        sequence.pending, sequence.decoding = [token], True
-        if logprobs is None:
-            return Token(sequence.id, token)
-        best = top_indices(logprobs, sequence.logprobs) if sequence.logprobs else ()
-        alternatives = tuple((int(other), float(logprobs[other])) for other in best)
-        return Token(sequence.id, token, float(logprobs[token]), alternatives)
+    def _awaits_its_start(self, sequence: Sequence) -> bool:
+        """Whether another prompt is being read whose start this one can then share."""
+        return self._slots.shares_cells and any(
+            shared_length(other.prompt, sequence.prompt) >= len(other.slot.tokens) + _WORTH_WAITING
+            for other in self._sequences.values()
+            if other.cached_tokens is not None and not other.decoding
+        )

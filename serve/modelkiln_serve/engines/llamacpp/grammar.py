@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 from modelkiln_serve.engines.base import RefusedError
@@ -17,11 +17,11 @@ from modelkiln_serve.engines.schemas import LAYOUT, unenforceable
 class Constraint:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
+        return Constraint(self._matcher.deep_copy(), self._tokenizer)
 
     def mask(self, logits: Floats) -> str | None:
         """The reason, if the grammar cannot go on."""
@@ -29,6 +29,17 @@ class Constraint:
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         np.putmask(logits, allowed == 0, -np.inf)
         return self._matcher.get_error() or (None if allowed.any() else "no text fits it")
+
+    def forced(self) -> list[int]:
+        """The text that must come next. The model may join its last token with what follows."""
+        if not (text := self._matcher.compute_ff_bytes()):
+            return []
+        certain = self._matcher.compute_ff_tokens()
+        rest = text[len(self._tokenizer.decode_bytes(certain)) :]
+        return [*certain, *self._tokenizer.tokenize_bytes(rest)]
+
+    def allowed_start(self, tokens: list[int]) -> list[int]:
+        return tokens[: self._matcher.validate_tokens(tokens)]
 
     def advance(self, token: int) -> str | None:
         """The reason, if the grammar cannot go on."""
@@ -56,4 +67,4 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         if fault := matcher.get_error():
             raise unenforceable(fault)
-        return Constraint(matcher)
+        return Constraint(matcher, self._tokenizer)

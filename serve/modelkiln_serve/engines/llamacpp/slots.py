@@ -45,6 +45,7 @@ class Slots:
         self._window: int = llama_cpp.llama_model_n_swa(model)
         recurrent = llama_cpp.llama_model_is_recurrent(model)
         self._has_state: bool = recurrent or llama_cpp.llama_model_is_hybrid(model)
+        self.shares_cells = not (self._has_state or self._window)
         self._all = [Slot(index) for index in range(count)]
         self.free = list(self._all)
         """Longest unused first."""
@@ -59,6 +60,14 @@ class Slots:
 
     def give_back(self, slot: Slot) -> None:
         self.free.append(slot)
+
+    def roll_back(self, slot: Slot, count: int) -> bool:
+        """Forgets the last tokens of the last pass. False if the cache cannot."""
+        if count == 0:
+            return True
+        del slot.tokens[-count:]
+        slot.position -= count
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot.id, slot.position, -1))
 
     def reuse_prefix(self, slot: Slot, prompt: list[int], position: Callable[[int], int]) -> None:
         """Leaves in `slot` the longest start of `prompt` that any slot has computed."""

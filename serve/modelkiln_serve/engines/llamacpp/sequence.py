@@ -1,0 +1,68 @@
+"""One sequence in the engine: what it has yet to read, and how it picks its tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from modelkiln_serve.engines.base import Failure, Token
+from modelkiln_serve.engines.llamacpp.drafting import Drafter, Guess
+from modelkiln_serve.engines.llamacpp.forward import Chunk
+from modelkiln_serve.engines.llamacpp.sampler import Floats, Sampler, log_softmax, top_indices
+from modelkiln_serve.engines.llamacpp.slots import Slot
+from modelkiln_serve.engines.llamacpp.tiles import Tiles
+from modelkiln_serve.engines.schemas import unenforceable
+
+if TYPE_CHECKING:
+    from modelkiln_serve.engines.llamacpp.grammar import Constraint
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    slot: Slot
+    prompt: list[int]
+    pending: list[int]
+    """Tokens that the model has yet to see: the rest of the prompt, then the last pick."""
+    tokens_left: int
+    sampler: Sampler
+    constraint: "Constraint | None"
+    logprobs: int | None
+    tiles: Tiles
+    drafter: Drafter | None
+    cached_tokens: int | None = None
+    """None until the prompt's first chunk is scheduled."""
+    decoding: bool = False
+
+    def guess(self) -> list[Guess]:
+        """A step gives one token more than it accepts, and the reply must have room for that."""
+        return self.drafter.guess(self.tokens_left - 1, self.constraint) if self.drafter else []
+
+    def chunk(self, tokens: list[int], draft: list[int]) -> Chunk:
+        return Chunk(self.slot, tokens + draft, 0 if self.pending else 1 + len(draft))
+
+    def pick(self, rows: Iterable[Floats], draft: list[int]) -> list[Token | Failure]:
+        """Samples as if there were no draft, for as long as the draft has the same tokens."""
+        events = []
+        for logits, drafted in zip(rows, [*draft, None], strict=True):
+            events.append(event := self._sample(logits))
+            if isinstance(event, Failure) or event.id != drafted:
+                break
+        return events
+
+    def _sample(self, logits: Floats) -> Token | Failure:
+        logprobs = None if self.logprobs is None else log_softmax(logits)
+        if self.constraint and (error := self.constraint.mask(logits)):
+            return Failure(self.id, str(unenforceable(error)), refused=True)
+        token = self.sampler.pick(logits)
+        if token is None:
+            return Failure(self.id, "the logits are not finite")
+        if self.constraint and (error := self.constraint.advance(token)):
+            return Failure(self.id, str(unenforceable(error)), refused=True)
+        self.pending, self.decoding, self.tokens_left = [token], True, self.tokens_left - 1
+        if self.drafter:
+            self.drafter.add(token)
+        if logprobs is None:
+            return Token(self.id, token)
+        best = top_indices(logprobs, self.logprobs) if self.logprobs else ()
+        alternatives = tuple((int(other), float(logprobs[other])) for other in best)
+        return Token(self.id, token, float(logprobs[token]), alternatives)
