@@ -61,6 +61,8 @@ bench: install
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.defaults
+	$(BIN)/python -m benchmarks.serving.speculation
+	$(BIN)/python -m benchmarks.families
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: modelkiln needs Python 3.11 or later; set PYTHON")'

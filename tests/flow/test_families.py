@@ -78,7 +78,10 @@ def test_a_family_in_both_formats(family, tmp_path):
         (given,) = runtime.window_logits(path, "CPU", [window])
         errors = np.linalg.norm(given - expected, axis=1) / np.linalg.norm(expected, axis=1)
         # A rounding can send a token to another expert, or turn a small state's sign.
-        assert np.quantile(errors, 0.5 if family in ("deepseek_v3", "qwen3_5_text") else 0.9) < tolerance
+        assert (
+            np.quantile(errors, 0.5 if family in ("deepseek_v3", "qwen3_5_text") else 0.9)
+            < tolerance
+        )
 
     for index, measure in enumerate((llama_cpps_cache_bytes, genais_cache_bytes)):
         (spec,) = discover(report.artifacts[index].path)

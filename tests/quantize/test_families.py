@@ -15,6 +15,7 @@ from modelkiln.formats.openvino import jobs as openvino_jobs
 from modelkiln.formats.openvino.rewriter import OpenVinoRewriter
 from modelkiln.quantize.decoder import Decoder
 from modelkiln.quantize.inputs import Rewrite
+from modelkiln.quantize.layerwise import LayerwiseRunner
 from modelkiln.quantize.sensitivity import collect_hessians
 from modelkiln.quantize.solver import Solver
 from modelkiln.recipe.model import Target
@@ -93,5 +94,17 @@ def test_a_hybrid_is_solved_too(family, tmp_path):
         settings = {"targets": [target], "gates": {"skip": ["behaviour"], "max_kl": 2}}
         report = modelkiln.export(source, out=tmp_path / effort, settings=settings)
         kl[effort] = gate_of(report, "quality").figures["kl"]
-    print(kl, gate_of(report, "tensors").warnings)
+
     assert kl["best"] < kl["fast"]
+
+
+def test_layers_run_apart_give_the_models_own_logits_where_they_share_keys(tmp_path):
+    decoder = Decoder(make_family(tmp_path / "tiny", "gemma4_text"))
+    assert decoder.config.num_kv_shared_layers and decoder.config.hidden_size_per_layer_input
+    runner = LayerwiseRunner(decoder, CALIBRATION[0])
+    with torch.no_grad(), decoder.loaded(decoder.model.parameters()):
+        hidden = [runner.embed(*batch) for batch in enumerate(SCORED.split(1))]
+        for index in range(len(decoder.layers)):
+            hidden = [runner.run(index, *batch) for batch in enumerate(hidden)]
+        apart, whole = torch.cat(list(map(runner.logits, hidden))), decoder.model(SCORED).logits
+    assert (apart - whole).norm() < 0.05 * whole.norm()

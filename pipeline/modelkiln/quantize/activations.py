@@ -29,9 +29,9 @@ def activation_sq_sums(
 
     runner = LayerwiseRunner(decoder, windows[0])
     with runner.outer():
-        batches = [runner.embed(batch) for batch in windows.split(BATCH)]
+        batches = [runner.embed(*batch) for batch in enumerate(windows.split(BATCH))]
     for index in range(len(decoder.layers)):
         report_progress(index, len(decoder.layers))
         with runner.layer(index):
-            batches = [runner.run(index, hidden, watch) for hidden in batches]
+            batches = [runner.run(index, *batch, watch) for batch in enumerate(batches)]
     return found

@@ -24,16 +24,8 @@ class LayerwiseRunner:
     def __init__(self, decoder: Decoder, window: Tensor) -> None:
         self.decoder = decoder
         self.window = window[None].to(decoder.device)
-        self._calls: dict[int, tuple[Any, Any]] = {}
+        self._calls: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._returns_tuple = self._probe_layer_result()
-
-        def record(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            # Masks and positions for one window broadcast over any number of them.
-            self._calls[index] = args, kwargs
-            return hidden
-
-        with torch.no_grad(), self.outer(), self._layers_replaced(record):
-            decoder.model.base_model(self.window, use_cache=False)
 
     def _probe_layer_result(self) -> bool:
         results: list[Any] = []
@@ -67,21 +59,24 @@ class LayerwiseRunner:
     def hooked(self, parameters: Any, matmul: Matmul) -> MatmulHook:
         return MatmulHook(((self.decoder.names[p], p) for p in parameters), matmul)
 
-    def embed(self, windows: Tensor) -> Tensor:
-        """What the first layer is given."""
+    def embed(self, batch: int, windows: Tensor) -> Tensor:
+        """What the first layer is given. The rest of each layer's arguments are kept for `run`.
+
+        They can depend on the tokens, as Gemma 4's inputs for each layer and its shared keys do.
+        """
         given = []
 
-        def keep(index: int, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-            if index == 0:
-                given.append(hidden)
+        def record(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            self._calls[batch, index] = args, kwargs
+            given.append(hidden)
             return hidden
 
-        with self._layers_replaced(keep):
+        with self._layers_replaced(record):
             self.decoder.model.base_model(windows.to(self.decoder.device), use_cache=False)
         return given[0]
 
-    def run(self, index: int, hidden: Tensor, matmul: Matmul | None = None) -> Tensor:
-        layer, (args, kwargs) = self.decoder.layers[index], self._calls[index]
+    def run(self, index: int, batch: int, hidden: Tensor, matmul: Matmul | None = None) -> Tensor:
+        layer, (args, kwargs) = self.decoder.layers[index], self._calls[batch, index]
         if matmul:
             with self.hooked(layer.parameters(), matmul):
                 result = layer(hidden, *args, **kwargs)

@@ -18,6 +18,7 @@ from modelkiln.stages.children import report_progress
 OPENINGS = Path(__file__).with_name("openings.json")
 _BATCH = 64
 _CACHE_BYTES = 2**30
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params")
 
 
 class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
@@ -58,9 +59,14 @@ def _openings(tokenizer: Any, chance: random.Random) -> Iterator[list[int]]:
             yield tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 
+def _has_plain_cache(decoder: Decoder) -> bool:
+    """Every kind of recurrent layer has a short convolution."""
+    return not any(isinstance(module, torch.nn.Conv1d) for module in decoder.layers.modules())
+
+
 def _batch_size(decoder: Decoder, length: int) -> int:
     config = decoder.config
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", None) or 1
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     width *= getattr(config, "num_key_value_heads", None) or heads
     row_bytes = 2 * width * len(decoder.layers) * length * decoder.dtype.itemsize
@@ -78,13 +84,16 @@ def _sample_batch(
     decoder: Decoder, rows: int, length: int, openings: Iterator[list[int]], stops: set[int]
 ) -> list[list[int]]:
     """Openings are fed a token a step like sampled text, so that no row needs padding."""
-    cache = Cache(layers=[_ReservedLayer(length) for _ in decoder.layers])
+    cache = {}
+    if _has_plain_cache(decoder):
+        cache = {"past_key_values": Cache(layers=[_ReservedLayer(length) for _ in decoder.layers])}
     waiting = [deque(next(openings)) for _ in range(rows)]
     written = [[opening.popleft()] for opening in waiting]
     for _ in range(length - 1):
         last = torch.tensor([row[-1:] for row in written], device=decoder.device)
-        logits = decoder.model(last, past_key_values=cache, use_cache=True).logits[:, -1]
-        tokens = draw(logits.softmax(-1, dtype=torch.float32))
+        output = decoder.model(last, use_cache=True, **cache)
+        cache = {name: output[name] for name in _CACHE_ARGUMENTS if name in output}
+        tokens = draw(output.logits[:, -1].softmax(-1, dtype=torch.float32))
         for row, opening, token in zip(written, waiting, tokens.tolist(), strict=True):
             if not opening and token in stops:
                 opening.extend([token, *next(openings)])

@@ -80,7 +80,7 @@ def _back_to_embedding(
         return rows[0].clone()
 
     with embedding.register_forward_hook(keep):
-        back = torch.autograd.grad(runner.embed(windows), rows[0], gradient)[0]
+        back = torch.autograd.grad(runner.embed(0, windows), rows[0], gradient)[0]
     # Gemma scales its rows inside the module.
     back = (back * getattr(embedding, "embed_scale", 1)).flatten(0, 1)
     weight_id = WeightId(runner.decoder.names[embedding.weight])
@@ -98,12 +98,12 @@ def collect_hessians(decoder: Decoder, windows: Tensor, folder: Path, seed: int)
     steps = layers * (1 + _BACKWARD_COST)
     with torch.no_grad():
         with runner.outer():
-            hidden = [runner.embed(batch) for batch in batches]
+            hidden = [runner.embed(*batch) for batch in enumerate(batches)]
         for index in range(layers):
             report_progress(index, steps)
             torch.save(hidden, folder / f"{index}.pt")
             with runner.layer(index):
-                hidden = [runner.run(index, batch) for batch in hidden]
+                hidden = [runner.run(index, *batch) for batch in enumerate(hidden)]
 
     outer, inner = _GradientHook(windows), _GradientHook(windows)
     with runner.outer():
@@ -113,8 +113,10 @@ def collect_hessians(decoder: Decoder, windows: Tensor, folder: Path, seed: int)
         hidden = torch.load(folder / f"{index}.pt")
         (folder / f"{index}.pt").unlink()
         with runner.layer(index):
-            run = partial(runner.run, index, matmul=inner)
-            gradients = [_back_through(run, *pair) for pair in zip(hidden, gradients, strict=True)]
+            gradients = [
+                _back_through(partial(runner.run, index, batch, matmul=inner), hidden[batch], back)
+                for batch, back in enumerate(gradients)
+            ]
         inner.save(folder)
     with runner.outer():
         for batch, gradient in zip(batches, gradients, strict=True):

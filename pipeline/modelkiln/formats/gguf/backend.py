@@ -25,6 +25,8 @@ from modelkiln_serve.model.manifest import ContextLimit
 
 _CONVERTER = "llama.cpp's converter"
 _UNQUANTIZED = "floats.gguf"
+# The converter lists these, and reads other tensors than transformers saves.
+_FIRST_RELEASES_ONLY = {"bitnet": "BitNet", "deepseek_v4": "DeepSeek V4"}
 
 
 def _imatrix(build: Build, unquantized: Path) -> tuple[Path | None, list[str]]:
@@ -75,8 +77,8 @@ class GgufBackend(Backend):
                 "types are lost"
             )
 
-        if source.config["model_type"] == "bitnet":
-            return f"{_CONVERTER} takes the first BitNet releases, whose tensors have other names"
+        if family := _FIRST_RELEASES_ONLY.get(source.config["model_type"]):
+            return f"{_CONVERTER} takes only the first {family} releases' own names for tensors"
 
         def ask() -> object:
             self.prefetch(run)

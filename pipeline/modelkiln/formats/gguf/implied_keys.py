@@ -30,14 +30,6 @@ def _mimo(config: Config) -> Config:
     }
 
 
-def _deepseek_v4(config: Config) -> Config:
-    rates = config.get("compress_rates", {})
-    return {
-        "num_hash_layers": config.get("mlp_layer_types", []).count("hash_moe"),
-        "compress_ratios": [rates.get(kind, 0) for kind in config.get("layer_types", ())],
-    }
-
-
 _IMPLIED: dict[str, Callable[[Config], Config]] = {
     **dict.fromkeys(
         ("deepseek_v3", "deepseek_v32", "dots1", "exaone_moe", "glm4_moe_lite", "glm_moe_dsa"),
@@ -47,7 +39,6 @@ _IMPLIED: dict[str, Callable[[Config], Config]] = {
     "bloom": lambda _: {"seq_length": 2048},
     "glm": lambda c: {"seq_length": c["max_position_embeddings"]},
     "cohere2": lambda _: {"rotary_pct": 1.0},
-    "deepseek_v4": _deepseek_v4,
     "falcon_h1": lambda c: {"head_dim": c["hidden_size"] // c["num_attention_heads"]},
     "gpt2": lambda c: {"n_ctx": c["n_positions"]},
     "hunyuan_v1_moe": lambda c: {

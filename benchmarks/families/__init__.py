@@ -1,0 +1,1 @@
+"""Exports a tiny model of every text family that either converter lists."""
