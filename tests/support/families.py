@@ -65,7 +65,6 @@ SETTINGS = {
         "vocab_size_per_layer_input": PIECES,
     },
     "zaya": _GEMMA | {"num_experts_per_tok": 1, "num_key_value_heads": 2},
-    "gpt_bigcode": {"n_inner": 256},
     "hunyuan_v1_moe": {"moe_topk": [2] * 4},
     "laguna": _WINDOWED | {"layer_types": ["full_attention"] + ["sliding_attention"] * 3},
     "mellum": _WINDOWED | {"layer_types": _ALTERNATING},
@@ -91,7 +90,6 @@ SETTINGS = {
     "dots1": {"num_key_value_heads": 2},
     # llama.cpp gives a sliding window only to the size that has one, by its 64 layers.
     "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
-    "falcon": {"ffn_hidden_size": 256},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | _WINDOWED,

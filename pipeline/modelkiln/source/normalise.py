@@ -21,7 +21,7 @@ from modelkiln.source.weight_files import SourceError, StoredTensor
 from modelkiln.stages.cache import installed
 from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
-from modelkiln.stages.transformers_versions import NEWEST, module_paths
+from modelkiln.stages.transformers_versions import MENDED_IN_NEWEST, NEWEST, module_paths
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.model.task import OTHER_SENSES
 
@@ -110,7 +110,8 @@ def normalise(
     config = read_json(folder / "config.json")
     own_code = options.trust_remote_code and config.get("auto_map")
     release = version("transformers")
-    if not own_code and not is_known(str(config.get("model_type")), release, run):
+    kind = str(config.get("model_type"))
+    if not own_code and (kind in MENDED_IN_NEWEST or not is_known(kind, release, run)):
         release = NEWEST
     text_only = options.text_only and any(map(config.get, OTHER_SENSES))
     done = Normalised(

@@ -140,8 +140,12 @@ def _next_tokens(model: Any, tokenizer: Any) -> NextTokens:
     places = []
     for length in range(max(1, len(ids) - _PLACES), len(ids)):
         values, tokens = (part.tolist()[::-1] for part in logprobs[length - 1].topk(_LIKELIEST))
-        texts = (tokenizer.decode([token], skip_special_tokens=True).strip() for token in tokens)
-        rounded = {text: round(value, 2) for text, value in zip(texts, values, strict=True)}
+        # A runtime may show a special token that transformers hides, as llama.cpp does gpt-oss's.
+        rounded = {
+            tokenizer.decode([token], skip_special_tokens=hidden).strip(): round(value, 2)
+            for token, value in zip(tokens, values, strict=True)
+            for hidden in (True, False)
+        }
         places.append(NextToken(length=length, logprobs=rounded))
     return NextTokens(text_ids=ids, places=places)
 

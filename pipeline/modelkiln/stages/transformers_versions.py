@@ -26,6 +26,9 @@ PINNED = {
     "4.53.3": "5aba81c92095806b6baf12df35d756cf23b66c356975fb2a7fa9e536138d7c75",
 }
 NEWEST = max(PINNED, key=Version)
+# The installed version would be a wrong reference for these, and the newest is right. It scales
+# Nemotron-H's `out_proj` down as it loads it, and does not interleave GLM's RoPE.
+MENDED_IN_NEWEST = frozenset({"nemotron_h", "glm_moe_dsa"})
 _HUB_OF_VERSION_4 = "0.36.2", "48f0c8eac16145dfce371e9d2d7772854a4f591bcb56c9cf548accf531d54270"
 
 

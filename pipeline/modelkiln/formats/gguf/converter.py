@@ -10,10 +10,17 @@ from typing import Any
 import torch
 import transformers  # noqa: F401  (imported here once, not in every forked job)
 
-from modelkiln.formats.gguf.implied_keys import as_first_released
+from modelkiln.formats.gguf.implied_keys import as_first_released, with_implied_keys
 from modelkiln.formats.gguf.vocabulary import adapt_vocabulary, with_sentencepiece_files
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.model.encoder_steps import STEPS_KEY, EncoderSteps
+
+_WIDTH_KEYS = {
+    "gpt2": "n_inner",
+    "gpt_bigcode": "n_inner",
+    "phi": "intermediate_size",
+    "falcon": "ffn_hidden_size",
+}
 
 
 def _converter(toolchain: Path) -> Any:
@@ -65,6 +72,19 @@ def _skip_unused_tensors(model: Any, info: ModelInfo) -> None:
     model.modify_tensors = modify_if_used
 
 
+def _state_real_width(model: Any) -> None:
+    """For these families, the converter assumes a feed-forward width of four times the model's."""
+    key = _WIDTH_KEYS.get(model.hparams.get("model_type"))
+    if width := model.hparams.get(key):
+        set_parameters = model.set_gguf_parameters
+
+        def set_with_width() -> None:
+            set_parameters()
+            model.gguf_writer.add_feed_forward_length(width)
+
+        model.set_gguf_parameters = set_with_width
+
+
 def convert(
     toolchain: Path,
     folder: Path,
@@ -83,8 +103,11 @@ def convert(
         kind = types.GUESSED if file_type is None else types(file_type)
         # The loader treats some architectures differently by this name.
         model = _model_class(conversion, folder)(folder, kind, output, model_name=folder.name)
+        # The classes with Mamba 2 layers read config.json by themselves.
+        model.hparams = with_implied_keys(model.hparams)
         adapt_vocabulary(model, info.tokenizer, pre_tokenizer)
         _skip_unused_tensors(model, info)
+        _state_real_width(model)
         # It would add a head of its own to any model with such a name, where ours is in `steps`.
         model.is_rerank = False
         if steps:

@@ -46,12 +46,18 @@ _IMPLIED: dict[str, Callable[[Config], Config]] = {
         "num_shared_expert": [1],
     },
     "mimo_v2_flash": _mimo,
-    "minimax_m2": lambda c: {"rotary_dim": int(c["head_dim"] * c.get("partial_rotary_factor", 1))},
+    "minimax_m2": lambda c: {
+        "rotary_dim": int(c["head_dim"] * c.get("partial_rotary_factor", 1)),
+        "scoring_func": "sigmoid",
+    },
 }
 
 
 def as_first_released(config: Config) -> Config:
-    config = with_older_keys(config)
+    return with_implied_keys(with_older_keys(config))
+
+
+def with_implied_keys(config: Config) -> Config:
     if implied := _IMPLIED.get(str(config.get("model_type"))):
         for key, value in implied(config).items():
             stated = config.get(key, value)

@@ -194,7 +194,10 @@ class TextProbes:
         )
         if swapped or sum(_parts_without_cause(*pair) for pair in pairs) > allowed:
             shown = [(one.text, many.text[:40]) for one, many in pairs]
-            self.findings.fail(f"replies in a batch are not the ones given alone: {shown!a}")
+            self.findings.fail(
+                "replies in a batch are not the ones given alone; serve.parallel: 1 avoids batches. "
+                f"Alone and together: {shown!a}"
+            )
 
     def _end_of_turn(self) -> None:
         turn = self.expected.turn
