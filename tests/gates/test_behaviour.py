@@ -8,7 +8,8 @@ from modelkiln.common.findings import Findings
 from modelkiln.gates import behaviour
 from modelkiln.gates.find_models import CheckOptions, find_models
 from modelkiln.source.replies import WholeReply, loops
-from tests.support.tiny import SMOL, make_reasoning_model
+from tests.support.tiny import SMOL, make_reasoning_model, make_model_with_channels
+from tests.serve.harness import Server
 from tests.support.verdicts import assert_fails, gate_of, outcome, statuses
 
 LOOP = "It is the city that is both the city and the city, " * 4
@@ -107,6 +108,16 @@ def test_a_reasoning_model_is_exported_in_both_formats(tmp_path):
         assert "Paris." in gate_of(report, "smoke", index).figures["samples"][0]["reply"]
         result = gate_of(report, "behaviour", index)
         assert (result.status, result.warnings) == ("passed", [])
+
+
+@pytest.mark.slow
+def test_a_model_that_reasons_in_a_channel_passes_and_answers_with_the_other(tmp_path):
+    modelkiln.export(make_model_with_channels(tmp_path / "m"), quant="Q8_0", out=tmp_path / "out")
+    with Server(tmp_path, tmp_path / "out").wait_ready() as server:
+        chat = [{"role": "user", "content": "Which city?"}]
+        reply = server.client.chat.completions.create(model="m", messages=chat, temperature=0)
+    message = reply.choices[0].message
+    assert (message.reasoning_content, message.content) == ("A city.", "Paris.")
 
 
 def test_an_artifact_from_before_the_gate_stays_proven(tiny_source, tmp_path):

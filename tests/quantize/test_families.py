@@ -99,7 +99,7 @@ def test_a_hybrid_is_solved_too(family, tmp_path):
 
 
 def test_layers_run_apart_give_the_models_own_logits_where_they_share_keys(tmp_path):
-    decoder = Decoder(make_family(tmp_path / "tiny", "gemma4_text"))
+    decoder = Decoder(make_family(tmp_path / "tiny", "gemma4_text", num_kv_shared_layers=2))
     assert decoder.config.num_kv_shared_layers and decoder.config.hidden_size_per_layer_input
     runner = LayerwiseRunner(decoder, CALIBRATION[0])
     with torch.no_grad(), decoder.loaded(decoder.model.parameters()):

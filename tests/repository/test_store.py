@@ -1,5 +1,6 @@
 """The repository: names, hand-written entries, and commits that survive a kill."""
 
+import re
 import json
 import shutil
 import subprocess
@@ -85,6 +86,13 @@ def test_hand_written_entries_survive(repository_copy):
     assert mine in json.loads(config.read_text())["mediapipe_config_list"]
     assert json.loads(config.read_text())["monitoring"] == document["monitoring"]
     assert all(line in presets.read_text() for line in added.splitlines())
+
+
+def test_llama_server_speculates_unless_its_section_says_otherwise(repository_copy):
+    presets = repository_copy / "llama-server.ini"
+    presets.write_text(presets.read_text().replace("= ngram-simple", "= none"))
+    add_variant(repository_copy, "Q8_0", "MORE")
+    assert re.findall("spec-type = (.+)", presets.read_text()) == ["ngram-simple", "none"]
 
 
 @pytest.mark.parametrize(

@@ -83,12 +83,8 @@ def edit_weights(folder, change):
 def make_reasoning_model(
     folder, reply="<think>\nA city.\n</think>\n\nParis.<|im_end|>", asked=None
 ):
-    """Trained to give this reply to any question, or to the one `asked`.
-
-    Its tags are single tokens, as Qwen3's are.
-    """
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    """Its tags are single tokens, as Qwen3's are."""
+    from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(make_tiny_model(folder, vocab_size=49216))
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -96,6 +92,33 @@ def make_reasoning_model(
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}"
         "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
+    return _taught(folder, tokenizer, reply, asked)
+
+
+def make_model_with_channels(folder):
+    """It reasons and answers as gpt-oss does, between special tokens."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(make_tiny_model(folder, vocab_size=49216))
+    names = ("start", "channel", "message", "constrain", "end", "return", "call")
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    tokenizer.eos_token = "<|return|>"
+    for file in ("config.json", "generation_config.json"):
+        edit_json(folder / file, eos_token_id=tokenizer.eos_token_id)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|start|>{{ m.role }}"
+        "{{ '<|channel|>final' * (m.role == 'assistant') }}<|message|>{{ m.content }}<|end|>"
+        "{% endfor %}{{ '<|start|>assistant' * add_generation_prompt }}"
+    )
+    reasoning = "<|channel|>analysis<|message|>A city.<|end|><|start|>assistant"
+    return _taught(folder, tokenizer, f"{reasoning}<|channel|>final<|message|>Paris.<|return|>")
+
+
+def _taught(folder, tokenizer, reply, asked=None):
+    """Trained to give this reply to any question, or to the one `asked`."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
     tokenizer.save_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     optimizer, wanted = (

@@ -17,7 +17,7 @@ from modelkiln.source.reference import ModelInfo
 from modelkiln.source.replies import Question, SourceReplies, WholeReply, loops
 from modelkiln.source.weights import load_model
 from modelkiln.stages.children import report_progress
-from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START
+from modelkiln_serve.chat.reasoning import THINK_END, THINK_START
 
 _MAX_TOKENS = 112
 _SECONDS = 300

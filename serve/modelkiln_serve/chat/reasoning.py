@@ -6,9 +6,10 @@ from modelkiln_serve.chat.forms import Marker, TextForm
 from modelkiln_serve.chat.patterns import atoms, is_tag, shared_atoms, split_after, without_start
 from modelkiln_serve.chat.samples import ANSWER, THOUGHT, Samples, turn_of
 
+THINK_START, THINK_END = "<think>", "</think>"
 # For templates that drop the reasoning of earlier turns, and so show no sample of it.
 _KNOWN_PAIRS = (
-    ("<think>", "</think>"),
+    (THINK_START, THINK_END),
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought", "<channel|>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),

@@ -1,5 +1,6 @@
 """What each engine holds in memory. The constants are measured by benchmarks/memory.py."""
 
+from modelkiln_serve.engines.llamacpp.drafting import MAX_DRAFT
 from typing import Protocol
 
 from modelkiln_serve.model.caches import KvLayer
@@ -42,7 +43,7 @@ class LlamaCppFootprint:
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:
         activations = self._BATCH * 4 * (3 * shape.feed_forward + 4 * shape.hidden + context)
-        return 155 * _MB + activations + 8 * shape.vocabulary * parallel
+        return 155 * _MB + activations + 8 * shape.vocabulary * (parallel + MAX_DRAFT)
 
 
 class OpenVinoFootprint:

@@ -22,7 +22,7 @@ from modelkiln.gates.probes.expectations import (
     wrong_name,
 )
 from modelkiln.source.prompts import PLAIN_PROMPT, SHORT_QUESTION
-from modelkiln_serve.chat.tool_formats import THINK_END, THINK_START
+from modelkiln_serve.chat.reasoning import THINK_END, THINK_START
 
 _QUESTIONS = [
     "Count to ten.",

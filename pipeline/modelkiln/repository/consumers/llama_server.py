@@ -28,6 +28,10 @@ _DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj"}
 _EMBEDDING_KEYS = {"embeddings", "pooling", "embd-normalize", "batch-size", "ubatch-size"}
 
 
+# Drafts from the request's own text. A section may name another type instead.
+_SPECULATION = {"spec-type": "ngram-simple"}
+
+
 def _device_settings(manifest: Manifest) -> dict[str, object]:
     """Left to itself, it uses every GPU that it finds, even with no layers offloaded."""
     device = Device.parse(manifest.device)
@@ -52,6 +56,8 @@ def preset_settings(manifest: Manifest) -> dict[str, object]:
         settings |= dict.fromkeys(CACHE_TYPE_KEYS, "q8_0")
     if manifest.projector:
         settings["mmproj"] = manifest.projector
+    if manifest.task in ("chat", "completion"):
+        settings |= _SPECULATION
     if manifest.task == "embeddings":
         settings |= {"embeddings": "true", "pooling": serving.pooling}
         # An input cannot be cut into batches.
@@ -75,8 +81,11 @@ def _section(manifest: Manifest, holds_plain_name: bool, added_by_hand: list[str
     } | preset_settings(manifest)
     if manifest.projector:
         settings["mmproj"] = f"{folder}/{manifest.projector}"
+    keys = {line: (setting_of(line) or [""])[0] for line in added_by_hand}
+    for key in _SPECULATION.keys() & keys.values():
+        settings.pop(key, None)
     lines = [f"[{header}]", *(f"{key} = {value}" for key, value in settings.items())]
-    kept = [line for line in added_by_hand if (setting_of(line) or [""])[0] not in settings]
+    kept = [line for line in added_by_hand if keys[line] not in settings]
     return Section(header, lines + kept)
 
 
@@ -88,6 +97,7 @@ def _added_by_hand(section: Section) -> list[str]:
     # So are the lines that pin the CPU. In a GPU's section, they are the user's.
     if section.settings.get("n-gpu-layers") == "0" and section.settings.get("device") == "none":
         derived |= {"device", "no-mmproj-offload"}
+    derived |= {key for key, _ in _SPECULATION.items() & section.settings.items()}
     keyed = ((line, setting_of(line)) for line in section.lines[1:] if line.strip())
     return [line for line, setting in keyed if not setting or setting[0] not in derived]
 
