@@ -8,8 +8,8 @@ from modelkiln.common.findings import Findings
 from modelkiln.gates import behaviour
 from modelkiln.gates.find_models import CheckOptions, find_models
 from modelkiln.source.replies import WholeReply, loops
-from tests.support.tiny import SMOL, make_reasoning_model, make_model_with_channels
 from tests.serve.harness import Server
+from tests.support.tiny import SMOL, make_model_with_channels, make_reasoning_model
 from tests.support.verdicts import assert_fails, gate_of, outcome, statuses
 
 LOOP = "It is the city that is both the city and the city, " * 4

@@ -1,7 +1,7 @@
 """The repository: names, hand-written entries, and commits that survive a kill."""
 
-import re
 import json
+import re
 import shutil
 import subprocess
 import sys

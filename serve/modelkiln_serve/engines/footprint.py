@@ -1,8 +1,8 @@
 """What each engine holds in memory. The constants are measured by benchmarks/memory.py."""
 
-from modelkiln_serve.engines.llamacpp.drafting import MAX_DRAFT
 from typing import Protocol
 
+from modelkiln_serve.engines.llamacpp.drafting import MAX_DRAFT
 from modelkiln_serve.model.caches import KvLayer
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.shape import ModelShape
