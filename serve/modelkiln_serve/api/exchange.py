@@ -12,7 +12,7 @@ from modelkiln_serve.api.access import AccessRecord
 from modelkiln_serve.api.errors import CLIENT_GONE, ApiError, hung_up
 from modelkiln_serve.api.reply import Reply, StreamableReply
 from modelkiln_serve.api.supervisor import Supervisor
-from modelkiln_serve.api.wire import json_response
+from modelkiln_serve.api.wire import json_response, large_json_response
 from modelkiln_serve.model.digest import short_digest
 from modelkiln_serve.worker.messages import Delta, Encoded, EncoderRequest
 
@@ -115,11 +115,9 @@ class GenerationResponse(Response):
         while not self._reply.finished:
             deltas += await self._next_deltas()
 
-        def response() -> Response:
-            return json_response(self._reply.whole(deltas))
-
-        is_large = sum(len(delta.logprobs) for delta in deltas) > _MANY_LOGPROBS
-        return await asyncio.to_thread(response) if is_large else response()
+        if sum(len(delta.logprobs) for delta in deltas) > _MANY_LOGPROBS:
+            return await asyncio.to_thread(lambda: large_json_response(self._reply.whole(deltas)))
+        return json_response(self._reply.whole(deltas))
 
     async def _stream(self, reply: StreamableReply, send: Send) -> None:
         data = reply.stream(await self._next_deltas())

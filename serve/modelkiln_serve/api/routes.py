@@ -25,7 +25,7 @@ from modelkiln_serve.api.reply import CountReply, Reply
 from modelkiln_serve.api.responses.replies import ResponsesReply
 from modelkiln_serve.api.responses.requests import ResponsesRequest
 from modelkiln_serve.api.supervisor import Supervisor
-from modelkiln_serve.api.wire import json_response
+from modelkiln_serve.api.wire import large_json_response
 from modelkiln_serve.chat.prompt import build_prompt
 from modelkiln_serve.engines.schemas import require_valid
 from modelkiln_serve.model.settings import Task
@@ -126,7 +126,7 @@ async def _encode(
 ) -> Response:
     result = await encode(supervisor, body.engine_request(), request.receive)
     request.scope["access"].encoded = result
-    return await asyncio.to_thread(lambda: json_response(body.reply(result)))
+    return await asyncio.to_thread(lambda: large_json_response(body.reply(result)))
 
 
 async def _read_body(request: Request, options: ServerOptions) -> bytes:

@@ -47,6 +47,7 @@ def _schema(tools: list[Tool], style: JsonArguments) -> Json:
         prefix = f"tool{index}"
         # Each tool's definitions move to the root, where references are resolved.
         moved = _redirect(_parameters(tool), prefix)
+        moved.pop("$id", None)
         for section in ("$defs", "definitions"):
             if isinstance(inner := moved.pop(section, None), dict):
                 definitions |= {f"{prefix}_{name}": value for name, value in inner.items()}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from modelkiln_serve.chat.calls import TOOLS
 from modelkiln_serve.chat.dialect import Dialect, dialect_of
 from modelkiln_serve.chat.forced import Leads, forced_call
 from modelkiln_serve.chat.forms import TextForm
@@ -15,8 +16,11 @@ from modelkiln_serve.chat.history import (
 )
 from modelkiln_serve.chat.images import placeholder_of, with_typed_parts
 from modelkiln_serve.chat.reply import Expectation
+from modelkiln_serve.chat.samples import Samples
 from modelkiln_serve.chat.template import Message, render
+from modelkiln_serve.chat.turns import repaired
 from modelkiln_serve.engines.base import ChatFormat, RefusedError
+from modelkiln_serve.engines.schemas import without_idle_keywords
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,8 @@ def build_prompt(chat: Conversation, chat_format: ChatFormat) -> Prompt:
     messages, mark = _messages(chat, dialect), chat.image_mark
     if mark and (placeholder := placeholder_of(dialect.template, mark)) != mark:
         messages, mark = [with_typed_parts(one, mark) for one in messages], placeholder
-    text = render(dialect.chat_format, messages, tools=chat.tools, variables=_variables(chat))
+    tools = list(map(_completed, chat.tools))
+    text = render(dialect.chat_format, messages, tools=tools, variables=_variables(chat))
 
     form, schema = dialect.text_form, chat.schema
     expected = Expectation(
@@ -77,6 +82,7 @@ def build_prompt(chat: Conversation, chat_format: ChatFormat) -> Prompt:
         leads, may_reason = Leads(lead, leads.after_reasoning), False
     else:
         may_reason = form.think_end is not None
+    schema = without_idle_keywords(schema)
     waits = schema is not None and (may_reason or bool(chat.tools and not chat.forced))
     if chat.answer_start is not None:
         text += _straight_to_the_answer(form, expected, leads) + chat.answer_start
@@ -92,16 +98,25 @@ def _straight_to_the_answer(form: TextForm, expected: Expectation, leads: Leads)
     return leads.plain
 
 
+def _completed(tool: Tool) -> Tool:
+    """Clients may leave these keys out, and some templates need them."""
+    absent = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tool | {"function": tool["function"] | absent | tool["function"]}
+
+
 def _messages(chat: Conversation, dialect: Dialect) -> list[Message]:
-    messages = with_parsed_arguments(chat.messages)
+    def adapted(messages: list[Message], samples: Samples) -> list[Message]:
+        return samples.conventions.adapt(repaired(messages, samples))
+
+    messages, plain = with_parsed_arguments(chat.messages), dialect.samples(dialect.conventions)
     if not chat.tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
-        return dialect.conventions.adapt(messages)
+        return adapted(messages, plain)
     use = dialect.tool_use
     if chat.calls_forbidden or (use.conventions.spelled_out and not chat.tools):
-        return dialect.conventions.adapt(without_calls(messages))
+        return adapted(without_calls(messages), plain)
     if "[TOOL_CALLS]" in dialect.template:
         messages = with_short_ids(messages)
-    messages = use.conventions.adapt(messages)
+    messages = adapted(messages, dialect.samples(use.conventions, TOOLS))
     if chat.tools and use.example:
         return with_tool_listing(messages, chat.tools, use.example)
     return messages

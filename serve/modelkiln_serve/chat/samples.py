@@ -60,7 +60,10 @@ class Samples:
         return rest.removeprefix(self.prompt[len(self.prompt.rstrip()) :])
 
     def _render(self, turns: list[Message], **variables: Any) -> str:
-        messages = self.conventions.adapt([{"role": "user", "content": QUESTION}, *turns])
+        return self.chat([{"role": "user", "content": QUESTION}, *turns], **variables)
+
+    def chat(self, messages: list[Message], **variables: Any) -> str:
+        messages = self.conventions.adapt(messages)
         try:
             return render(
                 self.chat_format, messages, tools=self.tools, variables=THINKING_ON | variables

@@ -16,6 +16,7 @@ Floats = NDArray[np.float32]
 
 # Far more characters than a token of real text has.
 _TOKEN_CHARACTERS = 32
+MAX_REPEATED_TOKENS = 500_000
 _ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
     "Identity": lambda rows: rows,
     "Tanh": np.tanh,
@@ -133,7 +134,12 @@ class Encoder(ABC):
                 Input(self._tokenize(text, what, param, add_special=False)), what, param
             )
 
-        joined("", "The query", "query")
+        if len(joined("", "The query", "query").ids) * len(documents) > MAX_REPEATED_TOKENS:
+            raise RefusedError(
+                "This model reads the query again with each document, which comes to over "
+                f"{MAX_REPEATED_TOKENS} tokens. Send fewer documents at once.",
+                "documents",
+            )
         return [
             joined(document, f"Document {index}, together with the query,", "documents")
             for index, document in enumerate(documents)

@@ -9,6 +9,24 @@ MAX_SCHEMA_CHARACTERS = 100_000
 # With free whitespace, a small model can fill its whole reply with it.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _REHEARSED_BYTES = 16
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def without_idle_keywords(node: Any, *, is_schema: bool = True) -> Any:
+    """Zod says of each record that its keys are strings, with a keyword that no engine has."""
+    if isinstance(node, list):
+        return list(map(without_idle_keywords, node))
+    if not isinstance(node, dict):
+        return node
+    if not is_schema:
+        return {name: without_idle_keywords(schema) for name, schema in node.items()}
+    return {
+        key: value
+        if key in ("const", "enum")
+        else without_idle_keywords(value, is_schema=key not in _MAPS_OF_SCHEMAS)
+        for key, value in node.items()
+        if (key, value) != ("propertyNames", {"type": "string"})
+    }
 
 
 def unenforceable(reason: str) -> RefusedError:

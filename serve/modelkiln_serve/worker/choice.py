@@ -35,7 +35,7 @@ class Choice:
         self._max_tokens = min(max_tokens, context - len(prompt))
         self._stop_ids = frozenset() if sampling.ignore_eos else engine.stop_ids
         self._logprobs: list[Logprob] = []
-        self._echo = self._tokenizer.decode(prompt) if request.echo else ""
+        self.echo = ""
         self._opening: Opening | None = None
         if request.leads or (request.stop and request.expected.markers):
             self._opening = Opening(request.expected, awaits_schema=bool(request.leads))
@@ -61,7 +61,7 @@ class Choice:
     def take_delta(self) -> Delta:
         last = self.finish_reason is not None
         up_to = self._opening.settled if self._opening and not last else None
-        text, self._echo = self._echo + self._text.take(last=last, up_to=up_to), ""
+        text, self.echo = self.echo + self._text.take(last=last, up_to=up_to), ""
         # A token's log-probability goes out with its text, so that a stop string leaks in neither.
         count = len(self._logprobs)
         if self._text.stopped or not last:

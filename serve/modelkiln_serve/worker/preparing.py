@@ -1,5 +1,6 @@
 """The slow part of taking a request in: tokenizing it, and compiling its schema. For any thread."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Prepared(NamedTuple):
     sampling: Sampling
     estimate: int | None = None
     """The answer to a request for a count, if the prompt is far too long to tokenize whole."""
+    echoes: Sequence[str] = ()
+    """The text of each prompt, if the replies are to start with it."""
 
 
 def prepare(request: EngineRequest, engine: Engine, context: int) -> Prepared:
@@ -41,7 +44,9 @@ def prepare(request: EngineRequest, engine: Engine, context: int) -> Prepared:
         return Prepared(prompts, request.sampling)
     check_token_ids(list(request.sampling.logit_bias), engine.tokenizer, "logit_bias")
     prediction = first_tokens(request.prediction, engine.tokenizer, context)
-    return Prepared(prompts, engine.prepare(replace(request.sampling, prediction=prediction)))
+    sampling = engine.prepare(replace(request.sampling, prediction=prediction))
+    echoes = [engine.tokenizer.decode(p) for p in prompts if request.echo and isinstance(p, list)]
+    return Prepared(prompts, sampling, echoes=echoes)
 
 
 def checked_ids(

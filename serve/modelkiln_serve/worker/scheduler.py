@@ -114,6 +114,8 @@ class Scheduler:
             prompt = prompts[index // request.n]
             sampling = replace(prepared.sampling, seed=(seed + index) % _SEEDS)
             choice = Choice(engine, request_id, request, index, prompt, sampling, *limits)
+            if prepared.echoes:
+                choice.echo = prepared.echoes[index // request.n]
             self._queued.append(choice)
 
     def _admit(self) -> None:

@@ -169,10 +169,32 @@ def test_messages_errors_have_anthropics_shape(tiny, change, status, words):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id: this server stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input.0.type"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [{"type": "file_search"}]}, "tools.0.type"),
         ({"background": True}, "background"),
     ],
 )
 def test_what_needs_stored_state_or_hosted_tools_is_refused(tiny, change, words):
     with pytest.raises(openai.BadRequestError, match=words):
         tiny.client.responses.create(**{"model": "gguf", "input": "Hi"} | change)
+
+
+def test_what_codex_and_zod_send_is_accepted(tiny, model):
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False}
+    parameters = SCHEMA | {
+        "$id": "urn:weather",
+        "$defs": {"record": record},
+        "properties": {"propertyNames": {"$ref": "#/$defs/record"}},
+        "required": ["propertyNames"],
+    }
+    tools = [{"type": "web_search"}, FUNCTION | {"parameters": parameters}]
+    reply = tiny.client.responses.create(
+        model=model, input="Hi", tools=tools, tool_choice="required", max_output_tokens=80
+    )
+    assert json.loads(reply.output[0].arguments) == {"propertyNames": {}}
+    assert [tool.type for tool in reply.tools] == ["function"]
+
+
+def test_a_number_beyond_a_float_is_no_server_error(tiny):
+    tool = '{"type": "function", "name": "f", "parameters": {"maximum": 1e999}}'
+    body = f'{{"model": "gguf", "input": "Hi", "max_output_tokens": 1, "tools": [{tool}]}}'
+    assert tiny.http.post("/v1/responses", content=body).status_code == 200

@@ -1,6 +1,8 @@
 """The chat templates that ship with the pinned llama.cpp."""
 
 import json
+import re
+from itertools import product
 
 import pytest
 
@@ -48,3 +50,28 @@ def test_a_forced_call_is_read_after_any_reasoning(parsed):
         assert parse(expected, thought + call) == ("Hm." * bool(leads), "", [("get_time", {})]), (
             name
         )
+
+
+def said(*roles):
+    return [{"role": role, "content": f"Mark{role}{index}"} for index, role in enumerate(roles)]
+
+
+def called(*cities):
+    calls = [
+        {"id": city, "type": "function"}
+        | {"function": {"name": "weather", "arguments": json.dumps({"city": city})}}
+        for city in cities
+    ]
+    results = [{"role": "tool", "tool_call_id": c, "content": f"{c}Sun"} for c in reversed(cities)]
+    return [*said("user"), {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def test_an_agents_turns_all_reach_the_prompt(parsed):
+    chats = [
+        said("system", "system", "user", "user", "assistant", "system", "user"),
+        called("MarkRome", "MarkOslo") + said("system", "user"),
+    ]
+    bare = [{"type": "function", "function": {"name": "weather"}}]
+    for (name, chat_format), messages in product(parsed.items(), chats):
+        text = build_prompt(Conversation(messages, bare), chat_format).texts[0]
+        assert [m for m in re.findall(r"Mark\w+", str(messages)) if m not in text] == [], name

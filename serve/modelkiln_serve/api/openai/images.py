@@ -39,7 +39,7 @@ async def load_images(
     for number, url in enumerate(urls, 1):
         what = f"Image {number}"
         if url[:5].lower() == "data:":
-            data = _data_url(url, what)
+            data = await asyncio.to_thread(_data_url, url, what)
         else:
             room = options.max_body - sum(len(image.data) for image in images)
             data = await _download(url, what, room, options)
@@ -52,7 +52,7 @@ def _data_url(url: str, what: str) -> bytes:
     if not head.lower().endswith(";base64"):
         raise _refuse(f"{what} must have the form data:image/png;base64,DATA.")
     try:
-        return base64.b64decode("".join(payload.split()), validate=True)
+        return base64.b64decode(payload.encode().translate(None, b" \t\r\n"), validate=True)
     except ValueError as error:
         raise _refuse(f"{what} is not valid base64: {error}.") from error
 

@@ -1,13 +1,15 @@
 """The body of a Responses request, and the chat request that it stands for."""
 
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from modelkiln_serve.api.bodies import ModelRequest, Part, validated
 from modelkiln_serve.api.openai.requests import MAX_TOOLS, ChatRequest, TokenLimit, ToolName
 from modelkiln_serve.api.reply import Json
 
+_SEARCH = ("web_search", "web_search_preview")
 _NEEDED = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
@@ -145,6 +147,14 @@ class ResponsesRequest(ModelRequest):
     def _as_items(cls, items: Any) -> Any:
         return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _without_search(cls, tools: Any) -> Any:
+        """Codex offers it with every request, and a model may always leave a tool unused."""
+        if not isinstance(tools, list):
+            return tools
+        return [one for one in tools if not (isinstance(one, dict) and one.get("type") in _SEARCH)]
+
     @field_validator("tool_choice", mode="plain")
     @classmethod
     def _is_choice(cls, choice: Any) -> Any:
@@ -175,9 +185,9 @@ class ResponsesRequest(ModelRequest):
         """The settings that a response repeats."""
         choice, kept = self.tool_choice, {"instructions", "max_output_tokens", "reasoning"}
         kept |= {"temperature", "top_p", "tools", "parallel_tool_calls"}
-        return self.model_dump(include=kept) | {
-            "tool_choice": choice.model_dump(exclude_none=True)
-            if isinstance(choice, Tool)
-            else choice,
-            "text": self.text.model_dump(by_alias=True, exclude_none=True),
+        # A schema can hold 1e999, which only this mode writes as JSON.
+        dump = partial(BaseModel.model_dump, mode="json")
+        return dump(self, include=kept) | {
+            "tool_choice": dump(choice, exclude_none=True) if isinstance(choice, Tool) else choice,
+            "text": dump(self.text, by_alias=True, exclude_none=True),
         }
