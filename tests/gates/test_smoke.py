@@ -122,7 +122,7 @@ def crossed(body, forward):
 
 TOGETHER = threading.Barrier(4)
 FAULTS = {
-    "crossed": (crossed, ["replies in a batch are not the ones given alone"]),
+    "crossed": (crossed, ["replies in a batch are not those given alone"]),
     "A": (no_graph, ["404", "shows", "as available", "1/ folder"]),
     "C, now and then": (empty_when_repeated([]), ["a repeated request got an empty success"]),
     "C, overlong": (empty_when_overlong, ["must get 400", "an empty success"]),

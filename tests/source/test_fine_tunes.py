@@ -37,6 +37,9 @@ def make_adapter(base, folder, added=(), **options):
         for parameter in (p for p in adapted.parameters() if p.requires_grad):
             parameter.add_(torch.randn_like(parameter) * 0.1)
         adapted.save_pretrained(folder)
+        if added:
+            # Some trainers save the resized model's config beside the adapter.
+            model.config.save_pretrained(folder)
         return adapted(torch.tensor([WINDOW])).logits[0].numpy()
 
 

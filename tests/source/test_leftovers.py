@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 from huggingface_hub import snapshot_download
+from sentence_transformers import SentenceTransformer
 
 import modelkiln
+from modelkiln.source.saved_settings import correct_settings
 from modelkiln_serve.model.manifest import read_manifest
-from tests.support.tiny import SMOL, edit_json, edit_weights, make_tiny_model
+from modelkiln_serve.model.task import detect_task
+from tests.support.tiny import MINILM, SMOL, edit_json, edit_weights, make_tiny_model
 from tests.support.verdicts import cli_json, converted, gate_of, normalised
 
 
@@ -59,12 +62,28 @@ def test_yarn_gives_the_context_that_it_promises(tmp_path):
         modelkiln.plan(source, format="gguf", settings={"serve.context": 2049})
 
 
+def test_a_nested_decoders_settings_are_corrected_too(tmp_path):
+    rope = {"full_attention": {"rope_type": "yarn", "factor": 2}}
+    text = {"pad_token_id": -1, "max_position_embeddings": 512, "rope_parameters": rope}
+    (file := tmp_path / "config.json").write_text(json.dumps({"text_config": text}))
+    assert len(correct_settings(tmp_path)) == 2
+    text = json.loads(file.read_text())["text_config"]
+    assert (text["pad_token_id"], text["max_position_embeddings"]) == (None, 1024)
+
+
+def test_the_length_that_sentence_transformers_saves_is_read(tmp_path):
+    model = SentenceTransformer(MINILM, device="cpu")
+    model.max_seq_length = 100
+    model.save(str(tmp_path), create_model_card=False)
+    assert detect_task(tmp_path).max_input == 100
+
+
 def test_generation_settings_are_honoured_or_named(source_copy):
     settings = {"do_sample": False, "temperature": 0.7, "suppress_tokens": [7], "num_beams": 1}
-    edit_json(source_copy / "generation_config.json", **settings)
+    edit_json(source_copy / "generation_config.json", forced_bos_token_id=0, **settings)
     report = converted(source_copy)
     (warning,) = gate_of(report, "source").warnings
-    assert "sets suppress_tokens, which" in warning
+    assert "sets suppress_tokens, forced_bos_token_id, which" in warning
     assert read_manifest(report.artifacts[0].path).serving.sampling["temperature"] == 0
 
 

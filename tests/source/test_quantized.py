@@ -29,6 +29,11 @@ def row_fp8(weight):
     return {DOWN: stored, f"{DOWN}_scale": scales}, settings, stored.float() * scales
 
 
+def modelopt_fp8(weight):
+    tensors, _, floats = row_fp8(weight)
+    return tensors, {"quant_method": "modelopt", "quant_algo": "FP8"}, floats
+
+
 def nf4(weight):
     from bitsandbytes import functional
 
@@ -38,7 +43,7 @@ def nf4(weight):
     return parts | {DOWN: stored}, settings, functional.dequantize_4bit(stored, state)
 
 
-@pytest.mark.parametrize("quantize", [block_fp8, row_fp8, nf4])
+@pytest.mark.parametrize("quantize", [block_fp8, row_fp8, modelopt_fp8, nf4])
 def test_the_converters_get_the_floats_that_it_stands_for(quantize, source_copy):
     before = load_file(source_copy / "model.safetensors")
     tensors, settings, wanted = quantize(before[DOWN].float())

@@ -27,6 +27,10 @@ def crash():
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
+def refused_allocation():
+    raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+
 def our_own_bug():
     format_size(None)
 
@@ -41,6 +45,7 @@ def read_only_input():
         (bare_assertion, SourceError, r"AssertionError, in test_blame.py at `assert json.loads"),
         (missing_package, MachineError, "a_package_that_is_not_installed.*missing or broken here"),
         (crash, MachineError, "(?s)SIGSEGV.*no verdict on the model"),
+        (refused_allocation, MachineError, "lack of memory"),
         (our_own_bug, MachineError, "(?s)modelkiln's own code.*no verdict on the model"),
         (read_only_input, MachineError, "input.lock: Read-only file system"),
     ],

@@ -33,4 +33,7 @@ def get_model_info(source: Source, run: Run) -> ModelInfo:
     # `cache --json` has released this name for the kind.
     file = cached_result("blueprint.json", source, run, source.settings_fingerprint, write)
     info = ModelInfo.model_validate_json(file.read_bytes())
-    return info.model_copy(update={"mxfp4_experts": source.normalised.dequantized == "MXFP4"})
+    # Experts that an adapter has changed no longer lie on MXFP4's grid.
+    trained = source.adapter and source.adapter.config.get("target_parameters")
+    exact = source.normalised.dequantized == "MXFP4" and not trained
+    return info.model_copy(update={"mxfp4_experts": exact})

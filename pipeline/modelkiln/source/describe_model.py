@@ -42,6 +42,8 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
         )
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (ImportError, MemoryError):
+        raise
     except Exception as error:  # Each config class validates in its own way.
         raise SourceError(f"config.json is not a valid {kind} config: {error}") from error
 

@@ -28,6 +28,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         raise SourceError("the model has no tokenizer.json or other vocabulary; save it there too")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (ImportError, MemoryError):
+        raise
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise SourceError(f"the tokenizer files cannot be loaded: {str(error)[:300]}") from error
 

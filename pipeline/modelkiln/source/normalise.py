@@ -49,7 +49,8 @@ def wrapper_changes(tensors: list[StoredTensor] | None) -> list[str]:
 
 
 def _mtp_changes(tensors: list[StoredTensor] | None) -> list[str]:
-    has_head = any("mtp" in tensor.name.split(".") for tensor in tensors or ())
+    # DeepSeek and GLM store it as one more layer, which alone has this matrix.
+    has_head = any({"mtp", "eh_proj"} & set(tensor.name.split(".")) for tensor in tensors or ())
     return ["its head for multi-token prediction, which only drafts tokens, is left out"] * has_head
 
 
@@ -74,7 +75,7 @@ def _drop_quantization(
     if quantized.holds_only_floats(tensors):
         done.changes.append("quantization_config is dropped, since the weights are all floats")
     else:
-        done.dequantized = quantized.dequantizable_kind(config, folder, label)
+        done.dequantized = quantized.dequantizable_kind(config, tensors, folder, label)
         done.quantization = settings
         done.changes.append(f"its {done.dequantized} weights are dequantized to bfloat16")
     for part in (config, config.get("text_config") or {}):

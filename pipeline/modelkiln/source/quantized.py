@@ -24,12 +24,18 @@ def holds_only_floats(tensors: list[StoredTensor] | None) -> bool:
     return bool(tensors) and all(t.dtype in UNQUANTIZED_TYPES for t in tensors or ())
 
 
-def dequantizable_kind(config: dict[str, Any], folder: Path, label: str) -> str:
+def dequantizable_kind(
+    config: dict[str, Any], tensors: list[StoredTensor] | None, folder: Path, label: str
+) -> str:
     """FP8, MXFP4 or bitsandbytes. Any other is refused."""
     settings = stated_quantization(config)
     method = str(settings.get("quant_method") or "quantization_config").lower()
     kind = _NAMES.get(method)
-    if method == "compressed-tensors" and settings.get("format") == "float-quantized":
+    # These two write integer types as well.
+    stored = {tensor.dtype for tensor in tensors or ()}.difference(UNQUANTIZED_TYPES)
+    if method in ("compressed-tensors", "modelopt") and (
+        stored == {"F8_E4M3"} or settings.get("format") == "float-quantized"
+    ):
         kind = "FP8"
     if kind and (kind != "bitsandbytes" or find_spec("bitsandbytes")):
         return kind

@@ -1,9 +1,10 @@
 """Corrects the settings that training tools leave behind, and names those that are not served."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from modelkiln.source.small_files import update_json, write_json
+from modelkiln.source.small_files import write_json
 from modelkiln_serve.common.documents import read_json, read_optional_json
 from modelkiln_serve.model.caches import global_attention_keys
 
@@ -16,8 +17,6 @@ _UNSERVED: dict[str, object] = dict.fromkeys(
         "bad_words_ids",
         "sequence_bias",
         "force_words_ids",
-        "forced_bos_token_id",
-        "forced_eos_token_id",
         "stop_strings",
         "no_repeat_ngram_size",
         "encoder_no_repeat_ngram_size",
@@ -35,6 +34,8 @@ _UNSERVED: dict[str, object] = dict.fromkeys(
         "token_healing",
     )
 ) | dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1)
+_UNSERVED["max_length"] = 20
+_FORCED_TOKENS = ("forced_bos_token_id", "forced_eos_token_id")
 
 
 def correct_settings(folder: Path) -> list[str]:
@@ -42,10 +43,11 @@ def correct_settings(folder: Path) -> list[str]:
     changes = []
     for file in (folder / "config.json", folder / "generation_config.json"):
         settings = read_optional_json(file)
-        for key in _TOKEN_KEYS:
-            if isinstance(settings.get(key), int) and settings[key] < 0:
-                changes.append(f"{key} {settings[key]} in {file.name} is taken to mean none")
-                update_json(file, **{key: None})
+        for part, key in product((settings, settings.get("text_config") or {}), _TOKEN_KEYS):
+            if isinstance(part.get(key), int) and part[key] < 0:
+                changes.append(f"{key} {part[key]} in {file.name} is taken to mean none")
+                part[key] = None
+                write_json(file, settings)
     config = read_json(folder / "config.json")
     text = config.get("text_config") or config
     if length := _stretched_context(text):
@@ -64,7 +66,8 @@ def correct_settings(folder: Path) -> list[str]:
 
 def _stretched_context(config: dict[str, Any]) -> int | None:
     """Model cards tell users to add YaRN, and leave max_position_embeddings as it was."""
-    for rope in (config.get("rope_scaling"), config.get("rope_parameters")):
+    parameters = config.get("rope_parameters") or {}
+    for rope in (config.get("rope_scaling"), parameters, parameters.get("full_attention")):
         if isinstance(rope, dict) and "yarn" in (rope.get("rope_type"), rope.get("type")):
             stated, factor = config.get("max_position_embeddings"), rope.get("factor")
             if not isinstance(stated, int) or not isinstance(factor, int | float):
@@ -82,6 +85,7 @@ def unserved_settings(folder: Path) -> list[str]:
     file = next(filter(Path.exists, (folder / "generation_config.json", folder / "config.json")))
     saved = read_json(file)
     keys = [key for key, neutral in _UNSERVED.items() if saved.get(key) and saved[key] != neutral]
+    keys += [key for key in _FORCED_TOKENS if saved.get(key) is not None]
     warning = (
         f"{file.name} sets {', '.join(keys)}, which the server does not apply, so replies can "
         "differ from transformers'; requests can send stop, logit_bias and max_tokens"

@@ -18,6 +18,8 @@ def to_safetensors(path: Path, destination: Path, trust_remote_code: bool) -> No
             "safetensors, or set source.trust_remote_code if you trust it"
         ) from error
     except (RuntimeError, EOFError, OSError) as error:
+        if "allocate memory" in str(error):
+            raise MemoryError from error
         raise SourceError(
             f"{path.name} is cut short or damaged: {str(error)[:200]}; download or save it again"
         ) from error

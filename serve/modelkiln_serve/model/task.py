@@ -99,7 +99,7 @@ def detect_task(folder: Path) -> TaskConfig:
                 f"{architecture} with {labels} labels is a classifier, not a reranker, so neither "
                 "format can take it"
             )
-        return TaskConfig("rerank")
+        return TaskConfig("rerank", max_input=_max_input(folder))
     if (folder / MODULES_FILE).is_file():
         return _sentence_model(folder)
     if config.get("vision_config"):
@@ -121,6 +121,15 @@ def detect_task(folder: Path) -> TaskConfig:
     )
 
 
+def _max_input(folder: Path) -> int | None:
+    if isinstance(length := read_optional_json(folder / LENGTH_FILE).get("max_seq_length"), int):
+        return length
+    # Where sentence-transformers saves it now. Tokenizers without a limit state a huge one.
+    length = read_optional_json(folder / "tokenizer_config.json").get("model_max_length")
+    positions = read_json(folder / "config.json").get("max_position_embeddings") or 0
+    return length if isinstance(length, int) and 0 < length < positions else None
+
+
 def _sentence_model(folder: Path) -> TaskConfig:
     try:
         modules = read_json_value(folder / MODULES_FILE)
@@ -128,8 +137,7 @@ def _sentence_model(folder: Path) -> TaskConfig:
         paths = dict(zip(kinds, (str(module["path"]) for module in modules), strict=True))
     except (TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{folder / MODULES_FILE} is not a list of modules") from error
-    length = read_optional_json(folder / LENGTH_FILE).get("max_seq_length")
-    length = length if isinstance(length, int) else None
+    length = _max_input(folder)
     if kinds == ["Transformer", "LogitScore"]:
         return TaskConfig("rerank", "last", False, length, has_dense=True)
     if not _EMBEDDER.fullmatch(" ".join(kind for kind in kinds if kind != "Dropout")):

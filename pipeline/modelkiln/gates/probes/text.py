@@ -195,7 +195,7 @@ class TextProbes:
         if swapped or sum(_parts_without_cause(*pair) for pair in pairs) > allowed:
             shown = [(one.text, many.text[:40]) for one, many in pairs]
             self.findings.fail(
-                "replies in a batch are not the ones given alone; serve.parallel: 1 avoids batches. "
+                "replies in a batch are not those given alone; serve.parallel: 1 avoids batches. "
                 f"Alone and together: {shown!a}"
             )
 

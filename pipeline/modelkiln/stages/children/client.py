@@ -25,6 +25,7 @@ R = TypeVar("R")
 _FORKS = sys.platform == "linux"
 _KILLED = -9
 _TAIL_LINES = 12
+_OUT_OF_MEMORY_SIGNS = ("MemoryError", "can't allocate memory", "std::bad_alloc")
 _DISK_FULL_SIGNS = ("No space left", "Disk quota exceeded", "File too large")
 # Bars would fill the log, and a debugger's backtrace would push a crash's cause out of its end.
 _JOB_ENVIRONMENT = {
@@ -144,7 +145,7 @@ class JobRunner:
             map(is_disk_full, places)
         ):
             raise MachineError(f"{what} ran out of disk space; free some and run it again")
-        if status == _KILLED or str(value).startswith("MemoryError"):
+        if status == _KILLED or any(sign in str(value) for sign in _OUT_OF_MEMORY_SIGNS):
             raise MachineError(
                 f"{what} was killed, most likely for lack of memory; close other programs or use "
                 f"a larger machine (log: {self.log})"
