@@ -19,7 +19,7 @@ STEP_TOKENS = 256
 _REMEMBERED_PROMPTS, _END_TOKENS = 2048, 32
 
 
-def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any:
+def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None, **properties: Any) -> Any:
     serving = spec.serving
     on_gpu = all(name.startswith("GPU") for name in members(spec.device))
     block_tokens = 16 if on_gpu else 32
@@ -30,7 +30,7 @@ def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None) -> Any
     scheduler.dynamic_split_fuse = True
     # GenAI restores a wrong recurrent state for a prompt that continues an earlier one.
     scheduler.enable_prefix_caching = not serving.state
-    properties: dict[str, Any] = {**cache_properties(serving.kv_cache, spec.device)}
+    properties |= cache_properties(serving.kv_cache, spec.device)
     if threads and spec.device == "CPU":
         properties["INFERENCE_NUM_THREADS"] = threads
     if spec.device.startswith("HETERO"):
