@@ -45,7 +45,7 @@ def write(folder, families, others):
             for cells, names in sorted(rows.items(), key=lambda row: -len(row[1]))
         ),
         "",
-        f"Not buildable, since transformers has no working code for them: {', '.join(unbuilt)}; "
+        f"Not buildable as a decoder from the code in transformers: {', '.join(unbuilt)}; "
         f"and {others} more architectures that only llama.cpp's converter lists.",
     ]
     before, _, rest = PAGE.read_text().partition(START)

@@ -58,7 +58,10 @@ _UNSERVABLE = {
     "gpt_neox_japanese": "no fused attention, so it could not be batched",
     "xglm": "no fused attention, so it could not be batched",
     "zamba2": "a graph that OpenVINO GenAI cannot decode with",
-}
+} | dict.fromkeys(
+    ("blenderbot", "blenderbot-small", "marian", "pegasus"),
+    "no input for positions, so GenAI's batching would give wrong replies",
+)
 
 
 class OpenVinoBackend(Backend):
