@@ -64,6 +64,8 @@ def race(ports: dict[str, int], task: str, clients: int, rounds: int, seed: str)
             names.append(names.pop(0))
             # The first round warms up.
             kept += [speeds] if number and all(speeds.values()) else []
+    if len(kept) < 2:
+        return f"| {task} | the replies loop |"
     cells = [task, str(len(kept)), f"{median(one['ours'] for one in kept):.0f}"]
     for name in list(ports)[1:]:
         low, middle, high = quantiles((one["ours"] / one[name] for one in kept), method="inclusive")

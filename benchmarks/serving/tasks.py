@@ -88,7 +88,9 @@ def chat(source: random.Random) -> Request:
 
 
 def story(source: random.Random) -> Request:
-    return {"messages": fresh_chat(source), "max_tokens": 64}
+    """Sampled as llama-server does by default, since a small model's greedy stories loop."""
+    sampling = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+    return {"messages": fresh_chat(source), "max_tokens": 64} | sampling
 
 
 TASKS: dict[str, Callable[[random.Random], Request]] = {

@@ -8,8 +8,8 @@ from modelkiln_serve.engines.llamacpp.drafting import MAX_DRAFT, Guess
 
 Key = TypeVar("Key")
 
-# Until a size is measured, a step is taken to cost this many rows more than it has.
-_FIXED_ROWS = 5
+# Until a size is measured, a step is taken to cost as much as its rows and this many more.
+_FIXED_ROWS = 1
 _KEPT_TIMES = 5
 # A size that looked slow once is tried again after so many steps.
 _FRESH_STEPS = 1000
