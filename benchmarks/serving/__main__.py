@@ -28,7 +28,7 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Ins
 QUANTS: dict[Format, str] = {"gguf": "Q4_K_M", "openvino": "int4"}
 # As many cached tokens as modelkiln's default of 4096 for each of 8.
 SIZES = ServeOptions(context=2048, parallel=16)
-# llama-server's fastest and smallest set-up for this load: one KV pool, no prompt cache in RAM.
+# Like ours, and llama-server's smallest set-up: one KV pool, no prompt cache in RAM.
 PEER_FLAGS = ("--kv-unified", "--cache-ram", "0")
 SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
