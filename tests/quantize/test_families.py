@@ -89,8 +89,8 @@ def test_every_matrix_is_found_and_the_model_gets_closer_to_its_source(family, q
 def test_a_hybrid_is_solved_too(family, tmp_path):
     source = make_family(tmp_path / "tiny", family)
     kl = {}
-    for effort in ("fast", "best"):
-        target = {"quant": "Q4_0", "effort": effort, "calibration": {"tokens": 2048}}
+    for effort, text in {"fast": {}, "best": {"calibration": {"tokens": 2048}}}.items():
+        target = {"quant": "Q4_0", "effort": effort} | text
         settings = {"targets": [target], "gates": {"skip": ["behaviour"], "max_kl": 2}}
         report = modelkiln.export(source, out=tmp_path / effort, settings=settings)
         kl[effort] = gate_of(report, "quality").figures["kl"]

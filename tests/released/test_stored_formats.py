@@ -47,8 +47,8 @@ def test_its_configs_are_recognised_as_ours():
         STORED, [artifact.manifest for artifact in Repository(STORED).artifacts()]
     )
     stored = {name: (STORED / name).read_bytes() for name in ("config.json", "llama-server.ini")}
-    # Presets have since gained a line that pins the device.
-    stored["llama-server.ini"] += b"device = none\n"
+    # Presets also pin the device and switch speculation on.
+    stored["llama-server.ini"] += b"device = none\nspec-type = ngram-simple\n"
     assert configs == stored
 
 

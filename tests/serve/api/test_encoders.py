@@ -236,4 +236,4 @@ def test_pairs_are_joined_as_the_tokenizers_library_joins_them(tmp_path):
         tokenizer.post_processor = processor
         (tmp_path / "tokenizer.json").write_text(tokenizer.to_str())
         expected = tokenizer.encode("a a", "b")
-        assert PairLayout(tmp_path).join([2, 2], [3]) == (expected.ids, expected.type_ids)
+        assert PairLayout(tmp_path).join([2, 2], [3])[:2] == (expected.ids, expected.type_ids)

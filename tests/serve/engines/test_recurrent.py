@@ -51,6 +51,7 @@ def test_later_turns_reuse_the_state(hybrid, model):
         tokens, steps, cached = turn(engine, sequence, prompt)
         fresh, _, _ = turn(load_engine(spec, 1), 0, prompt)
         assert [one.logprob for one in tokens] == pytest.approx([o.logprob for o in fresh], abs=0.1)
-        assert steps <= 2 < first_steps
+        # GenAI restores a wrong recurrent state, so its prefix cache is off for hybrids.
+        assert steps <= 2 < first_steps or model == "openvino"
         reused.append(cached)
     assert reused == ([len(FIRST) + 2, len(second) - 8] if model == "gguf" else [None, None])
