@@ -11,6 +11,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+import torch
+
 from modelkiln.formats.gguf.toolchain import source_archive
 from modelkiln.stages.cache import cache_dir
 from modelkiln_serve.common.errors import MachineError
@@ -49,8 +51,11 @@ def _build() -> Path:
             tar.extractall(root / "source", filter="tar")
         source = next((root / "source").glob("*/vendor/llama.cpp"))
         jobs = str(os.cpu_count() or 1)
+        # As in `make install`: built by some compilers, the AMX kernels crash.
+        has_amx = torch.cpu.get_capabilities().get("amx_int8")
+        flags = [f"-DCMAKE_{name}_FLAGS=-mno-amx-int8" for name in ("C", "CXX") if has_amx]
         for arguments in (
-            ["-S", source, "-B", build, *_OPTIONS],
+            ["-S", source, "-B", build, *_OPTIONS, *flags],
             ["--build", build, "--config", "Release", "-j", jobs, "--target", *TOOLS],
         ):
             with (root / "build.log").open("ab") as log:

@@ -39,6 +39,11 @@ def take_errors() -> str:
     return text
 
 
+def has_amx_kernels() -> bool:
+    """They crash on any batch when GCC 12.2 or older builds them (llama.cpp issue 20824)."""
+    return b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
+
+
 def load_model(path: Path, device: str, *, vocab_only: bool = False) -> Any:
     """A `llama_model` pointer, wholly on `device`. Free it with `llama_model_free`."""
     llama_cpp.llama_log_set(log_callback, None)
@@ -51,6 +56,8 @@ def load_model(path: Path, device: str, *, vocab_only: bool = False) -> Any:
     params.devices = ctypes.cast(devices, ctypes.c_void_p)
     params.n_gpu_layers = -1 if on_gpu else 0
     params.vocab_only = vocab_only
+    # One switch covers AMX and the other repacked weights. `make install` builds without AMX.
+    params.use_extra_bufts = not has_amx_kernels()
     if not on_gpu:
         # Mapped weights that are then repacked for the CPU would be resident twice.
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
