@@ -5,6 +5,7 @@ import pytest
 
 from modelkiln.quantize.budget import (
     Candidate,
+    best_within,
     most_accurate,
     smallest_within,
     total_loss,
@@ -95,3 +96,10 @@ def test_bytes_that_the_first_count_missed_do_not_break_a_size_budget():
     artifact = Artifact(hidden_bytes=400_000)
     Search(random_menu(0), HEADER, artifact.write).for_size(7_000_000)
     assert 6_800_000 < artifact.size <= 7_000_000
+
+
+@pytest.mark.parametrize(("loss", "chosen"), [(0.9, "quick"), (0.4, "slow")])
+def test_a_slow_type_must_buy_its_time(loss, chosen):
+    candidates = {"t": [Candidate(100, 1, "quick", 1), Candidate(110, loss, "slow", 1.2)]}
+    assert most_accurate(candidates, 110)["t"].type == "slow"
+    assert best_within(candidates, 110)["t"].type == chosen

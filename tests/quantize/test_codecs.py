@@ -12,10 +12,14 @@ import torch
 from modelkiln.common.gguf_types import block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
 from modelkiln.formats.openvino.rewriter import Layout, decompression
-from modelkiln.quantize.gptq import GptqQuantizer, damped
+from modelkiln.quantize.activation_rounding import rounding_losses
+from modelkiln.quantize.feedback import damped
+from modelkiln.quantize.gptq import GptqQuantizer
+from modelkiln.quantize.hessian import HessianAccumulator
 from modelkiln_serve.model.gguf_header import tensor_types
 
 ROWS, COLUMNS = 24, 512
+CPU = torch.device("cpu")
 GGML = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/*ggml-base*"))))
 
 
@@ -64,13 +68,17 @@ def ggml_quantized(weights, kind, importance):
     return blocks
 
 
+def solved(hessian, weights, codec, output_hessian=None):
+    return GptqQuantizer(hessian, [codec]).quantize(weights, codec, output_hessian)
+
+
 def loss(errors, hessian):
     return ((errors @ hessian) * errors).sum()
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_ggml_reads_back_exactly_what_was_solved(kind, hessian):
-    quantized = GptqQuantizer(hessian).quantize(awkward_weights(), LAYOUTS[kind][0])
+    quantized = solved(hessian, awkward_weights(), LAYOUTS[kind][0])
     blocks, (block, size) = pack(quantized, kind), block_of(kind)
     assert len(blocks) == ROWS * COLUMNS // block * size
     assert torch.equal(ggml_dequantized(blocks, kind), quantized.dequantized())
@@ -82,8 +90,8 @@ def test_ggml_reads_back_exactly_what_was_solved(kind, hessian):
 def test_every_codec_beats_ggml_with_an_importance_matrix(kind, hessian):
     weights, importance = usual_weights(), hessian.diagonal().clone()
     stock = ggml_dequantized(ggml_quantized(weights, kind, importance), kind)
-    solved = GptqQuantizer(hessian).quantize(weights, LAYOUTS[kind][0]).dequantized()
-    assert loss(solved - weights, hessian) < 0.6 * loss(stock - weights, hessian)
+    ours = solved(hessian, weights, LAYOUTS[kind][0]).dequantized()
+    assert loss(ours - weights, hessian) < 0.6 * loss(stock - weights, hessian)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +99,7 @@ def test_every_codec_beats_ggml_with_an_importance_matrix(kind, hessian):
 )
 def test_openvino_reads_back_exactly_what_was_solved(name, hessian):
     layout, weights = Layout.named(name), awkward_weights()
-    quantized = GptqQuantizer(hessian).quantize(weights, layout.codec(COLUMNS))
+    quantized = solved(hessian, weights, layout.codec(COLUMNS))
     node = decompression(quantized, layout, "weight", [ROWS, COLUMNS])
     model = openvino.Model([node], [])
     constants = [op for op in model.get_ops() if op.friendly_name.startswith("weight")]
@@ -108,5 +116,41 @@ def test_a_degenerate_calibration_still_gives_a_sound_matrix(inputs):
     tokens[:, ::2] = 0
     tokens = {"none": tokens[:0], "one token": tokens[:1] + 1, "dead channels": tokens}[inputs]
     weights = usual_weights()
-    quantized = GptqQuantizer(damped(tokens.T @ tokens, 0.01)).quantize(weights, LAYOUTS["Q4_0"][0])
+    quantized = solved(damped(tokens.T @ tokens, 0.01), weights, LAYOUTS["Q4_0"][0])
     assert (quantized.dequantized() - weights).norm() < 0.25 * weights.norm()
+
+
+def test_one_order_of_columns_serves_every_codec(hessian):
+    weights, codecs = usual_weights(), [codec for codec, _ in LAYOUTS.values()]
+    shared = GptqQuantizer(hessian, codecs)
+    for codec in codecs:
+        alone = loss(solved(hessian, weights, codec).dequantized() - weights, hessian)
+        assert loss(shared.quantize(weights, codec).dequantized() - weights, hessian) < 1.15 * alone
+
+
+@pytest.mark.parametrize("rank", [3, None])
+def test_rows_make_up_for_each_other_only_where_their_gradients_are_alike(rank, hessian):
+    chance, accumulator = torch.Generator().manual_seed(3), HessianAccumulator(ROWS, 32, CPU)
+    gradients = torch.randn(2048, rank or ROWS, generator=chance)
+    gradients = gradients @ torch.randn(rank, ROWS, generator=chance) if rank else gradients
+    accumulator.add(torch.randn(2048, 32, generator=chance), gradients, 256)
+    rows = torch.randperm(ROWS, generator=chance)
+    outputs = accumulator.stats(2048).output_hessian(rows)
+    if not rank:
+        assert outputs is None
+        return
+    weights, codec = usual_weights(), LAYOUTS["Q4_K"][0]
+    plain, fed = (solved(hessian, weights, codec, each) for each in (None, outputs))
+    losses = [loss(gradients[:, rows] @ (q.dequantized() - weights), hessian) for q in (plain, fed)]
+    assert losses[1] < 0.7 * losses[0]
+    assert torch.equal(ggml_dequantized(pack(fed, "Q4_K"), "Q4_K"), fed.dequantized())
+
+
+def test_one_large_channel_costs_long_activation_blocks_the_most():
+    inputs, gradients = torch.randn(2, 64, 256, generator=torch.Generator().manual_seed(4))
+    even = rounding_losses(inputs, gradients)
+    inputs[:, 5] = 100
+    short, long = rounding_losses(inputs, gradients)
+    assert even[1] < 2 * even[0]
+    assert 6 * short < long
+    assert long == pytest.approx(64 * 255 * (100 / 127) ** 2 / 12, rel=0.1)

@@ -17,7 +17,7 @@ from modelkiln.quantize.inputs import BUILT_IN_TEXT, BUILT_IN_TOKENS
 from modelkiln.quantize.kl import measure_kl
 from modelkiln.recipe.accuracy import FULL_BITS
 from modelkiln.recipe.gguf import computes_imatrix
-from modelkiln.recipe.keys import CalibrationOptions
+from modelkiln.recipe.keys import AUTO, CalibrationOptions
 from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.stages.cache import cache_dir, pruning
@@ -116,6 +116,8 @@ def as_asked(plan: Plan, target: Target, work: Work, weights: Weights) -> Chosen
     """For a target whose method no measurement decides."""
     if work.method == "solver":
         method, note = "solver", "modelkiln's solver, since the effort is `best`."
+        if target.quant == AUTO:
+            note = f"{note} {BACKENDS[target.format].speed_note(weights.model_path)}".strip()
     elif target.awq or target.scale_estimation:
         method, note = "nncf", "NNCF's calibrated methods, as the recipe asks."
     elif target.imatrix or (target.format == "gguf" and computes_imatrix(target)):

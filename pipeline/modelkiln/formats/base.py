@@ -138,6 +138,10 @@ class Backend(ABC):
         """The length beyond which the runtime departs from the source, if there is one."""
         return None
 
+    def speed_note(self, path: Path, /) -> str:
+        """A sentence on what its mix of types costs in speed, where that is known."""
+        return ""
+
     def oldest_release(self, path: Path, /) -> str | None:
         """Of the runtime, where the files can tell which one they need."""
         return None

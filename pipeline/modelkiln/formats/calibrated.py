@@ -1,7 +1,5 @@
 """The stages of a calibrated build, as a format's backend calls them."""
 
-import hashlib
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from modelkiln.quantize.inputs import SEARCH_TEXTS, Calibration, Rewrite, Window
 from modelkiln.source.prompts import quality_texts
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.stages import compute_outputs
+from modelkiln.stages.cache import installed, key_of
 from modelkiln_serve.common.errors import InputError
 
 
@@ -35,23 +34,20 @@ def calibration_windows(build: Build) -> tuple[Windows, list[str]]:
     return windows, [notice] if tokens < calibration.tokens / 2 else []
 
 
-def _hessians_folder(build: Build) -> Path:
-    """They depend on no format, so targets share them; they go when the source's folder does."""
-    calibration = calibration_of(build)
-    key = hashlib.sha256(repr(calibration).encode()).hexdigest()[:16]
-    return build.source.folder.parent / f"sensitivity-{key}"
+def _work_folder(build: Build) -> Path:
+    """For the Hessians and the solved matrices. Targets that calibrate alike share it."""
+    options, tools = build.target.calibration.model_dump(), installed("torch", "transformers")
+    return build.run.unfinished.folder(key_of((build.source.identity, options, tools)))
 
 
 def _collect_hessians(build: Build, windows: Windows) -> None:
-    if (folder := _hessians_folder(build)).is_dir():
+    if (done := _work_folder(build) / "collected").exists():
         return
-    partial = build.scratch / folder.name
-    partial.mkdir()
     collect = build.run.job(
         jobs.steps.collect_hessians, "calibrating", "Collecting Hessians", paths=build.source.paths
     )
-    collect(calibration_of(build), windows, partial)
-    shutil.move(partial, folder)
+    collect(calibration_of(build), windows, done.parent)
+    done.touch()
 
 
 def solver_applies(build: Build) -> bool:
@@ -63,7 +59,7 @@ def quantize_accurately(
 ) -> list[str]:
     """`effort: best`, from a full-precision file to the finished one. Returns notices."""
     run, target = build.run, build.target
-    arguments = calibration_of(build), rewrite, kind, _hessians_folder(build)
+    arguments = calibration_of(build), rewrite, kind, _work_folder(build)
     if target.max_size:
         check = run.job(
             jobs.steps.check_budget, "the solver", "Checking the budget", paths=build.source.paths

@@ -3,12 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+# A step that is 1% slower must buy this many percent less KL.
+_PRICE_OF_TIME = 1
+
 
 class Candidate(NamedTuple):
     size: int
     loss: float
     """The KL divergence that this choice is expected to add."""
     type: str
+    time: float = 0
+    """Its part of a batched step."""
 
 
 Candidates = Mapping[str, list[Candidate]]
@@ -66,6 +71,23 @@ def most_accurate(candidates: Candidates, max_size: int) -> Allocation:
     return min((filled(s) for s in starts if total_size(s) <= max_size), key=total_loss)
 
 
+def _time_priced(candidates: Candidates, max_size: int, loss: float) -> Allocation:
+    """`most_accurate`, with time counted as loss. `loss` is about what the result will lose."""
+    quickest = sum(min(each.time for each in options) for options in candidates.values())
+    price = _PRICE_OF_TIME * loss / quickest if quickest else 0
+    priced = {
+        name: {each._replace(loss=each.loss + price * each.time): each for each in options}
+        for name, options in candidates.items()
+    }
+    chosen = most_accurate({name: list(options) for name, options in priced.items()}, max_size)
+    return {name: priced[name][candidate] for name, candidate in chosen.items()}
+
+
+def best_within(candidates: Candidates, max_size: int) -> Allocation:
+    """The most accurate allocation that fits, but for slow types that gain little."""
+    return _time_priced(candidates, max_size, total_loss(most_accurate(candidates, max_size)))
+
+
 def smallest_within(
     candidates: Candidates, max_loss: float, max_size: int | None = None
 ) -> Allocation:
@@ -74,7 +96,7 @@ def smallest_within(
     high = max_size or sum(max(options).size for options in candidates.values())
     best = most_accurate(candidates, high)
     while total_loss(best) <= max_loss and high - low > max(1, low // 500):
-        allocation = most_accurate(candidates, middle := (low + high) // 2)
+        allocation = _time_priced(candidates, middle := (low + high) // 2, max_loss)
         if total_loss(allocation) <= max_loss:
             best, high = allocation, middle
         else:

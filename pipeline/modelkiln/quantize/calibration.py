@@ -1,4 +1,4 @@
-"""Windows of token ids to calibrate on: sampled from the model and cached, or the user's own."""
+"""Windows of token ids to calibrate on: the user's text, or built-in and sampled text."""
 
 import json
 import random
@@ -90,4 +90,7 @@ def calibration_windows(calibration: Calibration, decoder: Decoder) -> torch.Ten
     count = max(1, calibration.tokens // length)
     if calibration.text:
         return torch.tensor(file_windows(tokenizer, calibration.text, count, length))
-    return torch.tensor(_sampled_windows(calibration, decoder, tokenizer, count, length))
+    # A model's own text shows its subjects, and the built-in text is more varied.
+    built_in = file_windows(tokenizer, BUILT_IN_TEXT, count // 2, length)
+    sampled = _sampled_windows(calibration, decoder, tokenizer, count - len(built_in), length)
+    return torch.tensor(built_in + sampled)

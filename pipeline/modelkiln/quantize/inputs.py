@@ -13,7 +13,7 @@ from modelkiln_serve.common.errors import InputError
 SEARCH_TEXTS = Path(__file__).with_name("texts")
 """What the search for a KL budget scores."""
 BUILT_IN_TEXT = Path(__file__).with_name("calibration.jsonl")
-"""For `effort: auto`. It is model-written, and no gate scores it."""
+"""It is model-written, and no gate scores it."""
 BUILT_IN_TOKENS = (8192, 4096, 2048)
 """All of it, and the parts that do for a model on which that would take too long."""
 _MAX_TEXT_BYTES = 64 * 2**20
@@ -31,7 +31,7 @@ class Calibration:
     fingerprint: str
     trust_remote_code: bool = False
     text: Path | None = None
-    """None: the model writes its own."""
+    """None: up to half is built-in, and the model writes the rest."""
     tokens: int = DEFAULT_TOKENS
     seed: int = 0
 

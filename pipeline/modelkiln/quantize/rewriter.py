@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from modelkiln.quantize.activation_rounding import ACTIVATION_BLOCKS
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
 from modelkiln.quantize.inputs import Rewrite
 from modelkiln.quantize.matching import Matrix
@@ -44,6 +45,14 @@ class Rewriter(ABC):
     @abstractmethod
     def choices(self, rows: int, columns: int) -> dict[str, int]:
         """The types that `auto` may give a tensor of this shape, with their bytes."""
+
+    def activation_block(self, type_name: str) -> int:
+        """How many of its inputs share a scale when the runtime rounds them to 8 bits."""
+        return ACTIVATION_BLOCKS[0]
+
+    def step_time(self, tensor: str, type_name: str) -> float:
+        """Its part of a batched step, in any unit. Zero if the format's types are not timed."""
+        return 0
 
     @abstractmethod
     def write(self, matrix: Matrix, quantized: QuantizedMatrix) -> None: ...

@@ -14,10 +14,10 @@ from transformers.cache_utils import Cache, DynamicLayer
 from modelkiln.quantize.decoder import Decoder
 from modelkiln.source.decoding import one_token_steps
 from modelkiln.stages.children import report_progress
+from modelkiln_serve.common.host_memory import host_memory
 
 OPENINGS = Path(__file__).with_name("openings.json")
 _BATCH = 64
-_CACHE_BYTES = 2**30
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params")
 
 
@@ -70,7 +70,8 @@ def _batch_size(decoder: Decoder, length: int) -> int:
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     width *= getattr(config, "num_key_value_heads", None) or heads
     row_bytes = 2 * width * len(decoder.layers) * length * decoder.dtype.itemsize
-    return int(max(8, min(_BATCH, _CACHE_BYTES // row_bytes)))
+    # A step reads every weight however few its rows, so the KV cache gets a good share of memory.
+    return int(max(8, min(_BATCH, host_memory() // 5 // row_bytes)))
 
 
 def draw(probabilities: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from modelkiln.quantize.budget import (
     Allocation,
     Candidates,
-    most_accurate,
+    best_within,
     smallest_within,
     total_loss,
     total_size,
@@ -41,7 +41,7 @@ class Search:
             check_size(
                 max_size, self.fixed_size + sum(min(o).size for o in self.candidates.values())
             )
-            allocation = most_accurate(self.candidates, max_size - self.fixed_size)
+            allocation = best_within(self.candidates, max_size - self.fixed_size)
             if (size := self.write(allocation)) <= max_size:
                 return
             # An IR stores equal constants once, which can hide bytes from the first count.

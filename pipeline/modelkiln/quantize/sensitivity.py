@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelkiln.quantize.checkpoints import load_checkpoint, save_checkpoint
 from modelkiln.quantize.decoder import Decoder
 from modelkiln.quantize.hessian import HessianAccumulator
 from modelkiln.quantize.layerwise import BATCH, LayerwiseRunner
@@ -22,6 +23,7 @@ from modelkiln.stages.children import report_progress
 
 # Going back through a layer takes about this many times as long as going forward.
 _BACKWARD_COST = 4
+_REACHED = "reached.safetensors"
 
 
 class _GradientHook:
@@ -41,9 +43,13 @@ class _GradientHook:
     def __call__(self, weight_id: WeightId, inputs: Tensor, weights: Tensor) -> Tensor:
         accumulator, tokens = self.accumulator(weight_id, weights), inputs.detach().flatten(0, -2)
         window = self.length if weight_id.expert is None else None
-        outputs = torch.nn.functional.linear(inputs, weights)
+        # A view has a gradient of its own, apart from other matrices that take these inputs.
+        outputs = torch.nn.functional.linear(inputs := inputs.view_as(inputs), weights)
         if outputs.requires_grad:
             outputs.register_hook(lambda back: accumulator.add(tokens, back.flatten(0, -2), window))
+            inputs.register_hook(
+                lambda back: accumulator.add_rounding(tokens, back.flatten(0, -2), window)
+            )
         return outputs
 
     def save(self, folder: Path) -> None:
@@ -88,7 +94,10 @@ def _back_to_embedding(
 
 
 def collect_hessians(decoder: Decoder, windows: Tensor, folder: Path, seed: int) -> None:
-    """Writes each matrix's `HessianStats` into `folder`."""
+    """Writes each matrix's `HessianStats` into `folder`, and resumes from the layer reached there.
+
+    The forward pass is always run, since a layer may keep keys for later ones.
+    """
     torch.manual_seed(seed)
     runner, layers, batches = (
         LayerwiseRunner(decoder, windows[0]),
@@ -108,7 +117,10 @@ def collect_hessians(decoder: Decoder, windows: Tensor, folder: Path, seed: int)
     outer, inner = _GradientHook(windows), _GradientHook(windows)
     with runner.outer():
         gradients = [_back_from_head(runner, batch, outer) for batch in hidden]
-    for index in reversed(range(layers)):
+    reached = layers
+    if saved := load_checkpoint(folder / _REACHED, decoder.device):
+        reached, gradients = int(saved["layer"]), list(saved["gradients"].split(BATCH))
+    for index in reversed(range(reached)):
         report_progress(steps - (index + 1) * _BACKWARD_COST, steps)
         hidden = torch.load(folder / f"{index}.pt")
         (folder / f"{index}.pt").unlink()
@@ -118,6 +130,8 @@ def collect_hessians(decoder: Decoder, windows: Tensor, folder: Path, seed: int)
                 for batch, back in enumerate(gradients)
             ]
         inner.save(folder)
+        state = {"layer": torch.tensor(index), "gradients": torch.cat(gradients)}
+        save_checkpoint(folder / _REACHED, state)
     with runner.outer():
         for batch, gradient in zip(batches, gradients, strict=True):
             _back_to_embedding(runner, batch, gradient, outer)

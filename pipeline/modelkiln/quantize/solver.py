@@ -1,13 +1,16 @@
 """Solves an artifact's tensors, one matrix at a time, and prices the types they could have."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar, cast
 
 import torch
 
+from modelkiln.quantize.activation_rounding import ACTIVATION_BLOCKS
 from modelkiln.quantize.budget import Candidate, Candidates
+from modelkiln.quantize.checkpoints import load_checkpoint, save_checkpoint
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
 from modelkiln.quantize.cost import solver_threads
 from modelkiln.quantize.decoder import Decoder
@@ -17,39 +20,41 @@ from modelkiln.quantize.matching import Matrix, find_matrices
 from modelkiln.quantize.rewriter import Rewriter
 from modelkiln.stages.children import report_progress
 
+A = TypeVar("A")
+B = TypeVar("B")
 _PRICED_ROWS = 48
 
 
-@contextmanager
-def _matrix_pool(widest: int) -> Iterator[ThreadPoolExecutor]:
+def _map_matrices(
+    function: Callable[[Matrix, A], B], work: list[tuple[Matrix, A]]
+) -> Iterator[tuple[Matrix, B]]:
     """GPTQ's steps are too small to share among threads, so each thread takes a whole matrix."""
-    cores, count = torch.get_num_threads(), solver_threads(widest)
+    matrices = [matrix for matrix, _ in work]
+    cores, count = torch.get_num_threads(), solver_threads(max([1, *(m.columns for m in matrices)]))
+    done, total = 0, sum(len(matrix.rows) * matrix.columns for matrix in matrices)
     torch.set_num_threads(max(1, cores // count))
     pool = ThreadPoolExecutor(count)
     try:
-        yield pool
+        for matrix, result in zip(
+            matrices, pool.map(lambda job: function(*job), work), strict=True
+        ):
+            yield matrix, result
+            report_progress(done := done + len(matrix.rows) * matrix.columns, total)
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(cores)
 
 
 class Solver:
-    def __init__(self, decoder: Decoder, rewriter: Rewriter, hessians: Path) -> None:
-        self.rewriter, self.hessians, self.device = rewriter, hessians, decoder.device
+    def __init__(self, decoder: Decoder, rewriter: Rewriter, folder: Path) -> None:
+        self.rewriter, self.folder, self.device = rewriter, folder, decoder.device
         self.types = rewriter.lay_out({})
         quantized = (item for item in rewriter.float_tensors() if item[0] in self.types)
         self.matrices = find_matrices(decoder, quantized)
 
     def _hessian_stats(self, matrix: Matrix) -> HessianStats:
-        found = HessianStats.load(self.hessians, matrix.weight_id, self.device)
+        found = HessianStats.load(self.folder, matrix.weight_id, self.device)
         return found or HessianStats.unseen(len(matrix.source), matrix.columns, self.device)
-
-    def _each_tensor(self) -> Iterator[tuple[str, list[Matrix]]]:
-        done, total = 0, sum(m.source.numel() for ms in self.matrices.values() for m in ms)
-        for name, matrices in self.matrices.items():
-            report_progress(done, total)
-            yield name, matrices
-            done += sum(matrix.source.numel() for matrix in matrices)
 
     def solve(self) -> int:
         """Rewrites what was laid out, and returns its bytes."""
@@ -59,17 +64,24 @@ class Solver:
             if (codec := self.rewriter.codec(self.types[name], matrices[0].columns))
             for matrix in matrices
         ]
-        done, total = 0, sum(len(matrix.rows) * matrix.columns for matrix, _ in work)
-        with _matrix_pool(max((matrix.columns for matrix, _ in work), default=1)) as pool:
-            for matrix, quantized in pool.map(lambda pair: self._quantize(*pair), work):
-                self.rewriter.write(matrix, quantized)
-                report_progress(done := done + len(matrix.rows) * matrix.columns, total)
+        for matrix, quantized in _map_matrices(self._quantize, work):
+            self.rewriter.write(matrix, quantized)
         return self.rewriter.finish()
 
-    def _quantize(self, matrix: Matrix, codec: Codec) -> tuple[Matrix, QuantizedMatrix]:
-        quantizer = GptqQuantizer(self._hessian_stats(matrix).damped_hessian())
+    def _quantize(self, matrix: Matrix, codec: Codec) -> QuantizedMatrix:
+        """A matrix is solved once in each type, however often a search or a new run asks."""
+        identity = matrix.weight_id, matrix.rows.tolist(), self.types[matrix.tensor]
+        file = self.folder / f"solved-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+        if saved := load_checkpoint(file):
+            return QuantizedMatrix(**saved | {"levels": saved["levels"].short() + codec.lowest})
+        stats = self._hessian_stats(matrix)
+        quantizer = GptqQuantizer(stats.damped_hessian(), [codec])
         weights = matrix.source[matrix.rows].to(self.device)
-        return matrix, quantizer.quantize(weights, codec).to("cpu")
+        quantized = quantizer.quantize(weights, codec, stats.output_hessian(matrix.rows)).to("cpu")
+        save_checkpoint(
+            file, vars(quantized) | {"levels": (quantized.levels - codec.lowest).byte()}
+        )
+        return quantized
 
     def solve_as(self, types: dict[str, str]) -> int:
         self.types = self.rewriter.lay_out(types)
@@ -93,25 +105,31 @@ class Solver:
         }
 
     def candidates(self) -> Candidates:
-        candidates, sizes = {}, self.sizes()
-        for name, matrices in self._each_tensor():
-            codecs = [self.rewriter.codec(kind, matrices[0].columns) for kind in sizes[name]]
-            each = [self._losses(matrix, list(filter(None, codecs))) for matrix in matrices]
-            losses = torch.stack(each).sum(0).tolist()
-            candidates[name] = list(map(Candidate, sizes[name].values(), losses, sizes[name]))
-        return candidates
+        sizes = self.sizes()
+        work = [(matrix, sizes[name]) for name, each in self.matrices.items() for matrix in each]
+        losses = {name: torch.zeros(len(kinds)) for name, kinds in sizes.items()}
+        for matrix, each in _map_matrices(self._losses, work):
+            losses[matrix.tensor] += each
+        return {
+            name: [
+                Candidate(size, loss, kind, self.rewriter.step_time(name, kind))
+                for (kind, size), loss in zip(kinds.items(), losses[name].tolist(), strict=True)
+            ]
+            for name, kinds in sizes.items()
+        }
 
-    def _losses(self, matrix: Matrix, codecs: list[Codec]) -> torch.Tensor:
-        """Each codec really rounds a sample of rows, drawn by how much they matter."""
+    def _losses(self, matrix: Matrix, kinds: Iterable[str]) -> torch.Tensor:
+        """Each type really rounds a sample of rows, drawn by how much they matter."""
         stats = self._hessian_stats(matrix)
         row_weights = stats.row_weights.cpu()[matrix.rows].cumsum(0)
         marks = (torch.arange(_PRICED_ROWS) + 0.5) / _PRICED_ROWS * row_weights[-1]
         weights = matrix.source[matrix.rows[torch.searchsorted(row_weights, marks)]].to(self.device)
         hessian = stats.damped_hessian()
-        quantizer = GptqQuantizer(hessian)
-        errors = (quantizer.quantize(weights, codec).dequantized() - weights for codec in codecs)
-        return (
-            torch.stack([((e @ hessian) * e).sum().cpu() for e in errors])
-            * row_weights[-1]
-            / len(marks)
-        )
+        codecs = {kind: cast(Codec, self.rewriter.codec(kind, matrix.columns)) for kind in kinds}
+        quantizer, losses = GptqQuantizer(hessian, list(codecs.values())), []
+        for kind, codec in codecs.items():
+            errors = quantizer.quantize(weights, codec).dequantized() - weights
+            block = ACTIVATION_BLOCKS.index(self.rewriter.activation_block(kind))
+            loss = ((errors @ hessian) * errors).sum(1).mean() * stats.left_by_output_feedback
+            losses.append(loss + stats.rounding_losses[block])
+        return torch.stack(losses).cpu() * row_weights[-1]

@@ -35,10 +35,8 @@ def _decoder(calibration: Calibration) -> Decoder:
     return Decoder(calibration.folder, calibration.trust_remote_code)
 
 
-def _solver(
-    calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, hessians: Path
-) -> Solver:
-    return Solver(_decoder(calibration), kind(rewrite), hessians)
+def _solver(calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, folder: Path) -> Solver:
+    return Solver(_decoder(calibration), kind(rewrite), folder)
 
 
 def _fixed_size(solver: Solver, rewrite: Rewrite) -> int:
@@ -59,9 +57,9 @@ def collect_hessians(calibration: Calibration, ids: Windows, folder: Path) -> No
 
 
 def check_budget(
-    calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, hessians: Path, max_size: int
+    calibration: Calibration, rewrite: Rewrite, kind: NewRewriter, folder: Path, max_size: int
 ) -> None:
-    solver = _solver(calibration, rewrite, kind, hessians)
+    solver = _solver(calibration, rewrite, kind, folder)
     smallest = sum(min(sizes.values()) for sizes in solver.sizes().values())
     check_size(max_size, _fixed_size(solver, rewrite) + smallest)
 
@@ -70,12 +68,12 @@ def solve(
     calibration: Calibration,
     rewrite: Rewrite,
     kind: NewRewriter,
-    hessians: Path,
+    folder: Path,
     window_logits: WindowLogits,
     scores: Path | None,
 ) -> dict[str, str]:
     """Writes the artifact, and returns the tensors left to the stock quantizer, with why."""
-    solver, target = _solver(calibration, rewrite, kind, hessians), rewrite.target
+    solver, target = _solver(calibration, rewrite, kind, folder), rewrite.target
     if target.quant != AUTO:
         solver.solve()
         return solver.left_to_stock()

@@ -17,6 +17,7 @@ from modelkiln.common.progress import Advance, Progress, estimated
 from modelkiln.reports.report import Report
 from modelkiln.stages.cache import cache_dir, cached_folder, code_of, find_entry, key_of
 from modelkiln.stages.cache.pruning import RUNS, forget_runs, in_use_by
+from modelkiln.stages.cache.unfinished import Unfinished
 from modelkiln.stages.children import JobRunner
 from modelkiln_serve.common.errors import KilnError, MachineError
 
@@ -45,6 +46,7 @@ class Run:
     folder: Path
     job_runner: JobRunner
     progress: Progress
+    unfinished: Unfinished
     reuse_after: float = 0
     """Results older than this are made again."""
     step_seconds: float = 15
@@ -148,8 +150,8 @@ def start_run(progress: Progress, reuse: bool = True) -> Iterator[Run]:
     forget_runs(sorted(area.iterdir())[:-_KEPT_RUNS])
     job_runner = JobRunner(folder / "log.txt")
     try:
-        with in_use_by(folder) as started:
-            yield Run(folder, job_runner, progress, 0 if reuse else started)
+        with in_use_by(folder) as started, Unfinished(folder, resume=reuse) as unfinished:
+            yield Run(folder, job_runner, progress, unfinished, 0 if reuse else started)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         remedy = "check the disk's free space and permissions, and run it again"

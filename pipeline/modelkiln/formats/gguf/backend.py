@@ -9,7 +9,7 @@ from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, bits_of
 from modelkiln.formats import calibrated
 from modelkiln.formats.base import IMATRIX_FILE, Backend, Build, Converted, Quantized, RuntimeJobs
 from modelkiln.formats.calibrated import check_model_calibrates
-from modelkiln.formats.gguf import comparison, jobs, options, precision, toolchain
+from modelkiln.formats.gguf import comparison, jobs, options, precision, speed, toolchain
 from modelkiln.quantize.inputs import Rewrite
 from modelkiln.recipe.gguf import computes_imatrix
 from modelkiln.recipe.keys import AUTO
@@ -172,6 +172,11 @@ class GgufBackend(Backend):
             return None
         reason = f"llama.cpp ignores this model's sliding window of {window} tokens"
         return ContextLimit(tokens=window, reason=reason)
+
+    def speed_note(self, path: Path, /) -> str:
+        if not (time := speed.relative_step_time(path)):
+            return ""
+        return f"Its matrices should take {time:.2f}x as long as Q4_0's in a batched step on x86."
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in ("llama-cpp-python", "torch")}

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
 from modelkiln.formats.gguf.quantize import quantize
+from modelkiln.formats.gguf.speed import STEP_TIMES, weights_per_token
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
 from modelkiln.quantize.matching import Matrix
 from modelkiln.quantize.rewriter import Rewriter
@@ -21,9 +23,7 @@ from modelkiln_serve.model.gguf_header import GgufTensor, read_gguf
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ALIGNMENT = 32
 _WIDEST = "Q8_0"
-# Where a row divides into superblocks, these beat every small block of their size.
-_SUPERBLOCK_CHOICES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", _WIDEST)
-_SMALL_BLOCK_CHOICES = ("IQ4_NL", "Q5_0", "Q5_1", _WIDEST)
+CHOICES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q5_1", "Q6_K", _WIDEST)
 
 
 def float_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -69,10 +69,21 @@ class GgufRewriter(Rewriter):
 
     def choices(self, rows: int, columns: int) -> dict[str, int]:
         sizes = {}
-        for kind in _SMALL_BLOCK_CHOICES if columns % 256 else _SUPERBLOCK_CHOICES:
+        for kind in CHOICES:
             block, block_bytes = block_of(kind)
-            sizes[kind] = -(-rows * columns // block * block_bytes // _ALIGNMENT) * _ALIGNMENT
+            if columns % block == 0:
+                sizes[kind] = -(-rows * columns // block * block_bytes // _ALIGNMENT) * _ALIGNMENT
         return sizes
+
+    def activation_block(self, type_name: str) -> int:
+        return block_of(type_name)[0]
+
+    def step_time(self, tensor: str, type_name: str) -> float:
+        return self._weights_per_token[tensor] * STEP_TIMES[type_name]
+
+    @cached_property
+    def _weights_per_token(self) -> dict[str, float]:
+        return weights_per_token(read_gguf(self.unquantized))
 
     def write(self, matrix: Matrix, quantized: QuantizedMatrix) -> None:
         tensor = self._tensors[matrix.tensor]

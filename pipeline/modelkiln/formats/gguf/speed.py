@@ -1,0 +1,44 @@
+"""How a GGUF's tensor types weigh on a batched step: llama.cpp has fast kernels for only some."""
+
+import math
+from pathlib import Path
+
+from modelkiln_serve.model.gguf_header import GgufHeader, read_gguf
+
+STEP_TIMES = {
+    "Q2_K": 0.94,
+    "Q3_K": 1.46,
+    "IQ4_XS": 1.11,
+    "IQ4_NL": 1.0,
+    "Q4_K": 0.92,
+    "Q5_0": 1.33,
+    "Q5_K": 1.24,
+    "Q5_1": 2.5,
+    "Q6_K": 1.64,
+    "Q8_0": 1.3,
+}
+"""Against Q4_0, on x86, from `python -m benchmarks.accuracy.step_times`.
+
+A table, since timing each machine would give other bytes from run to run.
+"""
+
+
+def weights_per_token(header: GgufHeader) -> dict[str, float]:
+    """How many of each tensor's weights a token is multiplied with."""
+    has_head = any(tensor.name == "output.weight" for tensor in header.tensors)
+    experts = header.setting("expert_used_count", 1) / (header.setting("expert_count") or 1)
+
+    def share(name: str) -> float:
+        if "_embd" in name:
+            return name == "token_embd.weight" and not has_head
+        return float(experts) if "_exps" in name else 1
+
+    return {tensor.name: share(tensor.name) * math.prod(tensor.shape) for tensor in header.tensors}
+
+
+def relative_step_time(path: Path) -> float | None:
+    """Of its quantized matrices, against the same in Q4_0."""
+    weights = weights_per_token(header := read_gguf(path))
+    timed = [(weights[t.name], STEP_TIMES[t.type]) for t in header.tensors if t.type in STEP_TIMES]
+    total = sum(count for count, _ in timed)
+    return sum(count * time for count, time in timed) / total if total else None

@@ -1,0 +1,26 @@
+"""What it costs that a runtime rounds a matrix's inputs to 8 bits, with one scale for a block.
+
+One large channel coarsens its whole block (Dettmers et al. 2022, arXiv:2208.07339). So the long
+blocks of llama.cpp's K-quants can lose more than the weights do.
+"""
+
+import torch
+from torch import Tensor
+
+ACTIVATION_BLOCKS = (32, 256)
+
+
+def rounding_losses(inputs: Tensor, gradients: Tensor) -> Tensor:
+    """Twice the KL that each of `ACTIVATION_BLOCKS` adds, summed over these tokens.
+
+    Both are [tokens, columns]; the gradients are those that reach the inputs.
+    """
+    padding = 0, -inputs.shape[1] % max(ACTIVATION_BLOCKS)
+    inputs, gradients = (torch.nn.functional.pad(t.float(), padding) for t in (inputs, gradients))
+    losses = []
+    for size in ACTIVATION_BLOCKS:
+        blocks = inputs.reshape(-1, size)
+        steps = blocks.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+        errors = (blocks / steps).round_().mul_(steps).sub_(blocks)
+        losses.append(errors.mul_(gradients.reshape(-1, size)).square_().sum())
+    return torch.stack(losses)

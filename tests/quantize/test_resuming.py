@@ -1,0 +1,85 @@
+"""An interrupted calibration goes on from where it was, to the same result."""
+
+import pytest
+
+from modelkiln.common.progress import SILENT
+from modelkiln.quantize import sensitivity
+from modelkiln.quantize.decoder import Decoder
+from modelkiln.quantize.gptq import GptqQuantizer
+from modelkiln.quantize.solver import Solver
+from modelkiln.stages.cache.pruning import results
+from modelkiln.stages.run import start_run
+from modelkiln_serve.common.errors import InputError, MachineError
+from tests.quantize.test_families import CALIBRATION, rewriter_for
+
+
+def counted(monkeypatch, owner, name, interrupt_at=None):
+    calls, real = [], getattr(owner, name)
+
+    def stand_in(*arguments):
+        calls.append(name)
+        if len(calls) == interrupt_at:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, stand_in)
+    return calls
+
+
+@pytest.mark.slow
+def test_hessians_and_solving_resume_to_the_same_bytes(tiny_source, tmp_path, monkeypatch):
+    decoder, rewriter = Decoder(tiny_source), rewriter_for("Q4_0", tiny_source, tmp_path)
+    steps = {
+        (sensitivity, "_back_through"): lambda folder: sensitivity.collect_hessians(
+            decoder, CALIBRATION, folder, 0
+        ),
+        (GptqQuantizer, "quantize"): lambda folder: Solver(decoder, rewriter, folder).solve(),
+    }
+    (whole := tmp_path / "whole").mkdir()
+    (resumed := tmp_path / "resumed").mkdir()
+    counts = {}
+    for site, step in steps.items():
+        with monkeypatch.context() as patch:
+            counts[site] = counted(patch, *site)
+            step(whole)
+    expected = rewriter.output.read_bytes()
+    for site, step in steps.items():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            counted(patch, *site, interrupt_at=len(counts[site]) - 1)
+            step(resumed)
+        with monkeypatch.context() as patch:
+            calls = counted(patch, *site)
+            step(resumed)
+        assert 0 < len(calls) <= len(counts[site]) / 2
+    assert rewriter.output.read_bytes() == expected
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("ending", "reuse", "kept"),
+    [
+        (KeyboardInterrupt, True, True),
+        (MachineError, True, True),
+        (KeyboardInterrupt, False, False),
+        (InputError, True, False),
+    ],
+)
+def test_work_outlives_only_an_interruption(own_cache, ending, reuse, kept):
+    with pytest.raises(ending), start_run(SILENT) as run:
+        (run.unfinished.folder("key") / "layer").touch()
+        raise ending
+    assert bool(results()) == (ending is not InputError)
+    with start_run(SILENT, reuse) as run:
+        assert (run.unfinished.folder("key") / "layer").exists() == kept
+    assert not results()
+
+
+def test_two_runs_neither_share_work_nor_wait_for_it(own_cache):
+    with start_run(SILENT) as first:
+        with start_run(SILENT) as second:
+            assert first.unfinished.folder("key") != second.unfinished.folder("key")
+        assert first.unfinished.folder("key").is_dir()
