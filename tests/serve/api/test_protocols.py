@@ -190,8 +190,15 @@ def test_what_codex_and_zod_send_is_accepted(tiny, model):
     reply = tiny.client.responses.create(
         model=model, input="Hi", tools=tools, tool_choice="required", max_output_tokens=80
     )
-    assert json.loads(reply.output[0].arguments) == {"propertyNames": {}}
     assert [tool.type for tool in reply.tools] == ["function"]
+    if reply.status == "completed":
+        assert json.loads(reply.output[0].arguments) == {"propertyNames": {}}
+    else:
+        # OpenVINO allows any whitespace, and a random model can spend all its tokens on it.
+        assert model == "openvino"
+        assert '{"name":"weather","arguments":{"propertyNames":{}}}'.startswith(
+            "".join(reply.output_text.split())
+        )
 
 
 def test_a_number_beyond_a_float_is_no_server_error(tiny):

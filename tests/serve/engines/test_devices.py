@@ -3,6 +3,7 @@
 import os
 import platform
 
+import llama_cpp
 import pytest
 
 import modelkiln
@@ -12,6 +13,7 @@ from modelkiln.repository.consumers.llama_server import preset_settings
 from modelkiln.repository.consumers.ovms_graph import render_graph
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.engines import device_memory, memory, resolve_device, support
+from modelkiln_serve.engines.llamacpp.loading import load_model
 from modelkiln_serve.engines.memory import fit_model, memory_budget
 from modelkiln_serve.engines.openvino import batching, devices
 from modelkiln_serve.model.settings import ServeOptions
@@ -26,6 +28,17 @@ LLAMA_8B = shape_from_config(
     | {"max_position_embeddings": 131072}
 )
 INT4_BYTES = 4_700_000_000
+
+
+@pytest.mark.parametrize(("build", "repacks"), [(b"AVX2 = 1", True), (b"AMX_INT8 = 1", False)])
+def test_the_amx_kernels_of_a_llama_cpp_build_are_never_used(build, repacks, monkeypatch, tmp_path):
+    asked = []
+    monkeypatch.setattr(llama_cpp, "llama_print_system_info", lambda: build)
+    monkeypatch.setattr(
+        llama_cpp, "llama_model_load_from_file", lambda _, p: asked.append(p.use_extra_bufts) or 1
+    )
+    load_model(tmp_path / "model.gguf", "CPU")
+    assert asked == [repacks]
 
 
 class FakeCore:
