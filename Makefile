@@ -60,6 +60,7 @@ bench: install
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.accuracy.step_times
 	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.serving.speculation
 	$(BIN)/python -m benchmarks.families

@@ -7,7 +7,15 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.accuracy.contenders import AUTO, COMPARISONS, IR, Q4_0, Contender, Workshop
+from benchmarks.accuracy.contenders import (
+    AUTO,
+    COMPARISONS,
+    IR,
+    Q4_0,
+    STOCK_TYPES,
+    Contender,
+    Workshop,
+)
 from benchmarks.accuracy.plot import Point, plot
 from benchmarks.accuracy.scoring import KINDS, Scorer
 from modelkiln.recipe.keys import DEFAULT_TOKENS
@@ -15,7 +23,6 @@ from modelkiln.stages.cache import cache_dir
 from modelkiln_serve.model.digest import file_sha256
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TARGETS = {IR: 0.6, Q4_0: 0.6, AUTO: 0.75}
 # Files of one type differ by a little metadata, or by a few matrices that an imatrix promotes.
 _SAME_SIZE = 1.005
 
@@ -34,29 +41,31 @@ def _rivals(ours: Contender, peers: list[Contender]) -> list[Contender]:
     """Of the same type; for `auto`, of any GGUF type that is no larger."""
     if ours.label.startswith(AUTO):
         return [p for p in peers if p.path.is_file() and p.size <= ours.size * _SAME_SIZE]
-    return [peer for peer in peers if peer.label.split()[0] == ours.label]
+    return [peer for peer in peers if peer.label.split()[0] == ours.label.partition("-")[0]]
 
 
 def _print_ratios(ours: list[Contender], peers: list[Contender], scores: Scores) -> None:
-    print("\n| modelkiln | Best peer on prose | " + " | ".join(KINDS) + " | Target |")
-    print("|---" * (len(KINDS) + 3) + "|")
+    print("\n| modelkiln | Best peer on prose | " + " | ".join(KINDS) + " |")
+    print("|---" * (len(KINDS) + 2) + "|")
     for mine in ours:
         if rivals := _rivals(mine, peers):
             best = min(rivals, key=lambda peer: scores[peer]["prose"])
             ratios = (scores[mine][k] / min(scores[peer][k] for peer in rivals) for k in KINDS)
             cells = [mine.label, f"{best.tool} {best.label}", *(f"{r:.2f}x" for r in ratios)]
-            print(f"| {' | '.join(cells)} | {TARGETS[mine.label.partition('-')[0]]}x |")
+            print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Hub id")
     parser.add_argument("--prose", type=Path, help="a text to score; default: the built-in prose")
-    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=[Q4_0, AUTO, IR])
+    parser.add_argument("--size-of", default=Q4_0, help="the stock type whose size `auto` gets")
+    parser.add_argument("--rivals", nargs="*", default=STOCK_TYPES, help="stock types, for `auto`")
     parser.add_argument("--tokens", type=int, default=DEFAULT_TOKENS, help="of calibration text")
     parser.add_argument("--budgets", nargs="+", type=int, default=[], help="more sizes, in MB")
     parser.add_argument("--work", type=Path, default=cache_dir() / "accuracy-benchmark")
-    parser.add_argument("--reuse", action="store_true", help="keep modelkiln's earlier files too")
+    parser.add_argument("--reuse", action="store_true", help="resume: keep modelkiln's files too")
     parser.add_argument("--auto-round", action="store_true", help="a slow peer; install it first")
     parser.add_argument("--plot", type=Path, help="write an SVG here")
     options = parser.parse_args()
@@ -65,7 +74,9 @@ def main() -> None:
     patterns = ["*.json", "*.txt", "*.safetensors", "*.model", "*.jinja"]
     source = Path(snapshot_download(options.model, allow_patterns=patterns))
     folder = options.work / f"{name}-{options.tokens}"
-    workshop = Workshop(source, folder, options.tokens, options.budgets)
+    workshop = Workshop(
+        source, folder, options.tokens, options.budgets, options.size_of, options.rivals
+    )
     scorer = Scorer(source, options.prose)
     peers, ours = workshop.peers(options.only), workshop.ours(options.only, options.reuse)
     peers += [workshop.auto_round()] if options.auto_round else []
@@ -78,6 +89,9 @@ def main() -> None:
         cells = [f"{each.size / 1e6:.1f}", *(f"{scores[each][kind]:.4f}" for kind in KINDS)]
         print(f"| {each.tool} | {each.label} | {' | '.join(cells)} |", flush=True)
     _print_ratios(ours, peers, scores)
+    if seconds := workshop.cold_seconds(first := ours[0].label):
+        times = f"{seconds[0]:.0f} s against {seconds[1]:.0f} s, {seconds[0] / seconds[1]:.2f}x"
+        print(f"\nA cold {first}, against converting, llama-imatrix and llama-quantize: {times}")
     if options.plot:
         points = [Point(c.label, c.size / 1e6, scores[c]["prose"], c in ours) for c in scores]
         options.plot.write_text(plot(name, points), encoding="utf-8")

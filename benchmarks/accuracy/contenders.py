@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +14,10 @@ from benchmarks.accuracy import peers
 from benchmarks.peer import peer_tool
 from modelkiln.repository.artifact import Artifact
 
-IR, Q4_0, AUTO = "int4", "Q4_0", "auto"
-COMPARISONS = (IR, Q4_0, AUTO)
-_STOCK_TYPES = ("Q2_K", "IQ3_M", "Q3_K_S", "IQ4_XS", "IQ4_NL", "Q3_K_M", "Q4_K_S", "Q4_K_M")
+IR, Q4_0, Q4_K_M, Q3_K_M, AUTO, DEFAULT = "int4", "Q4_0", "Q4_K_M", "Q3_K_M", "auto", "default"
+COMPARISONS = (Q4_K_M, Q3_K_M, Q4_0, AUTO, IR, DEFAULT)
+"""`default` is Q4_K_M at the default effort. All others are at `best`."""
+STOCK_TYPES = ("Q2_K", "IQ3_M", "Q3_K_S", "IQ4_XS", "IQ4_NL", "Q3_K_M", "Q4_K_S", "Q4_K_M")
 _NNCF = {"int4": (), "int4 AWQ + scale estimation": ("awq", "scale_estimation")}
 
 
@@ -41,7 +43,21 @@ class Workshop:
     folder: Path
     tokens: int
     budgets: list[int]
-    """In MB, for `auto`, besides the size of the stock Q4_0."""
+    """In MB, for `auto`, besides the size of the stock file of the type `size_of`."""
+    size_of: str
+    rivals: list[str]
+    """The stock types that `auto` is compared with."""
+
+    def _seconds_file(self, name: str) -> Path:
+        return self.folder / f"{name}.seconds"
+
+    def cold_seconds(self, quant: str) -> tuple[float, float] | None:
+        """modelkiln's, with its sampling and its gates, and the stock tools'."""
+        steps = ("calibration", quant), ("float-gguf", "llama-imatrix", f"llama-{quant}-imatrix")
+        if not all(self._seconds_file(name).is_file() for names in steps for name in names):
+            return None
+        ours, theirs = (sum(float(self._seconds_file(n).read_text()) for n in s) for s in steps)
+        return ours, theirs
 
     def _made(self, name: str, make: Callable[[Path], None]) -> Path:
         if not (done := self.folder / name).is_dir():
@@ -49,7 +65,9 @@ class Workshop:
             partial_folder = done.with_name(f"{name}.partial")
             shutil.rmtree(partial_folder, ignore_errors=True)
             partial_folder.mkdir(parents=True)
+            started = time.monotonic()
             make(partial_folder)
+            self._seconds_file(name).write_text(str(time.monotonic() - started))
             partial_folder.rename(done)
         return done
 
@@ -75,34 +93,32 @@ class Workshop:
 
     def peers(self, comparisons: list[str]) -> list[Contender]:
         found = [self.nncf(label) for label in _NNCF if IR in comparisons]
-        if {Q4_0, AUTO} & set(comparisons):
-            found += [self.llama_quantize(Q4_0, imatrix) for imatrix in (False, True)]
-        return found + [self.llama_quantize(kind) for kind in _STOCK_TYPES if AUTO in comparisons]
+        found += [self.llama_quantize(Q4_0, imatrix=False)] if Q4_0 in comparisons else []
+        kinds = {IR: [], DEFAULT: [Q4_K_M], AUTO: [self.size_of, *self.rivals]}
+        wanted = (kind for each in comparisons for kind in kinds.get(each, [each]))
+        return found + list(map(self.llama_quantize, dict.fromkeys(wanted)))
 
-    def _targets(self, comparisons: list[str]) -> dict[str, dict[str, Any]]:
-        targets: dict[str, dict[str, Any]] = {}
-        if IR in comparisons:
-            targets[IR] = {"quant": IR, "group_size": 64, "effort": "best"}
-        if Q4_0 in comparisons:
-            targets[Q4_0] = {"quant": Q4_0, "effort": "best"}
-        if AUTO in comparisons:
-            # The size of the stock Q4_0, which is 92 MB for SmolLM2-135M.
-            budget = math.ceil(self.llama_quantize(Q4_0).size / 1e6)
-            for size in (f"{megabytes}MB" for megabytes in (budget, *self.budgets)):
-                targets[f"{AUTO}-{size}"] = {"format": "gguf", "quant": AUTO, "max_size": size}
-        return targets
+    def _targets(self, comparison: str) -> dict[str, dict[str, Any]]:
+        if comparison == DEFAULT:
+            return {f"{Q4_K_M}-{DEFAULT}": {"quant": Q4_K_M}}
+        best = {"quant": comparison, "effort": "best", "calibration": {"tokens": self.tokens}}
+        if comparison != AUTO:
+            return {comparison: best | ({"group_size": 64} if comparison == IR else {})}
+        budgets = math.ceil(self.llama_quantize(self.size_of).size / 1e6), *self.budgets
+        return {f"{AUTO}-{n}MB": best | {"format": "gguf", "max_size": f"{n}MB"} for n in budgets}
 
     def ours(self, comparisons: list[str], reuse: bool) -> list[Contender]:
-        """Real exports, with every gate on."""
-        root, targets = self.folder / "models", self._targets(comparisons)
-        common = {"calibration": {"tokens": self.tokens}}
-        wanted = [
-            keys | common | {"variant": variant}
-            for variant, keys in targets.items()
-            if not (reuse and (root / "model" / variant).is_dir())
-        ]
-        if wanted:
+        """Real exports, with every gate on. They share work, so only the first one is timed."""
+        folder = self.folder / "models" / "model"
+        targets = {name: keys for each in comparisons for name, keys in self._targets(each).items()}
+        if wanted := [name for name in targets if not (reuse and (folder / name).is_dir())]:
             print(f"Exporting {len(wanted)} targets", flush=True)
-            modelkiln.export(self.source, name="model", out=root, settings={"targets": wanted})
-        paths = {variant: Artifact.open(root / "model" / variant).model_path for variant in targets}
-        return [Contender("modelkiln", variant, path) for variant, path in paths.items()]
+            settings = {"targets": [targets[name] | {"variant": name} for name in wanted]}
+            self._calibration()
+            started = time.time()
+            modelkiln.export(
+                self.source, name=folder.name, out=folder.parent, settings=settings, reuse=False
+            )
+            ended = (folder / wanted[0]).stat().st_ctime
+            self._seconds_file(wanted[0]).write_text(str(ended - started))
+        return [Contender("modelkiln", n, Artifact.open(folder / n).model_path) for n in targets]

@@ -12,10 +12,10 @@ import torch
 from modelkiln.common.gguf_types import block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
 from modelkiln.formats.openvino.rewriter import Layout, decompression
+from modelkiln.quantize.accumulator import HessianAccumulator
 from modelkiln.quantize.activation_rounding import rounding_losses
 from modelkiln.quantize.feedback import damped
 from modelkiln.quantize.gptq import GptqQuantizer
-from modelkiln.quantize.hessian import HessianAccumulator
 from modelkiln_serve.model.gguf_header import tensor_types
 
 ROWS, COLUMNS = 24, 512

@@ -100,7 +100,7 @@ def _in_stored_order(quantized: QuantizedMatrix, order: Tensor, codec: Codec) ->
 
 
 class GptqQuantizer:
-    """Quantizes, with any of `codecs`, any matrix that has this Hessian, which is already damped."""
+    """Quantizes any matrix that has this damped Hessian, with any of `codecs`."""
 
     def __init__(self, hessian: Tensor, codecs: Sequence[Codec]) -> None:
         # Factoring takes longer than rounding a sample of rows, so one order serves all codecs.

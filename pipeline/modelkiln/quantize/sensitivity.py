@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelkiln.quantize.accumulator import HessianAccumulator
 from modelkiln.quantize.checkpoints import load_checkpoint, save_checkpoint
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.hessian import HessianAccumulator
 from modelkiln.quantize.layerwise import BATCH, LayerwiseRunner
 from modelkiln.quantize.matmul_hook import WeightId
 from modelkiln.quantize.sampling import draw

@@ -35,9 +35,8 @@ def _map_matrices(
     torch.set_num_threads(max(1, cores // count))
     pool = ThreadPoolExecutor(count)
     try:
-        for matrix, result in zip(
-            matrices, pool.map(lambda job: function(*job), work), strict=True
-        ):
+        results = pool.map(lambda job: function(*job), work)
+        for matrix, result in zip(matrices, results, strict=True):
             yield matrix, result
             report_progress(done := done + len(matrix.rows) * matrix.columns, total)
     finally:
@@ -74,14 +73,11 @@ class Solver:
         file = self.folder / f"solved-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
         if saved := load_checkpoint(file):
             return QuantizedMatrix(**saved | {"levels": saved["levels"].short() + codec.lowest})
-        stats = self._hessian_stats(matrix)
+        stats, weights = self._hessian_stats(matrix), matrix.source[matrix.rows].to(self.device)
         quantizer = GptqQuantizer(stats.damped_hessian(), [codec])
-        weights = matrix.source[matrix.rows].to(self.device)
-        quantized = quantizer.quantize(weights, codec, stats.output_hessian(matrix.rows)).to("cpu")
-        save_checkpoint(
-            file, vars(quantized) | {"levels": (quantized.levels - codec.lowest).byte()}
-        )
-        return quantized
+        solved = quantizer.quantize(weights, codec, stats.output_hessian(matrix.rows)).to("cpu")
+        save_checkpoint(file, vars(solved) | {"levels": (solved.levels - codec.lowest).byte()})
+        return solved
 
     def solve_as(self, types: dict[str, str]) -> int:
         self.types = self.rewriter.lay_out(types)

@@ -6,16 +6,8 @@ from pathlib import Path
 from modelkiln_serve.model.gguf_header import GgufHeader, read_gguf
 
 STEP_TIMES = {
-    "Q2_K": 0.94,
-    "Q3_K": 1.46,
-    "IQ4_XS": 1.11,
-    "IQ4_NL": 1.0,
-    "Q4_K": 0.92,
-    "Q5_0": 1.33,
-    "Q5_K": 1.24,
-    "Q5_1": 2.5,
-    "Q6_K": 1.64,
-    "Q8_0": 1.3,
+    **{"Q4_K": 0.92, "Q2_K": 0.94, "IQ4_NL": 1.0, "IQ4_XS": 1.11, "Q5_K": 1.24},
+    **{"Q8_0": 1.3, "Q5_0": 1.33, "Q3_K": 1.46, "Q6_K": 1.64, "Q5_1": 2.5},
 }
 """Against Q4_0, on x86, from `python -m benchmarks.accuracy.step_times`.
 

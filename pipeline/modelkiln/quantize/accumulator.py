@@ -1,0 +1,81 @@
+"""Sums a matrix's `HessianStats` from its inputs and the gradients that come back to it."""
+
+import torch
+from torch import Tensor
+
+from modelkiln.quantize.activation_rounding import ACTIVATION_BLOCKS, rounding_losses
+from modelkiln.quantize.codecs.base import divided
+from modelkiln.quantize.hessian import HessianStats
+
+# Rounding is tried on one token of so many.
+_ROUNDED_TOKENS = 8
+_PANEL = 512
+# A block of outputs holds whole attention heads. A taller matrix is a vocabulary or an MLP's.
+_OUTPUT_BLOCK, _MOST_OUTPUTS = 256, 8192
+
+
+class HessianAccumulator:
+    """Sums one matrix's Hessian over batches of tokens."""
+
+    def __init__(self, rows: int, columns: int, device: torch.device) -> None:
+        self.hessian = torch.zeros(columns, columns, device=device)
+        self.sink_inputs = [self.hessian[:0].clone()]
+        self.row_weights = torch.zeros(rows, device=device)
+        self.tokens = 0
+        blocks = -(-rows // _OUTPUT_BLOCK) if rows <= _MOST_OUTPUTS else 0
+        self.output_blocks = torch.zeros(blocks, _OUTPUT_BLOCK, _OUTPUT_BLOCK, device=device)
+        self.rounding_losses = torch.zeros(len(ACTIVATION_BLOCKS), device=device)
+        self.looked_up = torch.zeros(1, 1, device=device)
+        self.sizes = self.squares = torch.zeros((), device=device)
+
+    def add(self, inputs: Tensor, gradients: Tensor, window: int | None) -> None:
+        """Both are [tokens, any]. `window` is its length, if they are whole windows in order."""
+        sizes = torch.linalg.vector_norm(gradients, dim=1).float()
+        if window:
+            self.sink_inputs.append(inputs[::window].float() * sizes[::window, None])
+            sizes[::window] = 0
+        # In theory a token weighs its gradient's size squared. That is so uneven that a few
+        # tokens would stand for all, so it weighs the size itself.
+        weighted = (inputs * sizes.sqrt().to(inputs.dtype)[:, None]).T.contiguous()
+        # It is symmetric, so only the lower triangle is summed.
+        for start in range(0, len(weighted), _PANEL):
+            panel = slice(start, start + _PANEL)
+            self.hessian[start:, panel] += weighted[start:] @ weighted[panel].T
+        self.row_weights += ((sizes > 0).to(gradients.dtype) @ gradients.square()).float()
+        if len(self.output_blocks):
+            evened = gradients * divided(sizes.sqrt(), sizes).to(gradients.dtype)[:, None]
+            evened = torch.nn.functional.pad(evened, (0, -evened.shape[1] % _OUTPUT_BLOCK))
+            runs = evened.view(len(evened), -1, _OUTPUT_BLOCK).transpose(0, 1)
+            self.output_blocks += runs.mT @ runs
+        self.sizes, self.squares = self.sizes + sizes.sum(), self.squares + sizes @ sizes
+        self.tokens += len(inputs)
+
+    def add_rounding(self, inputs: Tensor, gradients: Tensor, window: int | None) -> None:
+        """As `add`, with the gradients that reach the inputs. Sinks are too unlike to sample."""
+        every = _ROUNDED_TOKENS if window else 1
+        sample = slice(every - 1, None, every)
+        self.rounding_losses += every * rounding_losses(inputs[sample], gradients[sample])
+        if window:
+            self.rounding_losses += rounding_losses(inputs[::window], gradients[::window])
+
+    def add_lookups(self, gradients: Tensor, rows: Tensor) -> None:
+        """For an embedding: the rows that were looked up, and the gradients that reached them."""
+        self.looked_up = self.looked_up + gradients.T @ gradients
+        self.row_weights += torch.bincount(rows, minlength=len(self.row_weights)).to(
+            self.row_weights.device
+        )
+        self.tokens += len(rows)
+
+    def stats(self, all_tokens: int) -> HessianStats:
+        half_mean = 0.5 / all_tokens
+        hessian = self.hessian.tril().add_(self.hessian.tril(-1).T)
+        hessian *= self.squares / self.sizes.clamp(min=1e-30)
+        row_weights = self.row_weights + 1e-30
+        return HessianStats(
+            hessian=hessian.add_(self.looked_up).mul_(half_mean),
+            sink_inputs=torch.cat(self.sink_inputs) * half_mean**0.5,
+            row_weights=row_weights / row_weights.sum(),
+            tokens=torch.tensor(self.tokens),
+            rounding_losses=half_mean * self.rounding_losses,
+            output_blocks=self.output_blocks,
+        )
