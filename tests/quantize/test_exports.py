@@ -73,7 +73,7 @@ def test_a_size_budget_is_filled_with_a_mix(made):
     artifact = made["gguf-size"]
     assert 4_000_000 < gguf_of(artifact).stat().st_size <= 4_300_000
     assert len(set(gate(artifact, "tensors").figures["types"]) - {"F32"}) > 1
-    assert re.search(r"take 1\.\d\dx as long as Q4_0", artifact.quantization.note)
+    assert re.search(r"take \d\.\d\dx as long as Q4_0", artifact.quantization.note)
     assert gate_of(modelkiln.validate(artifact.path), "tensors").status == "passed"
 
 

@@ -14,6 +14,8 @@ _HESSIAN_PASSES = 5
 _GPTQ = 150
 _STOCK_QUANTIZER = 40
 _START_UP = 10
+# For each weight, kept so that a solve can resume.
+_SOLVED_BYTES = 1.25
 # More would wait for the interpreter's lock.
 _MOST_THREADS = 4
 
@@ -52,6 +54,7 @@ def cost_of(method: str, info: ModelInfo, tokens: int) -> Cost:
     hessians = 3 * (3 * shape.hidden**2 + shape.feed_forward**2)
     return Cost(
         _START_UP + billions * (forward * _HESSIAN_PASSES + _GPTQ + _STOCK_QUANTIZER),
-        shape.layers * (hessians + 2 * shape.hidden * tokens),
+        shape.layers * (hessians + 2 * shape.hidden * tokens)
+        + int(_SOLVED_BYTES * info.parameters),
         _bytes_to_invert(widest) * solver_threads(widest),
     )
