@@ -45,7 +45,7 @@ def _imatrix(build: Build, unquantized: Path) -> tuple[Path | None, list[str]]:
 class GgufBackend(Backend):
     name = "gguf"
     runtime_packages = ("llama-cpp-python",)
-    brief_methods = (("solver", 300), ("imatrix", 900))
+    brief_methods = (("solver", 900), ("imatrix", 900))
     holds_its_output = False
     runtime_jobs = RuntimeJobs(
         jobs.inspection.inspect, jobs.inspection.describe_runtime, jobs.logits.window_logits
