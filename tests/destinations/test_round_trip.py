@@ -45,11 +45,11 @@ def test_one_variant_is_picked_on_either_side(destination, models, pulled):
 
 
 def test_only_what_changed_moves(destination, models, pulled):
-    add_artifact(models)
+    created = add_artifact(models).manifest.created  # The card states it, to the minute.
     publish(models, destination.url)
     pull(destination.url, pulled)
     assert publish(models, destination.url).artifacts[0].plan["upload"] == []
-    add_artifact(models, files={"Modelfile": b"FROM other"})
+    add_artifact(models, files={"Modelfile": b"FROM other"}, created=created)
     requests = destination.proxy.requests if destination.proxy else []
     requests.clear()
     plan = publish(models, destination.url).artifacts[0].plan

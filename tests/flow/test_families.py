@@ -56,7 +56,9 @@ def llama_cpps_cache_bytes(spec):
 
 
 def genais_cache_bytes(spec):
-    pipeline = create_pipeline(spec, IrTokenizer(spec.path).genai, 1)
+    # At its largest: a recurrent state is half the size on a CPU that computes in bfloat16.
+    tokenizer = IrTokenizer(spec.path).genai
+    pipeline = create_pipeline(spec, tokenizer, 1, INFERENCE_PRECISION_HINT="f32")
     pipeline.generate(["a"], [openvino_genai.GenerationConfig(max_new_tokens=1)])
     return pipeline.get_metrics().cache_size_in_bytes
 
@@ -88,6 +90,9 @@ def test_a_family_in_both_formats(family, tmp_path):
         if spec.serving.state != "ssm":
             estimate = gate_of(report, "fit", index).figures["kv_cache_bytes"]
             assert estimate == pytest.approx(measure(spec), rel=0.05)
+
+    if family == "mamba":
+        assert "INFERENCE_PRECISION_HINT" in (ir / "graph.pbtxt").read_text()
 
     if family == "llama":
         parts = gguf_parts(gguf)

@@ -32,6 +32,15 @@ def depth_figures(ctx: GateContext, deep: list[tuple[int, float]]) -> dict[str, 
     return {"depth": depth, "by_depth": by_depth, "shallow_kl": round(fmean(shallow or [0]), 5)}
 
 
+def _likely_cause(ctx: GateContext) -> str:
+    info = ctx.reference.info if ctx.reference else None
+    if info and info.sliding_window:
+        return f"apply the source's sliding window of {info.sliding_window} tokens"
+    if info and info.shape.caches.state and not info.rope:
+        return "keep the recurrent state precisely enough"
+    return "apply the source's RoPE scaling"
+
+
 def judge_depth(ctx: GateContext, findings: Findings) -> None:
     figures, manifest = findings.figures, ctx.manifest
     if "depth" in figures:
@@ -41,11 +50,9 @@ def judge_depth(ctx: GateContext, findings: Findings) -> None:
     usual = max(figures["kl"], figures.get("shallow_kl", 0))
     for span, kl in figures.get("by_depth", {}).items():
         if kl > _GROWTH * usual + _NOISE:
-            window = ctx.reference.info.sliding_window if ctx.reference else None
-            lost = f"sliding window of {window} tokens" if window else "RoPE scaling"
             (findings.fail if kl > ctx.max_kl else findings.warn)(
                 f"KL grows from {usual:.4f} to {kl:.4f} at tokens {span}: the runtime may "
-                f"not apply the source's {lost}; set serve.context to {span.split()[0]}, or try "
+                f"not {_likely_cause(ctx)}; set serve.context to {span.split()[0]}, or try "
                 "the other format"
             )
             break

@@ -60,6 +60,7 @@ class OpenVinoFootprint:
         return _rounded_up(context, 32)
 
     def state_bytes(self, shape: ModelShape, context: int) -> int:
+        # An upper bound: a device that computes in 16 bits keeps half as much.
         return 4 * shape.caches.state
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:

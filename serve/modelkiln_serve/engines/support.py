@@ -33,6 +33,12 @@ def why_sequential(
     return None
 
 
+def state_properties(state: StateKind | None, device: str) -> dict[str, str]:
+    """In bfloat16, which OpenVINO takes where a CPU has it, Mamba's slow decays round away."""
+    on_cpu = Device.parse(device).kind == "CPU"
+    return {"INFERENCE_PRECISION_HINT": "f32"} if state == "ssm" and on_cpu else {}
+
+
 def require_support(format: Format, device: str, task: Task) -> None:
     if reason := Device.parse(device).why_not(task):
         raise InputError(reason)

@@ -1,4 +1,4 @@
-"""Logits from OpenVINO, with the device's default precisions."""
+"""Logits from OpenVINO, in the precisions that it is served in."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from modelkiln.formats.openvino.layout import PER_LAYER_IR, TEXT_EMBEDDINGS_IR
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.engines.openvino.devices import cache_properties
+from modelkiln_serve.engines.support import state_properties
 from modelkiln_serve.model.files import main_ir
 from modelkiln_serve.model.settings import KvCache
+from modelkiln_serve.model.shape import shape_from_config
 
 # The graph gives logits for every token, so a long window goes in pieces.
 _PREFILL_TOKENS = 512
@@ -68,9 +70,10 @@ def window_logits(
 ) -> Iterator[NDArray[np.float32]]:
     core = openvino.Core()
     narrow = kv_cache == "q8"
-    model = core.compile_model(
-        main_ir(path), device, cache_properties(kv_cache, device) if narrow else {}
-    )
+    caches = shape_from_config(read_json(path / "config.json")).caches
+    properties = state_properties(caches.state_kind, device)
+    properties |= cache_properties(kv_cache, device) if narrow else {}
+    model = core.compile_model(main_ir(path), device, properties)
     wanted = {name for port in model.inputs for name in port.names}
     vision = _VisionInputs(core, path, model, device) if "inputs_embeds" in wanted else None
     request = model.create_infer_request()

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from modelkiln.repository.consumers.ovms_parsers import first_releases
+from modelkiln_serve.engines.support import state_properties
 from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.task import TASKS
@@ -90,6 +91,7 @@ def _graph_options(manifest: Manifest) -> dict[str, Any]:
         options["plugin_config"] = json.dumps({"MAX_PROMPT_LEN": serving.context})
     else:
         properties = {"KV_CACHE_PRECISION": "u8"} if serving.kv_cache == "q8" else {}
+        properties |= state_properties(serving.state, manifest.device)
         if device.is_split:
             properties["MODEL_DISTRIBUTION_POLICY"] = "PIPELINE_PARALLEL"
         if properties:

@@ -12,6 +12,7 @@ from openvino_genai import StreamingStatus
 from modelkiln_serve.engines.base import Failure, Sampling, Token
 from modelkiln_serve.engines.openvino.devices import cache_properties
 from modelkiln_serve.engines.openvino.generation import GenAiEngine, generation_config, refuse
+from modelkiln_serve.engines.support import state_properties
 from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -59,6 +60,7 @@ class SequentialEngine(GenAiEngine):
         else:
             # Left to itself, GenAI would try paged attention first.
             properties["ATTENTION_BACKEND"] = "SDPA"
+            properties |= state_properties(spec.serving.state, spec.device)
             properties |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
         self._pipeline = openvino_genai.LLMPipeline(
             spec.path, self.tokenizer.genai, spec.device, **properties
