@@ -10,7 +10,7 @@ from modelkiln.gates.find_models import CheckOptions, find_models
 from modelkiln.source.replies import WholeReply, loops
 from tests.serve.harness import Server
 from tests.support.tiny import SMOL, make_model_with_channels, make_reasoning_model
-from tests.support.verdicts import assert_fails, gate_of, outcome, statuses
+from tests.support.verdicts import assert_fails, gate_of, outcome, statuses, verdict
 
 LOOP = "It is the city that is both the city and the city, " * 4
 
@@ -112,7 +112,10 @@ def test_a_reasoning_model_is_exported_in_both_formats(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_that_reasons_in_a_channel_passes_and_answers_with_the_other(tmp_path):
-    modelkiln.export(make_model_with_channels(tmp_path / "m"), quant="Q8_0", out=tmp_path / "out")
+    source = make_model_with_channels(tmp_path / "m")
+    made = modelkiln.export(source, quant="Q8_0", out=tmp_path / "out").artifacts[0].path
+    alone = shutil.copy(next(made.glob("*.gguf")), tmp_path)
+    assert verdict(alone, "tokenizer").status == "passed"
     with Server(tmp_path, tmp_path / "out").wait_ready() as server:
         chat = [{"role": "user", "content": "Which city?"}]
         reply = server.client.chat.completions.create(model="m", messages=chat, temperature=0)

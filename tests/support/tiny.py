@@ -107,7 +107,9 @@ def make_model_with_channels(folder):
         edit_json(folder / file, eos_token_id=tokenizer.eos_token_id)
     tokenizer.chat_template = (
         "{% for m in messages %}<|start|>{{ m.role }}"
-        "{{ '<|channel|>final' * (m.role == 'assistant') }}<|message|>{{ m.content }}<|end|>"
+        "{{ '<|channel|>final' * (m.role == 'assistant') }}<|message|>{{ m.content }}"
+        "{{ '<|return|>' if m.role == 'assistant' and loop.last and not add_generation_prompt"
+        " else '<|end|>' }}"
         "{% endfor %}{{ '<|start|>assistant' * add_generation_prompt }}"
     )
     reasoning = "<|channel|>analysis<|message|>A city.<|end|><|start|>assistant"

@@ -160,8 +160,11 @@ def _check_alone(tokenizer: Tokenizer, findings: Findings) -> None:
         findings.warn("it has no chat template, so it serves completions only")
         return
     marker = "Marker"
-    chat = [*prompts.CHATS[0], {"role": "assistant", "content": marker}, *prompts.CHATS[0]]
-    _, found, tail = render_chat(tokenizer, chat).partition(marker)
+    chat = [*prompts.CHATS[0], {"role": "assistant", "content": marker}]
+    _, found, tail = render_chat(tokenizer, [*chat, *prompts.CHATS[0]]).partition(marker)
+    # gpt-oss writes its stop token only after the last reply, and some others only after earlier.
+    ended = render_chat(tokenizer, chat, variables={"add_generation_prompt": False})
+    tail += ended.partition(marker)[2]
     ids = tokenizer.encode(tail, add_special=False)
     if found and tokenizer.stop_ids.isdisjoint(ids):
         # A template in plain words leaves it to the model to end with its EOS.

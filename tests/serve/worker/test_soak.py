@@ -114,9 +114,12 @@ class Soak:
         return [one.memory_info().rss for one in (front, *map(self.server.engine, MODELS))]
 
     async def kill_when_busy(self):
-        while self.outcomes.total() < 200 or not self.server.metric("queued_sequences", "gguf"):
+        while self.outcomes.total() < 200:
             await asyncio.sleep(0.05)
-        self.server.engine("gguf").kill()
+        # A quick engine may never have a queue of its own accord.
+        (engine := self.server.engine("gguf")).suspend()
+        await asyncio.sleep(2)
+        engine.kill()
 
 
 def test_soak(tiny_repository, tmp_path):
