@@ -84,6 +84,7 @@ class Server:
     def __init__(self, folder, specs, *, before="", **options):
         """`before` is Python that the server's process runs first."""
         self._log, port_file = folder / "server.log", folder / "port"
+        port_file.unlink(missing_ok=True)
         options = {"port": 0, "api_key": None, "threads": 1} | options
         is_path = isinstance(specs, Path)
         models = str(specs) if is_path else [spec.model_dump(mode="json") for spec in specs]

@@ -34,7 +34,10 @@ def test_a_long_prompt_is_read_in_chunks_between_other_replies_and_only_once(
     smol_repository, model
 ):
     engine = load_engine(spec_of(smol_repository, model, "m", context=1024, parallel=2), 1)
-    prompt = engine.tokenizer.encode(" one two three" * 200, add_special=False)
+    # Only its start tells the next word, and no other is close enough for rounding to matter.
+    line = "The ferry leaves the harbour at nine.\n"
+    text = line * 3 + "It was a long day.\n" * 80 + line[:20]
+    prompt = engine.tokenizer.encode(text, add_special=False)
     engine.start(0, [50], SCORED, 500)
     engine.step()
     engine.start(1, prompt, SCORED, 1)

@@ -155,7 +155,7 @@ def test_a_draft_is_as_long_as_pays():
     assert lengths(lambda rows: 2 + -(-rows // 4), 0.6) == 3
 
 
-def test_a_prediction_is_drafted_unless_speculation_is_off(smol, smol_repository, tmp_path):
+def test_a_prediction_is_drafted_unless_speculation_is_off(smol_repository, tmp_path):
     def ask(server, content):
         before = server.metric("accepted_tokens_total", "gguf")
         request = {"model": "gguf", "messages": user("What is the capital of France?")}
@@ -165,8 +165,11 @@ def test_a_prediction_is_drafted_unless_speculation_is_off(smol, smol_repository
         accepted = server.metric("accepted_tokens_total", "gguf") - before
         return reply.choices[0].message.content, accepted
 
-    text, _ = ask(smol, "Something else. " * 100_000)
-    again, accepted = ask(smol, [{"type": "text", "text": text}])
-    assert again == text and 0 < accepted <= smol.metric("drafted_tokens_total", "gguf")
-    with Server(tmp_path, [spec_of(smol_repository, "gguf", "gguf")], speculate="off") as server:
+    specs, text = [spec_of(smol_repository, "gguf", "gguf")], "The capital of France is Paris."
+    with Server(tmp_path, specs, speculate="off") as server:
         assert ask(server.wait_ready(), text) == (text, 0)
+    # A new server has timed no drafts yet, so it tries one on any machine.
+    with Server(tmp_path, specs) as server:
+        again, accepted = ask(server.wait_ready(), [{"type": "text", "text": text}])
+        assert again == text and 0 < accepted <= server.metric("drafted_tokens_total", "gguf")
+        assert ask(server, "Something else. " * 100_000)[0] == text
