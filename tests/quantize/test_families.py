@@ -1,5 +1,6 @@
 """Each family is converted for real, solved, and scored through its runtime."""
 
+import shutil
 from functools import partial
 
 import numpy as np
@@ -55,6 +56,7 @@ def rewriter_for(quant, source, folder):
         return GgufRewriter(Rewrite(floats, folder / "solved.gguf", target))
     arguments = source, folder / "floats", info, False, False
     workers.run(partial(openvino_jobs.exporter.trace, *arguments), "converting")
+    shutil.copytree(folder / "floats", folder / "solved", ignore=shutil.ignore_patterns("*.bin"))
     paths = (folder / part / "openvino_model.xml" for part in ("floats", "solved"))
     return OpenVinoRewriter(
         Rewrite(*paths, target.model_copy(update={"group_size": 32, "ratio": 1.0}))
