@@ -11,6 +11,7 @@ from typing import Any
 
 import modelkiln
 from benchmarks.accuracy import peers
+from benchmarks.accuracy.stopwatch import Stopwatch
 from benchmarks.peer import peer_tool
 from modelkiln.repository.artifact import Artifact
 
@@ -19,6 +20,7 @@ COMPARISONS = (Q4_K_M, Q3_K_M, Q4_0, AUTO, IR, DEFAULT)
 """`default` is Q4_K_M at the default effort. All others are at `best`."""
 STOCK_TYPES = ("Q2_K", "IQ3_M", "Q3_K_S", "IQ4_XS", "IQ4_NL", "Q3_K_M", "Q4_K_S", "Q4_K_M")
 _NNCF = {"int4": (), "int4 AWQ + scale estimation": ("awq", "scale_estimation")}
+_UNTIMED = {"gates": {"skip": ["behaviour"]}}
 
 
 @dataclass(frozen=True)
@@ -108,16 +110,22 @@ class Workshop:
         return {f"{AUTO}-{n}MB": best | {"format": "gguf", "max_size": f"{n}MB"} for n in budgets}
 
     def ours(self, comparisons: list[str], reuse: bool) -> list[Contender]:
-        """Real exports, with every gate on. They share work, so only the first one is timed."""
+        """Real exports. They share work, so only the first is timed, and it has every gate on."""
         folder = self.folder / "models" / "model"
         targets = {name: keys for each in comparisons for name, keys in self._targets(each).items()}
         if wanted := [name for name in targets if not (reuse and (folder / name).is_dir())]:
             print(f"Exporting {len(wanted)} targets", flush=True)
-            settings = {"targets": [targets[name] | {"variant": name} for name in wanted]}
+            first, *rest = (targets[name] | {"variant": name} for name in wanted)
+            settings = {"targets": [first, *(keys | _UNTIMED for keys in rest)]}
             self._calibration()
             started = time.time()
             modelkiln.export(
-                self.source, name=folder.name, out=folder.parent, settings=settings, reuse=False
+                self.source,
+                name=folder.name,
+                out=folder.parent,
+                settings=settings,
+                reuse=False,
+                progress=Stopwatch(),
             )
             ended = (folder / wanted[0]).stat().st_ctime
             self._seconds_file(wanted[0]).write_text(str(ended - started))

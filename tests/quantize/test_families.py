@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import modelkiln
+from modelkiln.common.gguf_types import FILE_TYPES
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.gguf import jobs as gguf_jobs
 from modelkiln.formats.gguf import toolchain
+from modelkiln.formats.gguf.quantize import quantize
 from modelkiln.formats.gguf.rewriter import GgufRewriter
 from modelkiln.formats.openvino import jobs as openvino_jobs
 from modelkiln.formats.openvino.rewriter import OpenVinoRewriter
@@ -22,6 +24,7 @@ from modelkiln.quantize.solver import Solver
 from modelkiln.recipe.model import Target
 from modelkiln.source.describe_model import describe_model
 from modelkiln.stages.children import JobRunner
+from modelkiln_serve.model.gguf_header import read_gguf
 from tests.support.families import make_family
 from tests.support.tiny import make_tiny_model
 from tests.support.verdicts import gate_of
@@ -80,11 +83,26 @@ def test_every_matrix_is_found_and_the_model_gets_closer_to_its_source(family, q
     rewriter = rewriter_for(quant, source, tmp_path)
     collect_hessians(decoder, CALIBRATION, tmp_path, seed=0)
     solver = Solver(decoder, rewriter, tmp_path)
+    rewriter.fill_in(())
     size, stock = rewriter.finish(), divergence(decoder, rewriter)
     assert solver.left_to_stock() == {}
     assert solver.solve() == size
     solved = divergence(decoder, rewriter)
     assert solved < 0.7 * stock
+
+
+def test_what_the_solver_leaves_has_the_stock_quantizers_bytes(tmp_path):
+    decoder = Decoder(source := make_tiny_model(tmp_path / "tiny", "llama"))
+    solver = Solver(decoder, rewriter := rewriter_for("Q4_0", source, tmp_path), tmp_path)
+    del solver.matrices[left := "blk.1.ffn_up.weight"]
+    solver.solve()
+    quantize(rewriter.unquantized, tmp_path / "stock.gguf", FILE_TYPES["Q4_0"].number)
+
+    ours, stock = rewriter.output.read_bytes(), (tmp_path / "stock.gguf").read_bytes()
+    spans = {t.name: slice(t.offset, t.offset + t.size) for t in read_gguf(rewriter.output).tensors}
+    same = {name for name, span in spans.items() if ours[span] == stock[span]}
+    assert left in same and same == spans.keys() - solver.matrices.keys()
+    assert len(ours) == len(stock)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])

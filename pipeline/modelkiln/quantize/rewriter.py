@@ -1,7 +1,7 @@
 """The contract between the solver and a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from torch import Tensor
@@ -16,7 +16,7 @@ class Rewriter(ABC):
     """Lets the stock quantizer lay a file out, then puts better values in its tensors.
 
     So the file is one that the stock tools could have written, and any tensor that the solver
-    does not touch is already done. A *type* is any string that names a tensor's layout.
+    does not touch has the stock values. A *type* is any string that names a tensor's layout.
     """
 
     def __init__(self, rewrite: Rewrite) -> None:
@@ -36,7 +36,12 @@ class Rewriter(ABC):
         """Starts the output afresh, and returns the type of each quantized tensor.
 
         `types` overrides the target's. Under `auto`, a tensor that is left out gets 8 bits.
+        The output has its size from here on, and its values only after `fill_in`.
         """
+
+    @abstractmethod
+    def fill_in(self, solved: Collection[str]) -> None:
+        """Gives all other tensors the stock quantizer's values, if `lay_out` has not."""
 
     @abstractmethod
     def codec(self, type_name: str, columns: int) -> Codec | None:

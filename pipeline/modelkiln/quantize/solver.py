@@ -63,6 +63,7 @@ class Solver:
             if (codec := self.rewriter.codec(self.types[name], matrices[0].columns))
             for matrix in matrices
         ]
+        self.rewriter.fill_in({matrix.tensor for matrix, _ in work})
         for matrix, quantized in _map_matrices(self._quantize, work):
             self.rewriter.write(matrix, quantized)
         return self.rewriter.finish()

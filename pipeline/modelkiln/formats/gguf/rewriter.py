@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -35,7 +36,19 @@ def float_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
             yield tensor.name, data.view(_DTYPES[tensor.type]).view(tensor.shape)
 
 
+def _copy_with_zeros(source: Path, path: Path, zeroed: Collection[str]) -> None:
+    """The zeros are holes in the file, and take no disk."""
+    tensors, data = read_gguf(source).tensors, np.memmap(source, np.uint8, "r")
+    with path.open("wb") as file:
+        file.write(data[: min(tensor.offset for tensor in tensors)].data)
+        for tensor in (tensor for tensor in tensors if tensor.name not in zeroed):
+            file.seek(tensor.offset)
+            file.write(data[tensor.offset : tensor.offset + tensor.size].data)
+        file.truncate(len(data))
+
+
 class GgufRewriter(Rewriter):
+    _layout: tuple[int, dict[str, str]]
     _tensors: dict[str, GgufTensor]
 
     def float_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -52,17 +65,19 @@ class GgufRewriter(Rewriter):
             commonest = weights.most_common(1)[0][0]
             label = next(name for name, kind in FILE_TYPES.items() if kind.main == commonest)
             types = dict.fromkeys(shapes, _WIDEST) | types
-        quantize(
-            self.unquantized,
-            self.output,
-            FILE_TYPES[label].number,
-            self.importance,
-            types,
-            self.keeps_mxfp4,
-        )
+        self._layout = FILE_TYPES[label].number, types
+        self.fill_in({tensor.name for tensor in read_gguf(self.unquantized).tensors})
         self._tensors = {tensor.name: tensor for tensor in read_gguf(self.output).tensors}
         exact = (*FLOAT_TYPES, "MXFP4") if self.keeps_mxfp4 else FLOAT_TYPES
         return {name: t.type for name, t in self._tensors.items() if t.type not in exact}
+
+    def fill_in(self, solved: Collection[str]) -> None:
+        """The quantizer passes over zeros at once, where rounding weights takes it minutes."""
+        file_type, types = self._layout
+        with TemporaryDirectory(dir=self.output.parent) as scratch:
+            source = Path(scratch, self.unquantized.name)
+            _copy_with_zeros(self.unquantized, source, solved)
+            quantize(source, self.output, file_type, self.importance, types, self.keeps_mxfp4)
 
     def codec(self, type_name: str, columns: int) -> Codec | None:
         return LAYOUTS[type_name][0] if type_name in LAYOUTS else None

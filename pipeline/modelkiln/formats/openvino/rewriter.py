@@ -1,6 +1,6 @@
 """Puts the solver's weights into an IR that NNCF has compressed."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -145,6 +145,9 @@ class OpenVinoRewriter(Rewriter):
         } | types
         self._experts: dict[str, dict[int, QuantizedMatrix]] = {}
         return self._types
+
+    def fill_in(self, solved: Collection[str]) -> None:
+        """NNCF has given every tensor its values."""
 
     def codec(self, type_name: str, columns: int) -> Codec:
         return Layout.named(type_name).codec(columns)
