@@ -12,6 +12,8 @@ from modelkiln.recipe.keys import WINDOW
 from modelkiln.source.prompts import CONTINUED_TEXT, quality_texts
 from modelkiln.source.replies import built_in_questions
 from modelkiln_serve.common.errors import InputError
+from tests.support.families import make_family
+from tests.support.tiny_vision import make_tiny_qwen_vl
 
 PROSE = "".join(f"Lamp number {n} stands at the corner of street {n * 7}.\n" for n in range(200))
 CHAT = [{"role": "user", "content": "Which way?"}, {"role": "assistant", "content": "Left. " * 40}]
@@ -32,10 +34,21 @@ def windows_of(tiny_source, decoder, tmp_path):
     return windows
 
 
+def test_best_starts_with_the_default_efforts_text(tiny_source, decoder, monkeypatch):
+    monkeypatch.delattr(calibration, "sample_rows")
+    best, default = (
+        calibration_windows(Calibration(tiny_source, "a", text=text, tokens=8192), decoder)
+        for text in (None, BUILT_IN_TEXT)
+    )
+    assert torch.equal(best, default)
+
+
 def test_sampled_text_is_varied_repeatable_and_cached(tiny_source, decoder, monkeypatch):
+    built_in = len(calibration_windows(Calibration(tiny_source, "", text=BUILT_IN_TEXT), decoder))
+
     def sampled(fingerprint, seed=0):
-        options = Calibration(tiny_source, fingerprint, tokens=4 * WINDOW, seed=seed)
-        return calibration_windows(options, decoder)
+        options = Calibration(tiny_source, fingerprint, tokens=(built_in + 4) * WINDOW, seed=seed)
+        return calibration_windows(options, decoder)[built_in:]
 
     first = sampled("a")
     assert first.shape == (4, WINDOW)
@@ -46,11 +59,14 @@ def test_sampled_text_is_varied_repeatable_and_cached(tiny_source, decoder, monk
     assert torch.equal(first, sampled("a"))
 
 
-def test_the_fast_sampler_follows_the_model(tiny_source, decoder, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "nemotron_h", "vision"])
+def test_the_fast_sampler_follows_the_model(family, tmp_path, monkeypatch):
     """Its own cache and attention must predict what a plain pass over the result does."""
-    seen, draw = [], sampling.draw
+    folder = tmp_path / "tiny"
+    source = make_tiny_qwen_vl(folder) if family == "vision" else make_family(folder, family)
+    decoder, seen, draw = Decoder(source), [], sampling.draw
     monkeypatch.setattr(sampling, "draw", lambda chances: seen.append(chances) or draw(chances))
-    rows = sampling.sample_rows(decoder, load_tokenizer(Calibration(tiny_source, "")), 2, 48, 0)
+    rows = sampling.sample_rows(decoder, load_tokenizer(Calibration(source, "")), 2, 48, 0)
     with torch.no_grad(), decoder.streaming():
         plain = decoder.model(torch.tensor(rows, device=decoder.device)).logits[:, :-1].float()
     assert (torch.stack(seen, 1) - plain.softmax(-1)).abs().sum(-1).mean() < 0.05

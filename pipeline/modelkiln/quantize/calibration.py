@@ -10,7 +10,13 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from modelkiln.quantize.decoder import Decoder
-from modelkiln.quantize.inputs import BUILT_IN_TEXT, Calibration, Document, read_documents
+from modelkiln.quantize.inputs import (
+    BUILT_IN_TEXT,
+    BUILT_IN_TOKENS,
+    Calibration,
+    Document,
+    read_documents,
+)
 from modelkiln.quantize.sampling import sample_rows
 from modelkiln.recipe.keys import WINDOW
 from modelkiln.stages.cache import cached_file, installed, key_of
@@ -90,7 +96,8 @@ def calibration_windows(calibration: Calibration, decoder: Decoder) -> torch.Ten
     count = max(1, calibration.tokens // length)
     if calibration.text:
         return torch.tensor(file_windows(tokenizer, calibration.text, count, length))
-    # A model's own text shows its subjects, and the built-in text is more varied.
-    built_in = file_windows(tokenizer, BUILT_IN_TEXT, count // 2, length)
-    sampled = _sampled_windows(calibration, decoder, tokenizer, count - len(built_in), length)
-    return torch.tensor(built_in + sampled)
+    # The built-in text is more varied than a model's own, and takes no time to write.
+    windows = file_windows(tokenizer, BUILT_IN_TEXT, count, length)
+    if calibration.tokens > max(BUILT_IN_TOKENS) and (lacking := count - len(windows)):
+        windows += _sampled_windows(calibration, decoder, tokenizer, lacking, length)
+    return torch.tensor(windows)

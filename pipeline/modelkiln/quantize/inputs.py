@@ -31,7 +31,7 @@ class Calibration:
     fingerprint: str
     trust_remote_code: bool = False
     text: Path | None = None
-    """None: up to half is built-in, and the model writes the rest."""
+    """None: the built-in text. The model writes the tokens that are asked for beyond it."""
     tokens: int = DEFAULT_TOKENS
     seed: int = 0
 
