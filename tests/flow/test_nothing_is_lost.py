@@ -18,11 +18,12 @@ from modelkiln.stages.cache import cache_dir
 from modelkiln.stages.cache.pruning import TOOLCHAINS
 from modelkiln.stages.children import JobError, JobRunner
 from tests.support.tiny import edit_weights
-from tests.support.verdicts import COMMAND, snapshot
+from tests.support.verdicts import COMMAND, NO_BEHAVIOUR, snapshot
 
 pytestmark = pytest.mark.slow
 
 STAGES = ["Describing", "Converting", "Quantizing", "Gate tensors", "Gate quality", "Gate smoke"]
+QUICK = ["--set", "gates.skip=behaviour"]
 
 
 def survivors(mark):
@@ -36,7 +37,7 @@ def survivors(mark):
 def export_until(stage, signal_number, source, root, *options):
     """Signals the command alone, as `kill` does, and waits for all that it started to end."""
     mark = uuid.uuid4().hex
-    command = [*COMMAND, "export", source, "--quant", "Q8_0", "--out", root, *options]
+    command = [*COMMAND, "export", source, *QUICK, "--quant", "Q8_0", "--out", root, *options]
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     # A shell starts its background jobs with Ctrl-C ignored, and a child would inherit that.
     streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -59,7 +60,8 @@ def test_a_kill_at_every_stage_and_the_next_run_resumes(source_copy, repository_
         code, _ = export_until(stage, signal.SIGKILL, source_copy, repository_copy)
         assert code in (-signal.SIGKILL, 0)
         assert snapshot(repository_copy) == before or modelkiln.validate(repository_copy).ok
-    made = modelkiln.export(source_copy, quant="Q8_0", out=repository_copy).artifacts[0]
+    options = {"quant": "Q8_0", "out": repository_copy, "settings": NO_BEHAVIOUR}
+    (made,) = modelkiln.export(source_copy, **options).artifacts
     assert made.verified and {"weights", "gate tensors", "gate quality"} <= set(made.reused)
     assert modelkiln.validate(repository_copy).ok
     assert not list((repository_copy / ".modelkiln" / "staging").iterdir())
@@ -84,7 +86,7 @@ def test_a_failed_export_keeps_the_good_artifact_and_its_own_report(tiny_source,
             tiny_source,
             quant="Q8_0",
             out=repository_copy,
-            settings={"gates.max_kl": 1e-9},
+            settings=NO_BEHAVIOUR | {"gates.max_kl": 1e-9},
             reuse=False,
         )
     kept = caught.value.report.artifacts[0].kept
@@ -95,15 +97,7 @@ def test_a_failed_export_keeps_the_good_artifact_and_its_own_report(tiny_source,
 
 
 def test_three_exports_at_once(tiny_source, tmp_path):
-    command = [
-        *COMMAND,
-        "export",
-        tiny_source,
-        "--out",
-        tmp_path,
-        "--set=gates.skip=behaviour",
-        "--quant",
-    ]
+    command = [*COMMAND, "export", tiny_source, *QUICK, "--out", tmp_path, "--quant"]
     rivals = [subprocess.Popen([*command, quant]) for quant in ("Q8_0", "Q8_0", "Q5_0")]
     assert [rival.wait() for rival in rivals] == [0, 0, 0]
     assert [a.variant for a in modelkiln.validate(tmp_path).artifacts] == ["Q5_0", "Q8_0"]
@@ -144,9 +138,8 @@ def test_a_disk_that_fills(tiny_source, small_disk, monkeypatch):
     monkeypatch.setenv("MODELKILN_CACHE", str(small_disk / "cache"))
 
     def export(**options):
-        return modelkiln.export(
-            tiny_source, out=small_disk / "models", **{"quant": "Q8_0"} | options
-        )
+        options = {"quant": "Q8_0", "settings": NO_BEHAVIOUR} | options
+        return modelkiln.export(tiny_source, out=small_disk / "models", **options)
 
     export()
     before = snapshot(small_disk / "models")
@@ -167,13 +160,7 @@ def test_a_disk_that_fills(tiny_source, small_disk, monkeypatch):
 @pytest.mark.parametrize(
     ("job", "error", "phrase"),
     [
-        (
-            partial(
-                os.abort,
-            ),
-            JobError,
-            "SIGABRT",
-        ),
+        (partial(os.abort), JobError, "SIGABRT"),
         (partial(signal.raise_signal, 9), modelkiln.MachineError, "lack of memory"),
         (partial(time.sleep, 600), JobError, "no result in 5 s"),
         (partial(math.sqrt, -1), JobError, "ValueError"),

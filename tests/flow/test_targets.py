@@ -7,10 +7,19 @@ import pytest
 
 import modelkiln
 from modelkiln.common.gguf_types import FILE_TYPES
+from modelkiln.formats.gguf.quantize import quantize
 from modelkiln_serve.configs.repository import configured_entries
 from modelkiln_serve.engines import list_devices
 from tests.support.tiny import make_tiny_model
-from tests.support.verdicts import NO_BEHAVIOUR, STATIC_GATES, gate_of, snapshot, statuses, verdict
+from tests.support.verdicts import (
+    NO_BEHAVIOUR,
+    STATIC_GATES,
+    converted,
+    gate_of,
+    snapshot,
+    statuses,
+    verdict,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -36,9 +45,7 @@ def test_every_gguf_type_that_needs_no_importance_matrix(tmp_path):
     source = make_tiny_model(
         tmp_path / "wide", hidden_size=256, intermediate_size=256, num_hidden_layers=1
     )
-    floats = modelkiln.export(source, quant="F16", out=tmp_path).artifacts[0].path / "wide-F16.gguf"
-    from modelkiln.formats.gguf.quantize import quantize
-
+    floats = converted(source, "F16").artifacts[0].path / "wide-F16.gguf"
     for label, kind in FILE_TYPES.items():
         # MXFP4_MOE quantizes only experts.
         if not kind.needs_imatrix and label != "MXFP4_MOE":
@@ -59,7 +66,8 @@ def test_a_missing_device_is_refused_before_the_source_is_read(format, device, t
 @without_an_npu
 def test_an_artifact_for_an_absent_device_stays_deferred(tiny_source, tmp_path):
     root = tmp_path / "models"
-    made = modelkiln.export(tiny_source, device="NPU", out=root, defer_smoke=True).artifacts[0]
+    options = {"device": "NPU", "effort": "fast", "defer_smoke": True}
+    (made,) = modelkiln.export(tiny_source, out=root, **options).artifacts
     assert made.variant == "int4-npu"
     assert r"{\"MAX_PROMPT_LEN\": 512}" in (made.path / "graph.pbtxt").read_text()
     before = snapshot(root)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import modelkiln
 from tests.support.tiny import edit_json, edit_weights, make_tiny_model
-from tests.support.verdicts import gate_of, statuses, verdict
+from tests.support.verdicts import NO_BEHAVIOUR, converted, gate_of, statuses, verdict
 
 pytestmark = pytest.mark.slow
 
@@ -179,17 +179,16 @@ CONTROLS = {
 @pytest.mark.parametrize("control", CONTROLS)
 def test_a_healthy_source_exports_as_the_clean_one_does(control, source_copy, tiny_gguf, tmp_path):
     CONTROLS[control](source_copy)
-    report = modelkiln.export(
-        source_copy, quant="Q8_0", out=tmp_path / "models", settings={"gates.strict": True}
-    )
-    assert set(statuses(report).values()) == {"passed"}
+    settings = NO_BEHAVIOUR | {"gates.strict": True}
+    report = modelkiln.export(source_copy, quant="Q8_0", out=tmp_path / "models", settings=settings)
+    assert {gate for gate, state in statuses(report).items() if state != "passed"} == {"behaviour"}
     assert verdict(tiny_gguf, "tokenizer", source_copy).status == "passed"
 
 
-def test_old_shards_are_ignored_with_a_notice(source_copy, tmp_path):
+def test_old_shards_are_ignored_with_a_notice(source_copy):
     shard(source_copy)
     save_file({DOWN: torch.zeros(1)}, source_copy / "model-00001-of-00003.safetensors")
-    report = modelkiln.export(source_copy, quant="Q8_0", out=tmp_path / "models")
+    report = converted(source_copy)
     assert "model-00001-of-00003.safetensors" in gate_of(report, "source").warnings[0]
 
 
@@ -207,25 +206,24 @@ def test_a_padded_base_model_in_an_awkward_path_serves_completions(quant, tmp_pa
 
 
 @pytest.mark.parametrize("quant", ["Q8_0", "int8"])
-def test_an_end_of_turn_that_is_no_stop_token_is_added(quant, source_copy, tmp_path):
+def test_an_end_of_turn_that_is_no_stop_token_is_added(quant, source_copy):
     # Token 3 is a marker that no runtime takes for a stop by its name.
     template = template_of(source_copy).replace("<|im_end|>", "<repo_name>")
     (source_copy / "chat_template.jinja").write_text(template)
-    report = modelkiln.export(source_copy, quant=quant, out=tmp_path / "models")
+    report = converted(source_copy, quant)
     assert "<repo_name>" in gate_of(report, "source").warnings[0]
     # The tokenizer gate asks the runtime itself, which knows nothing of the manifest.
     assert gate_of(report, "tokenizer").status == "passed"
 
 
-def test_an_unrecognised_tokenizer_needs_an_override_that_matches(source_copy, tmp_path):
+def test_an_unrecognised_tokenizer_needs_an_override_that_matches(source_copy):
     document = json.loads((source_copy / "tokenizer.json").read_text())
     vocabulary = document["model"]["vocab"]
     vocabulary["3"], vocabulary["4"] = vocabulary["4"], vocabulary["3"]
     (source_copy / "tokenizer.json").write_text(json.dumps(document))
 
     def export(**settings):
-        settings = {f"targets.0.{key}": value for key, value in settings.items()}
-        return modelkiln.export(source_copy, quant="Q8_0", out=tmp_path / "m", settings=settings)
+        return converted(source_copy, **{f"targets.0.{k}": value for k, value in settings.items()})
 
     with pytest.raises(modelkiln.InputError, match=r"does not recognise.*pre_tokenizer"):
         export()

@@ -1,4 +1,4 @@
-"""Whole exports, through every gate."""
+"""Whole calibrated exports. Those of `TARGETS` go through every gate."""
 
 import re
 import socket
@@ -29,11 +29,12 @@ TARGETS = {
 }
 
 
-def export(source, out, targets):
+def export(source, out, targets, skip=("quality", "behaviour")):
     # A random model loses more to few bits than a trained one does.
     targets = [SMALL | {"variant": name} | keys for name, keys in targets.items()]
     targets = [t if "max_kl" in t else t | {"gates": {"max_kl": 3}} for t in targets]
-    return modelkiln.export(source, out=out, settings={"targets": targets})
+    settings = {"targets": targets, "gates.skip": list(skip)}
+    return modelkiln.export(source, out=out, settings=settings, defer_smoke=bool(skip))
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def imatrix(tmp_path_factory):
 @pytest.fixture(scope="module")
 def made(source, imatrix, tmp_path_factory):
     targets = TARGETS | {"IQ3_XXS": TARGETS["IQ3_XXS"] | {"save_imatrix": imatrix}}
-    report = export(source, tmp_path_factory.mktemp("models"), targets)
+    report = export(source, tmp_path_factory.mktemp("models"), targets, skip=())
     return {artifact.variant: artifact for artifact in report.artifacts}
 
 

@@ -114,7 +114,7 @@ def test_an_adapter_that_does_not_match_is_refused(old, new, phrase, tiny_source
 
 
 def test_a_large_gguf_is_split(tiny_source, tmp_path):
-    settings = {"targets.0.split_size": "3400kB"}
+    settings = NO_BEHAVIOUR | {"targets.0.split_size": "3400kB"}
     made = modelkiln.export(tiny_source, quant="Q8_0", out=tmp_path, settings=settings).artifacts[0]
     parts = sorted(made.path.glob("*.gguf"))
     assert len(parts) > 1

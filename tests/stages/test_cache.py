@@ -14,7 +14,7 @@ from modelkiln.stages.cache import cache_dir, cached_folder, keys, pruning
 from modelkiln.stages.run import start_run
 from modelkiln_serve.configs.llama_server import PRESETS_FILE
 from tests.support.tiny import edit_weights
-from tests.support.verdicts import Recorder, cli, cli_json, snapshot
+from tests.support.verdicts import NO_BEHAVIOUR, Recorder, cli, cli_json, snapshot
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,8 @@ def test_a_second_variant_reuses_the_conversion_and_the_reference(exported, tmp_
 @pytest.mark.parametrize("quant", ["Q8_0", "int4"])
 def test_the_same_inputs_give_the_same_bytes(quant, exported, tmp_path):
     first = export(exported, tmp_path / "first", quant, defer_smoke=True)
-    again = export(exported, tmp_path / "again", quant, defer_smoke=True, reuse=False)
+    options = {"defer_smoke": True, "reuse": False, "settings": NO_BEHAVIOUR}
+    again = export(exported, tmp_path / "again", quant, **options)
     assert again.reused == []
     assert weights_of(again) == weights_of(first) != {}
 

@@ -16,6 +16,7 @@ from modelkiln_serve.worker.messages import EngineRequest
 from modelkiln_serve.worker.scheduler import Scheduler
 from tests.serve.harness import spec_of
 from tests.support.tiny import make_tiny_model
+from tests.support.verdicts import NO_BEHAVIOUR
 
 SCORED = Sampling(temperature=0, seed=0, logprobs=0, ignore_eos=True)
 
@@ -67,7 +68,7 @@ def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_pat
     layers = {"num_hidden_layers": 6, "sliding_window": 16}
     sizes = {"head_dim": 32, "query_pre_attn_scalar": 32, "max_position_embeddings": 2048}
     source = make_tiny_model(tmp_path / "windowed", "gemma3_text", **layers, **sizes)
-    modelkiln.export(source, format="gguf", quant="F16", out=tmp_path / "models")
+    modelkiln.export(source, quant="F16", out=tmp_path / "models", settings=NO_BEHAVIOUR)
     spec = spec_of(tmp_path / "models", "gguf", "m", context=2048, parallel=1)
     engine, tokens, reused = load_engine(spec, 1), list(range(100, 2100)), []
     # A next turn, then a prefix that has long left the window.
