@@ -9,7 +9,7 @@ from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.host_memory import host_memory
 
 # On 2 cores: seconds for each billion parameters, and for a pass of each thousand tokens.
-_FORWARD, _FORWARD_WITHOUT_BF16 = 7, 20
+_FORWARD, _FORWARD_WITHOUT_BF16 = 7, 14
 _HESSIAN_PASSES = 5
 _GPTQ = 150
 _STOCK_QUANTIZER = 40
