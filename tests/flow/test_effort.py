@@ -86,8 +86,8 @@ def test_a_result_that_is_worse_than_the_stock_file_is_dropped(tiny_source, tmp_
 
 def test_a_large_gguf_gets_an_importance_matrix(tiny_source, tmp_path, monkeypatch):
     monkeypatch.setattr(BACKENDS["gguf"], "brief_methods", [("solver", 1), ("imatrix", 900)])
-    made = export(tiny_source, tmp_path, progress=(progress := Recorder()))
-    assert made.quantization.method == "imatrix" and "Sampling" not in progress.stages
+    made = export(tiny_source, tmp_path)
+    assert made.quantization.method == "imatrix"
     manifest = json.loads((made.path / "modelkiln.json").read_text())
     assert manifest["recipe"]["target"]["effort"] == "auto"
 

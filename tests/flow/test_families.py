@@ -22,7 +22,7 @@ from modelkiln_serve.engines.openvino.tokenizer import IrTokenizer
 from modelkiln_serve.model.manifest import read_manifest
 from tests.support.families import make_family
 from tests.support.gguf_files import gguf_parts
-from tests.support.verdicts import NO_BEHAVIOUR, assert_fails, gate_of, statuses, verdict
+from tests.support.verdicts import assert_fails, gate_of, statuses, verdict
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 FAMILIES = {
-    "llama": {"rope_parameters": LLAMA3_ROPE},
+    "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
     "gemma3_text": {},
     "deepseek_v3": {},
     "qwen3_5_text": {},
@@ -109,10 +109,13 @@ def test_an_untrained_model_needs_no_switches(quant, tiny_source, tmp_path):
     config = AutoConfig.from_pretrained(source, attention_bias=True, mlp_bias=True)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(source)
-    assert modelkiln.export(source, quant=quant, out=tmp_path / "models", settings=NO_BEHAVIOUR).ok
+    assert modelkiln.export(source, quant=quant, out=tmp_path / "models").ok
 
 
-def test_a_real_base_model_serves_completions(tmp_path):
-    report = modelkiln.export("distilbert/distilgpt2", quant="int8", out=tmp_path)
+@pytest.mark.parametrize(("quant", "skip"), [("Q8_0", ["behaviour"]), ("int8", [])])
+def test_a_real_base_model_serves_completions(quant, skip, tmp_path):
+    report = modelkiln.export(
+        "distilbert/distilgpt2", quant=quant, out=tmp_path, settings={"gates.skip": skip}
+    )
     sample = report.artifacts[0].gates[-1].figures["samples"][0]
     assert " the " in sample["reply"]

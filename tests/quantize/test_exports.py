@@ -20,10 +20,12 @@ from tests.support.verdicts import gate_of
 pytestmark = pytest.mark.slow
 
 SMALL = {"calibration": {"tokens": 1024}}
+# More than the built-in text, so that the model writes some.
+SAMPLED = {"calibration": {"tokens": 8448}}
 TARGETS = {
     "gguf-size": {"format": "gguf", "quant": "auto", "max_size": "4.3MB"},
     "ir-kl": {"format": "openvino", "quant": "auto", "max_kl": 0.05},
-    "npu-like": {"quant": "int4", "effort": "best", "symmetric": True, "group_size": -1},
+    "npu-like": {"quant": "int4", "effort": "best", "symmetric": True, "group_size": -1} | SAMPLED,
     "awq": {"quant": "int4", "awq": True, "scale_estimation": True},
     "IQ3_XXS": {"quant": "IQ3_XXS", "effort": "best"},
 }

@@ -25,7 +25,7 @@ def calibration_of(build: Build) -> Calibration:
 def calibration_windows(build: Build) -> tuple[Windows, list[str]]:
     """With a notice if the user's text is short."""
     calibration = calibration_of(build)
-    label = "Reading the calibration text" if calibration.text else "Sampling calibration text"
+    label = "Preparing the calibration text"
     windows = build.run.job(
         jobs.steps.windows, "making calibration text", label, paths=build.source.paths
     )(calibration)

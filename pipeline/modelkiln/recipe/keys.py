@@ -118,7 +118,7 @@ class GateOptions(Strict):
 
 class CalibrationOptions(Strict):
     text: Path | None = None
-    """A text file, or a .jsonl file of texts or chats. Unset: built in, or at `best` sampled."""
+    """A text file, or a .jsonl file of texts or chats. Unset: built in, and sampled beyond that."""
     tokens: int = Field(default=DEFAULT_TOKENS, ge=WINDOW, le=2**22)
     """How many tokens to calibrate on. Unset at `effort: auto`: 8192 at most."""
     seed: int = Field(default=0, ge=0, lt=2**32)

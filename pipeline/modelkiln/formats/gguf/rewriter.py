@@ -24,6 +24,8 @@ from modelkiln_serve.model.gguf_header import GgufTensor, read_gguf
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ALIGNMENT = 32
 _WIDEST = "Q8_0"
+# Of the full-precision file. A larger copy would take disk that `plan` does not count.
+_MOST_COPIED = 0.05
 CHOICES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q5_1", "Q6_K", _WIDEST)
 
 
@@ -73,10 +75,11 @@ class GgufRewriter(Rewriter):
 
     def fill_in(self, solved: Collection[str]) -> None:
         """The quantizer passes over zeros at once, where rounding weights takes it minutes."""
-        file_type, types = self._layout
+        (file_type, types), source = self._layout, self.unquantized
+        left = sum(tensor.size for tensor in read_gguf(source).tensors if tensor.name not in solved)
         with TemporaryDirectory(dir=self.output.parent) as scratch:
-            source = Path(scratch, self.unquantized.name)
-            _copy_with_zeros(self.unquantized, source, solved)
+            if left < _MOST_COPIED * source.stat().st_size:
+                _copy_with_zeros(self.unquantized, source := Path(scratch, source.name), solved)
             quantize(source, self.output, file_type, self.importance, types, self.keeps_mxfp4)
 
     def codec(self, type_name: str, columns: int) -> Codec | None:
