@@ -1,5 +1,6 @@
 """A job: how far the served next-token distributions are from the source's."""
 
+import hashlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -116,9 +117,13 @@ def measure_kl(
         given = _at(logprobs, scores.tokens[rows.start + 1 : span.stop, None])[:, 0]
         extra_loss += (scores.next_logprobs[rows] - given).tolist()
         report_progress(span.stop, total)
+    each_token = np.concatenate(list(kl.values()))
+    scored = repr([scores.tokens[span].tolist() for span in spans])
     figures = settings_of(spec) | {
         "deep": [],
-        "kl": round(float(np.mean(np.concatenate(list(kl.values())))), 5),
+        "kl": round(float(each_token.mean()), 5),
+        "kl_p99": round(float(np.percentile(each_token, 99)), 5),
+        "text_digest": hashlib.sha256(scored.encode()).hexdigest()[:12],
         "top1": round(float(np.mean(agrees)), 4),
         "perplexity_ratio": round(float(np.exp(min(float(np.mean(extra_loss)), 50))), 4),
         "tokens": len(agrees),
