@@ -69,6 +69,8 @@ class ArtifactReport(BaseModel):
     """After a failed export, the folder with its report and log."""
     error: str | None = None
     """Why it was not made, unless a gate that failed on this machine says so."""
+    dropped: bool = False
+    """It is a rung of a ladder that failed a gate, which does not fail the command."""
     reused: list[str] = []
     """The stages and gates of an export whose results came from the cache."""
     plan: dict[str, Any] | None = None
@@ -179,7 +181,7 @@ class Report(BaseModel):
             )
             for artifact in self.artifacts
             for gate in artifact.gates
-            if gate.status == "failed" and not artifact.error
+            if gate.status == "failed" and not (artifact.error or artifact.dropped)
         ]
 
     def checked(self) -> Self:
