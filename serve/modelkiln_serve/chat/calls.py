@@ -1,4 +1,4 @@
-"""Derives the form of tool calls from what a template writes around sample calls."""
+"""Derives a model's tool-call format from what its template writes around sample calls."""
 
 from dataclasses import replace
 
@@ -25,10 +25,19 @@ _PYTHON_TAG = "<|python_tag|>"
 
 
 def locate(text: str, name: str = NAMES[0]) -> tuple[Arguments, int, int] | None:
+    """Finds the sample arguments in a text, with the first style that recognizes them."""
     return next(filter(None, (style.locate(text, name) for style in STYLES)), None)
 
 
 def derive_call_form(samples: Samples, text_form: TextForm, template: str) -> CallForm | None:
+    """Derives the markers before, between and after calls, or None if no style fits.
+
+    1. Renders one sample call and locates its arguments, which gives their style.
+    2. Takes the text before the arguments as a call's head. The head can differ after reasoning or
+       after an answer, so those turns are rendered too.
+    3. Renders two calls, to learn what separates them.
+    4. Takes the text after the arguments as the end marker.
+    """
     alone = samples.written(turn_of(CALLS[:1]))
     if not (found := locate(alone)):
         return None
@@ -65,6 +74,7 @@ def derive_call_form(samples: Samples, text_form: TextForm, template: str) -> Ca
 
 
 def _with_holes(text: str) -> str:
+    """Replaces the samples' tool names and call ids with the placeholders NAME and CALL_ID."""
     for index, name in enumerate(NAMES):
         text = text.replace(name, NAME).replace(call_id(index), CALL_ID)
     return text
@@ -77,7 +87,7 @@ def _marker(text: str) -> Marker:
 
 
 def example(samples: Samples, form: CallForm) -> str:
-    """A call as the template writes it, without the end of the turn, to show to the model."""
+    """Renders a sample call without the end of its turn, to show the format to the model."""
     text = samples.written(turn_of([("function_name", {"an_argument": "its value"})]))
     stop = samples.chat_format.special_tokens.get("eos_token")
     ending = atoms(samples.written(turn_of(content=ANSWER)).partition(ANSWER)[2])

@@ -1,4 +1,4 @@
-"""All that is learned from one chat template, by rendering samples through it."""
+"""Learns how a chat template handles reasoning and tools, by rendering samples through it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -26,11 +26,13 @@ _QUIRKS: tuple[dict[str, Any], ...] = (
 
 @dataclass(frozen=True)
 class ToolUse:
+    """How to give earlier tool calls to a template, and how to parse the model's new ones."""
+
     conventions: Conventions
     form: CallForm | None
-    """None if calls would be misread."""
+    """The format of a call, or None if a sample call does not parse back to itself."""
     example: str | None = None
-    """Of a call, if the template does not list tools and the server must."""
+    """A sample call for the prompt, if the template does not list tools and the server must."""
 
     @property
     def style(self) -> str:
@@ -40,12 +42,14 @@ class ToolUse:
 
 
 class Dialect:
+    """The reasoning and tool-call formats of one chat template, each derived on first use."""
+
     def __init__(self, template: str, special_tokens: dict[str, str]) -> None:
         self.template, self.chat_format = template, ChatFormat(template, None, special_tokens)
 
     @cached_property
     def conventions(self) -> Conventions:
-        """For a chat without tools."""
+        """Finds the key under which the template reads reasoning, for a chat without tools."""
         turns = (turn_of(content=ANSWER, reasoning=THOUGHT), turn_of(calls.CALLS[:1], "", THOUGHT))
         for key in (key for key in _REASONING_KEYS if key in self.template):
             samples = self.samples(Conventions(key))
@@ -55,16 +59,19 @@ class Dialect:
 
     @cached_property
     def text_form(self) -> TextForm:
+        """Returns the markers around reasoning and around the answer."""
         if harmony.is_harmony(self.template):
             return harmony.TEXT_FORM
         return derive_text_form(self.samples(self.conventions), self.template)
 
     @cached_property
     def lists_tools(self) -> bool:
+        """Tells whether the template writes the tools' definitions into the prompt."""
         return calls.NAMES[1] in self.samples(self.conventions, calls.TOOLS).prompt
 
     @cached_property
     def tool_use(self) -> ToolUse:
+        """Derives the format of tool calls, and keeps it only if sample calls parse back."""
         conventions = self._calling_conventions()
         samples = self.samples(conventions, calls.TOOLS)
         if conventions.spelled_out:
@@ -88,6 +95,10 @@ class Dialect:
         return Samples(self.chat_format, conventions, tools or [])
 
     def _calling_conventions(self) -> Conventions:
+        """Finds the shape of messages under which the template renders a tool call.
+
+        If there is none, the server writes the calls into the messages' content itself.
+        """
         turn, shown = turn_of(calls.CALLS[:1]), None
         for conventions in (replace(self.conventions, **quirk) for quirk in _QUIRKS):
             text = self.samples(conventions, calls.TOOLS).written(turn)
@@ -101,6 +112,7 @@ class Dialect:
 
 
 def dialect_of(chat_format: ChatFormat, *, with_tools: bool) -> Dialect:
+    """Returns the cached dialect of the template that a chat with or without tools uses."""
     template = choose_template(chat_format, with_tools=with_tools)
     return _cached(template, tuple(chat_format.special_tokens.items()))
 

@@ -1,4 +1,8 @@
-"""A forced call is JSON under a schema: in the model's own form where that allows, else plain."""
+"""Builds the JSON schema and the parser's settings for a tool call that `tool_choice` forces.
+
+The call is written in the model's own format if that is JSON, and otherwise as a plain object with
+`name` and `arguments`.
+"""
 
 import json
 from copy import deepcopy
@@ -16,21 +20,22 @@ from modelkiln_serve.engines.json_grammar import COMBINING
 from modelkiln_serve.engines.schemas import subschemas
 
 CALL_SIGN = "\ue003"
-"""Stands before a call that the model made freely, since words can come before that."""
+"""Marks the start of a call that the model made unconstrained, since words can precede that."""
 
 
 class Leads(NamedTuple):
-    """What the server writes for the model before JSON under a schema."""
+    """The text that the server appends to the prompt before it decodes JSON under a schema."""
 
     plain: str
     after_reasoning: str
     free: Expectation | None = None
-    """How to read a reply without the schema, if the model first gets to make its call so."""
+    """How to parse an unconstrained reply, if the model first gets to make its call that way."""
 
 
 def forced_call(
     tools: list[Tool], expected: Expectation, answer_leads: Leads
 ) -> tuple[Expectation, Json, Leads]:
+    """Returns how to parse a forced call, its JSON schema, and the text that goes before it."""
     form, style, leads = expected.call_form, JsonArguments("name", "arguments"), answer_leads
     only = tools[0]["function"]["name"] if len(tools) == 1 else None
     # A name outside the JSON cannot be left to the model's choice.
@@ -44,7 +49,7 @@ def forced_call(
 
 
 def as_forced(name: str, arguments: Json, forced: Expectation) -> str:
-    """Writes a call as its schema would have had it written."""
+    """Serializes a call in the form that decoding under its schema would have given."""
     style = forced.call_form and forced.call_form.arguments
     assert isinstance(style, JsonArguments)
     call = {style.name_key: name, style.arguments_key: arguments} if style.name_key else arguments
@@ -52,7 +57,10 @@ def as_forced(name: str, arguments: Json, forced: Expectation) -> str:
 
 
 def _parameters(tool: Tool) -> Json:
-    """Closes each object that lists its keys, and says nothing of others. Models invent keys."""
+    """Returns a tool's parameter schema, with extra keys forbidden since models invent them.
+
+    Only an object that lists its keys and says nothing about others is closed in this way.
+    """
     root = {"type": "object", **deepcopy(tool["function"].get("parameters") or {})}
     nodes = list(subschemas(root))
     # A part of a composed object must let the keys of the other parts pass.
@@ -75,7 +83,7 @@ def _is_composed(node: Json) -> bool:
 
 
 def _schema(tools: list[Tool], style: JsonArguments) -> Json:
-    """Of one call to any of these tools."""
+    """Builds the JSON schema of one call to any of these tools."""
     if not style.name_key:
         return _parameters(tools[0])
     options = []
@@ -99,6 +107,7 @@ def _schema(tools: list[Tool], style: JsonArguments) -> Json:
 
 
 def _redirect(node: Any, prefix: str) -> Any:
+    """Rewrites a tool's `$ref`s to point at its definitions in the combined schema."""
     if isinstance(node, list):
         return [_redirect(item, prefix) for item in node]
     if not isinstance(node, dict):

@@ -1,4 +1,7 @@
-"""How a model writes a reply: plain values, which `dialect.py` derives and `reply.py` reads by."""
+"""Describes a model's reply format as plain values.
+
+`dialect.py` derives them from the template, and `reply.py` parses replies with them.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,11 +12,13 @@ from modelkiln_serve.chat.patterns import CALL_ID, NAME, any_start_of, compiled,
 
 @dataclass(frozen=True)
 class Marker:
+    """A delimiter in a reply, such as `<think>` or the text that opens a tool call."""
+
     text: str
-    """As the template writes it."""
+    """The delimiter as the template writes it."""
     pattern: str
     least: str | None = None
-    """What counts as the marker once `pattern` can no longer match."""
+    """A pattern for the marker's start, which is accepted once `pattern` can no longer match."""
 
     @classmethod
     def of(cls, text: str) -> Self:
@@ -21,30 +26,37 @@ class Marker:
 
     @classmethod
     def closing(cls, text: str) -> Self:
+        """Makes a marker that may be cut short, since a reply ends before its stop token."""
         return cls(text, pattern_of(text), any_start_of(text))
 
     @property
     def first_character(self) -> str:
-        """Empty for one that has no sign of its own, and so counts only at the start of a part."""
+        """Returns the character by which to search for the marker inside text.
+
+        It is empty if the marker is blank or starts with a placeholder. Such a marker counts only
+        at the start of a part of the reply.
+        """
         return self.text.lstrip()[:1].strip(NAME + CALL_ID)
 
 
 @dataclass(frozen=True)
 class TextForm:
-    """The markers around reasoning and around the answer. Most templates have none of the last."""
+    """The markers around reasoning and, in a few templates, around the answer."""
 
     think: Marker | None = None
     think_end: Marker | None = None
     answer: tuple[Marker, ...] = ()
     answer_end: Marker | None = None
     lead: str = ""
-    """What stands before an answer that has no reasoning."""
+    """The text before an answer that has no reasoning."""
     lead_after_reasoning: str = ""
 
     def is_opened_by(self, prompt: str) -> bool:
+        """Tells whether the prompt ends by opening the reasoning."""
         return _ends_with(prompt, self.think)
 
     def is_closed_by(self, prompt: str) -> bool:
+        """Tells whether the prompt ends by closing the reasoning."""
         return _ends_with(prompt, self.think_end)
 
     @property
@@ -54,14 +66,16 @@ class TextForm:
 
 @dataclass(frozen=True)
 class CallForm:
+    """The format of a model's tool calls: the arguments' style and the markers around them."""
+
     arguments: Arguments
     heads: tuple[Marker, ...]
-    """Each way to write all that comes before a first call's arguments."""
+    """Each variant of the text that comes before the first call's arguments."""
     between: tuple[Marker, ...] = ()
-    """From one call's arguments to the next one's."""
+    """The text between one call's arguments and the next one's."""
     end: Marker | None = None
     lead: str = ""
-    """What a forced call starts with."""
+    """The text that the server writes before the arguments of a forced call."""
     lead_after_reasoning: str = ""
 
     @property

@@ -1,6 +1,7 @@
-"""gpt-oss's channels. They cannot be derived: the model writes headers that its template does not.
+"""Defines the markers of Harmony, the reply format of gpt-oss.
 
-A reply is a row of messages, each with a header that names its channel and perhaps a recipient.
+A reply is a series of messages, each with a header that names its channel and perhaps a recipient.
+The markers cannot be derived, since the model writes headers that its template does not.
 """
 
 from modelkiln_serve.chat.arguments.json_object import JsonArguments

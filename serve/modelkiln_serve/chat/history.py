@@ -1,4 +1,4 @@
-"""A chat's earlier calls and results, in the shape that one template can take."""
+"""Rewrites a chat's earlier tool calls and results into the shape that a template accepts."""
 
 import hashlib
 import json
@@ -56,16 +56,16 @@ WRITERS: dict[str, Callable[[list[Message]], str]] = {
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a template needs of messages, beyond OpenAI's shape with arguments as objects."""
+    """How a template needs messages to differ from OpenAI's shape with arguments as objects."""
 
     reasoning_key: str = "reasoning_content"
     needs_reasoning: bool = False
     arguments_as_text: bool = False
     null_content: bool = False
     writer: str | None = None
-    """The key in WRITERS, if the template itself writes no calls."""
+    """The key in WRITERS of the function that writes calls, if the template writes none."""
     spelled_out: bool = False
-    """The template knows no tools at all, so results become user turns."""
+    """Whether the template knows no tools at all, so that results become user turns."""
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         adapted = [self._adapt(message) for message in messages]
@@ -97,7 +97,10 @@ def _with_text_arguments(call: Message) -> Message:
 
 
 def _as_object(arguments: str) -> dict[str, Any]:
-    """Many templates take nothing else, and the model should see what it got wrong."""
+    """Parses a call's arguments into an object, since many templates take nothing else.
+
+    Malformed arguments are kept under a key, so that the model sees what it got wrong.
+    """
     with suppress(ValueError):
         if isinstance(parsed := from_json(arguments.strip() or "{}"), dict):
             return parsed
@@ -105,7 +108,10 @@ def _as_object(arguments: str) -> dict[str, Any]:
 
 
 def with_parsed_arguments(messages: list[Message]) -> list[Message]:
-    """Templates turn arguments into JSON themselves, and some want the tool's name in a result."""
+    """Parses each call's arguments, and adds the tool's name to each result.
+
+    Templates serialize the arguments themselves, and some need the name in a result.
+    """
     names: dict[str, str] = {}
 
     def parsed(call: Message) -> Message:
@@ -123,7 +129,7 @@ def with_parsed_arguments(messages: list[Message]) -> list[Message]:
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's templates refuse any id but nine letters and digits, whoever made the call."""
+    """Hashes call ids to nine letters and digits, since Mistral's templates refuse others."""
 
     def shortened(holder: Message, key: str) -> Message:
         if key not in holder or (len(holder[key]) == 9 and holder[key].isalnum()):
@@ -139,7 +145,7 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 
 
 def with_tool_listing(messages: list[Message], tools: list[Tool], example: str) -> list[Message]:
-    """For a template that would drop the tools."""
+    """Describes the tools in the first message, for a template that would drop them."""
     listing = _TOOL_LISTING.format(tools="\n".join(map(_as_json, tools)), example=example)
     # The first message is used whatever its role, since some templates refuse a system turn.
     first = messages[0]
@@ -149,7 +155,10 @@ def with_tool_listing(messages: list[Message], tools: list[Tool], example: str) 
 
 
 def without_calls(messages: list[Message]) -> list[Message]:
-    """For a turn that must call nothing: a model imitates whatever markup it is shown."""
+    """Retells earlier calls and results as plain text, for a turn that must call nothing.
+
+    A model imitates whatever markup it is shown.
+    """
     # Some clients use an id again, so each result takes the first call that is still open.
     calls: dict[str, deque[Message]] = defaultdict(deque)
     for call in (call for message in messages for call in message.get("tool_calls", [])):
@@ -182,7 +191,7 @@ def _tagged_results(results: list[Message]) -> str:
 def _results_as_user_turns(
     messages: list[Message], write: Callable[[list[Message]], str]
 ) -> list[Message]:
-    """Results in a row become one turn, since some templates need the roles to alternate."""
+    """Turns each run of tool results into one user turn, as some templates need alternation."""
     turns: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         row = list(group)

@@ -18,13 +18,19 @@ _PLACEHOLDERS = (
 
 
 def placeholder_of(template: str, mark: str = IMAGE_MARK) -> str:
-    """Any other template is given plain text, with the mark where the image belongs."""
+    """Returns the text that a template writes for an image, or `mark` if it has no known one.
+
+    A template without one is given plain text, with the mark where the image belongs.
+    """
     known = (one for one in _PLACEHOLDERS if one in template)
     return next(known, mark)
 
 
 def with_typed_parts(message: Message, mark: str) -> Message:
-    """Vision templates loop over a message's parts, even if it has only text."""
+    """Splits a message's content into text parts and image parts.
+
+    Vision templates loop over a message's parts, even if it has only text.
+    """
     parts: list[dict[str, str]] = []
     for index, text in enumerate((message["content"] or "").split(mark)):
         if index:
@@ -35,6 +41,7 @@ def with_typed_parts(message: Message, mark: str) -> Message:
 
 
 def image_prompt(texts: list[str], placeholder: str, images: list[Image]) -> ImagePrompt:
+    """Pairs a rendered chat with its images, and refuses it if their counts differ."""
     if len(texts) - 1 > len(images):
         message = f"The text holds {placeholder}, which this model reserves for images."
         raise RefusedError(message, "messages")

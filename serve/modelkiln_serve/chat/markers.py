@@ -1,10 +1,10 @@
-"""Looking for a marker in text that arrives in pieces."""
+"""Finds the start of a marker at the end of text that arrives in pieces."""
 
 from collections.abc import Iterable
 
 
 def partial_marker_length(text: str, markers: Iterable[str]) -> int:
-    """How much of the end of `text` may yet grow into a marker, and so must be held back."""
+    """Returns how many trailing characters may yet grow into a marker, and must be held back."""
     longest = 0
     for marker in markers:
         start = text.find(marker[0], max(0, len(text) - len(marker) + 1))

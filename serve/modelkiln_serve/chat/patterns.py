@@ -1,6 +1,7 @@
-"""Turns what a template wrote into patterns that match it with any whitespace.
+"""Turns text that a template wrote into regular expressions that allow any whitespace.
 
-Text is compared in atoms: a tag, a word or one sign. So no pattern starts or ends inside a tag.
+Text is compared in atoms: a tag, a word or one other character. So no pattern starts or ends inside
+a tag.
 """
 
 from functools import lru_cache
@@ -23,12 +24,13 @@ def is_tag(atom: str) -> bool:
 
 
 def shared_atoms(first: list[str], second: list[str]) -> int:
+    """Returns the length of the common prefix of two lists of atoms."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def split_after(text: str, count: int) -> tuple[str, str]:
-    """The first `count` atoms, and the rest."""
+    """Splits a text after its first `count` atoms."""
     ends = [0, *(found.end() for found in _ATOM.finditer(text))]
     end = ends[min(count, len(ends) - 1)]
     return text[:end], text[end:]
@@ -45,16 +47,17 @@ def _parts(text: str) -> list[str]:
 
 
 def pattern_of(text: str) -> str:
+    """Returns a pattern for the text's atoms, with any whitespace between them."""
     return r"\s*".join(_parts(text))
 
 
 def any_start_of(text: str) -> str:
-    """Matches one or more of the first atoms: a reply ends before its stop token."""
+    """Returns a pattern for one or more of the first atoms, as a reply omits its stop token."""
     first, *others = _parts(text)
     return first + "".join(rf"(?:\s*{part}" for part in others) + ")?" * len(others)
 
 
 @lru_cache(maxsize=1024)
 def compiled(pattern: str) -> regex.Pattern[str]:
-    """Unlike `re`, `regex` can tell that a text is the start of a match."""
+    """Compiles a pattern with `regex`, which unlike `re` can report a partial match."""
     return regex.compile(pattern, regex.DOTALL)

@@ -21,6 +21,7 @@ LONGEST_END = 12
 
 
 def derive_text_form(samples: Samples, template: str) -> TextForm:
+    """Derives the markers by comparing a sample turn with reasoning to one without."""
     plain, found, end = samples.written(turn_of(content=ANSWER)).partition(ANSWER)
     if not found:
         plain = ""
@@ -42,7 +43,10 @@ def derive_text_form(samples: Samples, template: str) -> TextForm:
 
 
 def _shown_pair(reasoned: str, plain: str, prompt: str) -> tuple[str, str, str] | None:
-    """The opening, the closing, and what follows that before the answer."""
+    """Reads the reasoning's markers from a rendered sample, if the template kept its reasoning.
+
+    Returns the opening marker, the closing marker, and the text between that and the answer.
+    """
     opening, _, rest = reasoned.partition(THOUGHT)
     between, found, _ = rest.partition(ANSWER)
     if not found or not (parts := atoms(between)):
@@ -60,5 +64,6 @@ def _shown_pair(reasoned: str, plain: str, prompt: str) -> tuple[str, str, str] 
 
 
 def _known_pair(template: str) -> tuple[str, str, None]:
+    """Looks for a well-known pair of reasoning markers in the template's source."""
     known = (pair for pair in _KNOWN_PAIRS if pair[0] in template or pair[1] in template)
     return *next(known, ("", "")), None

@@ -1,4 +1,4 @@
-"""One choice's text, sorted into reasoning, content and tool calls."""
+"""Parses a reply's text into reasoning, content and tool calls, as it streams."""
 
 import json
 from contextlib import suppress
@@ -17,22 +17,22 @@ State = Literal["between", "reasoning", "content"]
 
 @dataclass(frozen=True)
 class Expectation:
-    """What a reply may hold, given its prompt."""
+    """The parser's settings for one prompt: the model's markers and the tools it may call."""
 
     text_form: TextForm = field(default_factory=TextForm)
     inside_reasoning: bool = False
     call_form: CallForm | None = None
     tools: dict[str, Json] = field(default_factory=dict)
-    """The schema of each one's parameters, by name."""
+    """The schema of each tool's parameters, by the tool's name."""
     named: str | None = None
-    """The tool whose name the prompt has written already."""
+    """The name of the forced tool if there is only one, since the reply may then omit it."""
     single_call: bool = False
     forced: bool = False
-    """The answer is a call, written under a schema."""
+    """Whether the answer must be a tool call, written under a schema."""
 
     @cached_property
     def markers(self) -> str:
-        """A special token that is `in` this must reach the parser."""
+        """Joins the texts of all markers. A special token that is in the result is not dropped."""
         calls = self.call_form
         texts = [one.text for one in (*self.text_form.markers, *(calls.markers if calls else ()))]
         return " ".join([*texts, calls.arguments.markup] if calls else texts)
@@ -50,6 +50,8 @@ class Parsed(NamedTuple):
 
 
 class _Found(NamedTuple):
+    """A matched marker or whole call: where it ends, and the parser's next state."""
+
     end: int
     state: State
     call: Call | None = None
@@ -60,15 +62,20 @@ _Rule = tuple[Marker, State | None]
 
 
 class ReplyParser:
-    """However the text is cut into pieces, the results add up to the same.
+    """An incremental parser that splits a reply into reasoning, content and tool calls.
 
-    A call is given out when it is whole. What only looks like one stays text.
+    It is a state machine. In `reasoning` and `content` it emits text up to the next marker, and
+    holds back whatever may be the start of one. In `between` it matches a marker or a call, or else
+    enters `content`.
+
+    A call is emitted only once it is complete and names a known tool. What only looks like a call
+    stays text. The results are the same however the text is cut into pieces.
     """
 
     def __init__(self, expected: Expectation) -> None:
         self.call_count = 0
         self.reasoning_end: int | None = None
-        """Where in the text the reasoning's closing marker ends."""
+        """The offset in the text at which the reasoning's closing marker ends."""
         self.answer_start: int | None = None
         self.state: State = "reasoning" if expected.inside_reasoning else "between"
         self._expected, self._buffer, self._length = expected, "", 0
@@ -88,10 +95,11 @@ class ReplyParser:
 
     @property
     def settled(self) -> int:
-        """How much of the text has been sorted."""
+        """Returns how many characters have been parsed. The rest are still held back."""
         return self._length - len(self._buffer)
 
     def feed(self, text: str, *, last: bool) -> Parsed:
+        """Takes the next piece of text, and returns what has become certain. `last` flushes."""
         self._buffer += text
         self._length += len(text)
         texts: dict[State, str] = {"reasoning": "", "content": ""}
@@ -119,6 +127,7 @@ class ReplyParser:
         return Parsed(texts["reasoning"], texts["content"], calls)
 
     def _read_between(self, last: bool) -> _Found:
+        """Matches a marker or a call at the buffer's start. Anything else begins the content."""
         start = len(self._buffer) - len(self._buffer.lstrip())
         if start == len(self._buffer) and not last:
             raise UnfinishedError
@@ -126,7 +135,7 @@ class ReplyParser:
         return self._match(rules, start, last) or _Found(0, "content")
 
     def _read_text(self, last: bool) -> tuple[str, _Found | None]:
-        """The text that is certain, and the marker that ends it, if one does."""
+        """Returns the text that is safe to emit, and the marker or call that ends it, if any."""
         if self._trim:
             self._buffer = self._buffer.lstrip()
             self._trim = not self._buffer
@@ -148,7 +157,10 @@ class ReplyParser:
         return buffer[:end], found
 
     def _match(self, rules: list[_Rule], start: int, last: bool) -> _Found | None:
-        """The longest marker at `start`. Raises UnfinishedError if more text could change that."""
+        """Matches the longest marker at `start`, and parses the call if the marker opens one.
+
+        Raises UnfinishedError if more text could change the outcome.
+        """
         buffer, matches = self._buffer, []
         for marker, state in rules:
             found = compiled(marker.pattern).match(buffer, start, partial=not last)
@@ -170,6 +182,7 @@ class ReplyParser:
         return None
 
     def _read_call(self, head: regex.Match[str]) -> _Found:
+        """Parses the arguments after a call's head. Raises ValueError for an unknown tool."""
         form, tools = self._expected.call_form, self._expected.tools
         name = head.groupdict().get("name") or self._expected.named
         if not form or (name and name not in tools):

@@ -1,4 +1,4 @@
-"""Renders a turn with a template, parses it as a reply, and tells what came back differently."""
+"""Checks a derived format: renders a sample turn, parses it as a reply, and compares the two."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -42,7 +42,10 @@ def call_fault(
     tools: list[dict[str, Any]] = _TOOLS,
     calls: Calls | None = None,
 ) -> str | None:
-    """Each call is tried alone, and all together if the template can write that."""
+    """Describes the first sample call that does not parse back to itself, or returns None.
+
+    Each call is tried alone, and then all together if the template can write several.
+    """
     samples, calls = (
         replace(samples, tools=tools),
         calls or [("plan_trip", _TRIP), ("get_time", {})],
@@ -61,6 +64,7 @@ def call_fault(
 
 
 def reasoning_fault(samples: Samples, expected: Expectation, cut: Cut = whole) -> str | None:
+    """Describes how a sample's reasoning and answer are misread, or returns None."""
     form, text = expected.text_form, samples.written(turn_of([], _ANSWER, _THOUGHT))
     inside = form.is_opened_by(samples.prompt)
     if _THOUGHT not in text:

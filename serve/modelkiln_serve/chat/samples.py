@@ -1,4 +1,4 @@
-"""Shows a template an assistant's turn, and gives the part that the model would have written."""
+"""Renders sample assistant turns with a template, to learn what the model was trained to write."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ THINKING_ON = {"enable_thinking": True, "thinking": True, "reasoning_effort": "h
 
 
 def tool_of(name: str, properties: dict[str, Any]) -> Tool:
+    """Builds a sample tool's definition, whose first property is required."""
     # Some templates need a description of everything.
     described = {key: {"description": "A value."} | schema for key, schema in properties.items()}
     parameters = {"type": "object", "properties": described, "required": list(properties)[:1]}
@@ -29,6 +30,7 @@ def call_id(index: int) -> str:
 def turn_of(
     calls: Sequence[tuple[str, dict[str, Any]]] = (), content: str = "", reasoning: str = ""
 ) -> Message:
+    """Builds an assistant message with these calls, content and reasoning."""
     turn: Message = {"role": "assistant", "content": content, "reasoning_content": reasoning}
     listed = [
         {"id": call_id(index), "type": "function", "function": {"name": name, "arguments": values}}
@@ -39,7 +41,7 @@ def turn_of(
 
 @dataclass(frozen=True)
 class Samples:
-    """Where the template refuses a sample, the text is empty."""
+    """Renders sample chats with one template. A chat that it refuses gives an empty text."""
 
     chat_format: ChatFormat
     conventions: Conventions
@@ -47,9 +49,11 @@ class Samples:
 
     @cached_property
     def prompt(self) -> str:
+        """Renders one sample question, with the generation prompt."""
         return self._render([], add_generation_prompt=True)
 
     def written(self, turn: Message) -> str:
+        """Returns the part of a rendered assistant turn that the model would have generated."""
         opening = atoms(self.prompt.rpartition(QUESTION)[2])
         text = self._render([turn], add_generation_prompt=False).rpartition(QUESTION)[2]
         shared = shared_atoms(opening, found := atoms(text))

@@ -1,7 +1,8 @@
 """Keeps a client's text from becoming control tokens, whatever a template does with it.
 
-Each sign that could start a control token gets a mark before the template sees it. In the rendered
-prompt, the marks then tell the client's tokens from the template's own.
+Before rendering, a random mark is put after each of the client's characters that could start a
+control token. In the rendered prompt, the marks then tell the client's tokens from the template's
+own.
 """
 
 import re
@@ -20,6 +21,8 @@ _BARS = "|｜"
 
 
 class Shield:
+    """Marks a client's text before rendering, and defuses its control tokens afterwards."""
+
     def __init__(self, template: str, control_tokens: frozenset[str], image_mark: str) -> None:
         tags = frozenset(filter(is_tag, atoms(template))) if control_tokens else frozenset()
         self._tokens = control_tokens | tags
@@ -36,7 +39,7 @@ class Shield:
         return marker.marked(message)
 
     def cut(self, rendered: str) -> str:
-        """Takes the marks out, and cuts each token that a marked sign is a part of."""
+        """Removes the marks, and puts a `CUT` into each token that starts at a marked character."""
         pieces = rendered.split(_MARK)
         text, signs = "".join(pieces), [end - 1 for end in accumulate(map(len, pieces[:-1]))]
         # A template can write the bracket before a client's bar, as Qwen3-Coder does with keys.
@@ -49,6 +52,8 @@ def unmarked(text: str) -> str:
 
 
 class _Marker:
+    """Inserts the marks into every string of a JSON value, except inside the `exempt` texts."""
+
     def __init__(self, tokens: frozenset[str], exempt: set[str]) -> None:
         signs = {one if one[0].isalnum() or one[0].isspace() else one[0] for one in tokens}
         self._exempt = exempt - {""}

@@ -19,7 +19,7 @@ MAX_RENDERED_CHARACTERS = 32 * 2**20
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training; here only its body counts."""
+    """Renders only the body of `{% generation %}`, which marks assistant text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -33,7 +33,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
-    """Unlike Jinja's own filter, it keeps the key order, escapes no HTML and takes generators."""
+    """Replaces Jinja's `tojson`: it keeps the key order, escapes no HTML and takes generators."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **layout)
 
 
@@ -75,7 +75,7 @@ def render(
     tools: list[dict[str, Any]] | None = None,
     variables: dict[str, Any] | None = None,
 ) -> str:
-    """The prompt for the assistant's next turn. Raises RefusedError if the template does."""
+    """Renders the prompt for the assistant's next turn. A template's error is a RefusedError."""
     template = choose_template(chat_format, with_tools=bool(tools))
     context: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
     context |= chat_format.special_tokens
@@ -99,5 +99,6 @@ def render_chat(tokenizer: Tokenizer, messages: list[Message], **options: Any) -
 
 
 def chat_ids(tokenizer: Tokenizer, messages: list[Message], **options: Any) -> list[int]:
+    """Renders a chat and tokenizes it."""
     # A template writes BOS itself if the model wants one.
     return tokenizer.encode(render_chat(tokenizer, messages, **options), add_special=False)

@@ -1,4 +1,4 @@
-"""Gives a tool's schema the form that a template can show whole.
+"""Simplifies a tool's schema until the template can render all of it.
 
 Some templates write a schema in a notation of their own. They fail on a keyword that they do not
 expect, or pass over it. What they cannot write goes into a description, as JSON.
@@ -20,7 +20,10 @@ _SCALARS = ("string", "integer", "number", "boolean")
 
 
 def legible(tool: Tool, dialect: Dialect) -> Tool:
-    """The first of its forms that the template shows whole, or else the first that it renders."""
+    """Returns the first form of a tool that the template renders with nothing left out.
+
+    If every form loses something, it returns the first that renders at all.
+    """
     if not dialect.lists_tools:
         return tool
     words, rendered = set(_words(tool["function"])), None
@@ -36,7 +39,7 @@ def legible(tool: Tool, dialect: Dialect) -> Tool:
 
 
 def _forms(function: Json) -> Iterator[Json]:
-    """From the client's own to the plainest."""
+    """Yields ever plainer forms of a function: as sent, with flat properties, and with none."""
     none = {"type": "object", "properties": {}}
     # Clients may leave these keys out, and some templates need them.
     function = function | {"description": "", "parameters": none} | function
@@ -54,7 +57,7 @@ def _forms(function: Json) -> Iterator[Json]:
 
 
 def _flat(schema: Any) -> Json:
-    """One type and a description."""
+    """Reduces a property's schema to one type, and moves the rest into its description."""
     rest = dict(schema) if isinstance(schema, dict) else {}
     description, kind = str(rest.pop("description", "")), _main_type(rest)
     said = ("title", "type") if rest.get("type") == kind else ("title",)
@@ -81,6 +84,7 @@ def _main_type(schema: Any) -> str:
 
 
 def _with_schema(description: str, schema: Json, *left_out: str) -> str:
+    """Appends a schema to a description as JSON, without the keys in `left_out`."""
     rest = {key: value for key, value in schema.items() if key not in left_out}
     if not rest or rest == {"additionalProperties": False}:
         return description
@@ -88,7 +92,10 @@ def _with_schema(description: str, schema: Json, *left_out: str) -> str:
 
 
 def _words(node: Any) -> Iterator[str]:
-    """A word of each name, description and allowed value. Templates escape and trim the rest."""
+    """Yields the longest word of each property name, description and allowed value.
+
+    Only a word can be looked for in the prompt, since templates escape and trim the rest.
+    """
     if isinstance(node, dict):
         properties, options = node.get("properties"), node.get("enum")
         texts = [node.get("description"), node.get("const")]

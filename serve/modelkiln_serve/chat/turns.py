@@ -1,7 +1,7 @@
-"""Puts a chat's turns in an order that the template takes whole.
+"""Rearranges a chat's turns until the template renders every part of it.
 
-Templates refuse some orders that agents send, and lose a part of others without a word. So the chat
-is first rendered with a short label for each part, and repaired until every label shows.
+Templates refuse some orders that agents send, and silently drop parts of others. So the chat is
+first rendered with a short label for each part, and repaired until every label shows.
 """
 
 import re
@@ -22,6 +22,8 @@ _LABEL = re.compile(rf"kiln\d+x\d+x|{_TOOL_LABEL}")
 
 
 def _joined(messages: list[Message]) -> Message:
+    """Merges messages into one, with the role of the first."""
+
     def all_of(key: str) -> str:
         return "\n\n".join(filter(None, (one.get(key) for one in messages)))
 
@@ -38,7 +40,7 @@ def _said(text: str) -> Message:
 
 
 def _calls_paired(messages: list[Message]) -> list[Message]:
-    """An interrupted call gets a result, and a result without a call becomes the user's text."""
+    """Gives each unanswered call a result, and makes a result without a call the user's text."""
     turns: list[Message] = []
     for is_result, group in groupby(messages, lambda one: one["role"] == "tool"):
         if not is_result:
@@ -66,7 +68,7 @@ def _missing_results(turns: list[Message], results: list[Message]) -> list[Messa
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each call moves to just before its own result."""
+    """Gives each of several parallel calls its own turn, just before its result."""
     turns: list[Message] = []
     waiting: list[Message] = []
     for message in messages:
@@ -85,7 +87,10 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _one_system_turn(messages: list[Message]) -> list[Message]:
-    """A later one keeps its place, as the user's, so that the cached prefix holds."""
+    """Merges the leading system messages, and makes each later one a user message.
+
+    A later one keeps its place, so that the cached prefix stays valid.
+    """
     first = list(takewhile(lambda one: one["role"] == "system", messages))
     rest = _no_system_turn(messages[len(first) :])
     return [_joined(first), *rest] if first else rest
@@ -96,14 +101,14 @@ def _no_system_turn(messages: list[Message]) -> list[Message]:
 
 
 def _user_first(messages: list[Message]) -> list[Message]:
-    """A shortened history can start anywhere."""
+    """Inserts a user turn if the chat does not start with one, as a shortened history may not."""
     first = list(takewhile(lambda one: one["role"] == "system", messages))
     rest = messages[len(first) :]
     return messages if rest and rest[0]["role"] == "user" else [*first, _said("Go on."), *rest]
 
 
 def _joined_after(before: str, role: str, messages: list[Message]) -> list[Message]:
-    """Each turn of `role` becomes a part of a turn of `before` that it follows."""
+    """Merges each turn of `role` into the turn before it, if that has the role `before`."""
     rows: list[list[Message]] = []
     for message in messages:
         if rows and (rows[-1][0]["role"], message["role"]) == (before, role):
@@ -114,7 +119,7 @@ def _joined_after(before: str, role: str, messages: list[Message]) -> list[Messa
 
 
 def _images_from_the_user(mark: str, messages: list[Message]) -> list[Message]:
-    """Any other turn's images follow it in a user's turn, once the results in a row are over."""
+    """Moves other roles' images into a user turn, after any run of tool results has ended."""
     turns: list[Message] = []
     waiting = ""
     for message in messages:
@@ -129,6 +134,7 @@ def _images_from_the_user(mark: str, messages: list[Message]) -> list[Message]:
 
 
 def _text_before_its_calls(messages: list[Message]) -> list[Message]:
+    """Splits a turn that has both text and calls into two turns."""
     turns: list[Message] = []
     for message in messages:
         if message.get("tool_calls") and message["content"]:
@@ -139,7 +145,7 @@ def _text_before_its_calls(messages: list[Message]) -> list[Message]:
 
 
 def _repairs(image_mark: str | None) -> list[Repair]:
-    """In the order in which they are made."""
+    """Lists the repairs in the order in which they are tried."""
     return [
         partial(_joined_after, "assistant", "assistant"),
         _calls_paired,
@@ -155,9 +161,10 @@ def _repairs(image_mark: str | None) -> list[Repair]:
 
 
 def _labelled(messages: list[Message], mark: str | None) -> tuple[list[Message], dict[str, str]]:
-    """The chat with labels for its texts, and what each stands for, in words for the client.
+    """Replaces a chat's texts with labels, and returns it with the labels that must show.
 
-    Reasoning, and the text beside a call, need not show: many models are trained without them.
+    Each label maps to a description for an error message. Reasoning, and the text beside a call,
+    need not show: many models are trained without them.
     """
     chat, parts = [], {}
     for index, message in enumerate(messages):
@@ -188,9 +195,10 @@ def repaired(
     image_mark: str | None,
     placeholder: str | None,
 ) -> list[Message]:
-    """Makes only the repairs that are needed. Raises RefusedError if a part is lost even so.
+    """Returns the messages with only those repairs that the template needs to show them all.
 
-    An image is `image_mark` in the messages, and `placeholder` in what the template writes.
+    Raises RefusedError if a part is lost even so. An image is `image_mark` in the messages, and
+    `placeholder` in what the template writes.
     """
     if len(messages) == 1 and messages[0]["role"] == "user":
         return messages

@@ -1,4 +1,4 @@
-"""A child process's line to the front. The process lives no longer than this line."""
+"""Connects a child process to the HTTP front. The child exits when the connection closes."""
 
 import ctypes
 import os
@@ -15,6 +15,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Channel:
+    """Exchanges pickled messages with the front over standard input and output."""
+
     def __init__(self) -> None:
         # Native libraries print to standard output; that must not get between the messages.
         self._output = os.fdopen(os.dup(1), "wb")
@@ -37,7 +39,7 @@ class Channel:
         os._exit(0)
 
     def receive(self, timeout: float) -> list[Any]:
-        """The messages that have come, after waiting at most `timeout` seconds for any bytes."""
+        """Returns the messages that have arrived, after waiting at most `timeout` seconds."""
         messages = []
         if timeout:
             with suppress(Empty):

@@ -1,4 +1,4 @@
-"""One reply in the making: its limits, its text, and why it ended."""
+"""Turns the tokens of one reply into text, and decides when and why it ends."""
 
 from dataclasses import replace
 from typing import Literal
@@ -12,6 +12,8 @@ from modelkiln_serve.worker.text import ReplyText
 
 
 class Choice:
+    """One of a request's `n` replies to a prompt, from the queue until its last token."""
+
     def __init__(
         self,
         engine: Engine,
@@ -31,7 +33,7 @@ class Choice:
         self.finish_reason: Literal["stop", "length"] | None = None
         self.started = False
         self.starts_again = False
-        """The engine is to begin it anew, from `prompt` and with `sampling`."""
+        """Whether the engine must restart it, from the new `prompt` and `sampling`."""
         self._engine, self._tokenizer, self._context = engine, engine.tokenizer, context
         self._max_tokens = min(max_tokens, context - len(prompt))
         self._stop_ids = frozenset() if sampling.ignore_eos else engine.stop_ids
@@ -53,7 +55,7 @@ class Choice:
         return self._max_tokens - self.generated
 
     def score_prompt(self, scores: list[Token]) -> None:
-        """Takes the scores of all tokens but the first, which nothing predicts."""
+        """Records the prompt's log-probabilities. Nothing predicts the first token's."""
         text, first = ReplyText(), self._tokenizer.piece(self.prompt[0])
         self._prompt_logprobs = [Logprob(first, None, [], 0)]
         # SentencePiece gives the first word a space that the text does not have.
@@ -64,6 +66,7 @@ class Choice:
         self._echoed_length = len(self.echo)
 
     def add(self, token: Token) -> None:
+        """Adds a generated token, and sets `finish_reason` if the reply ends with it."""
         if self._max_tokens == 0:  # Only the prompt was asked for.
             self.started, self.finish_reason = True, "length"
             return
@@ -81,6 +84,7 @@ class Choice:
             self.finish_reason = "length"
 
     def take_delta(self) -> Delta:
+        """Returns the text and log-probabilities that became safe to send since the last call."""
         last = self.finish_reason is not None
         up_to = self._opening.settled if self._opening and not last else None
         text, self.echo = self.echo + self._text.take(last=last, up_to=up_to), ""
@@ -114,11 +118,16 @@ class Choice:
             self._opening.add(token.id, text)
 
     def _is_wanted_marker(self, piece: bytes) -> bool:
+        """Tells whether a special token must stay in the text, as a marker or a stop string."""
         text = piece.decode(errors="replace")
         return text in (self._opening or self.request).expected.markers or text in self.request.stop
 
     def _follow(self, opening: Opening, ended: bool) -> bool:
-        """Returns whether the model's turn is over."""
+        """Acts on what the opening has parsed so far, and returns whether the reply is over.
+
+        It accepts the model's own forced call, restarts the reply under its schema, or turns the
+        stop strings on once the answer has begun.
+        """
         if ended:
             opening.end()
         elif self.tokens_left <= 0:
@@ -138,7 +147,10 @@ class Choice:
         return ended
 
     def _answer_under_schema(self, opening: Opening, leads: Leads) -> None:
-        """Keeps the reasoning, and takes back what the model has written of a free answer."""
+        """Prepares a restart under the schema, from the prompt and the reasoning so far.
+
+        Whatever the model has written of an unconstrained answer is discarded.
+        """
         (ids, rest), length, closing = opening.reasoning(), opening.settled, opening.missing_closing
         self._text.cut(length)
         self._text.add(closing.encode())

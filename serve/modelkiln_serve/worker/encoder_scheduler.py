@@ -12,17 +12,22 @@ from modelkiln_serve.worker.messages import Encoded, EncoderRequest, EngineUpdat
 
 @dataclass(eq=False)
 class _Open:
+    """A request whose inputs have not all been run yet."""
+
     id: int
     inputs: list[Input]
     waiting: list[int]
-    """The inputs not yet run, longest last, so that a batch needs little padding."""
+    """The indices of the inputs not yet run, longest last, so that a batch needs little padding."""
     dimensions: int | None
     rows: dict[int, bytes] = field(default_factory=dict)
     finite: bool = True
 
 
 class EncoderScheduler:
-    """Jobs take turns, so a short request does not wait for the whole of a long one."""
+    """Batches the inputs of embedding and rerank requests.
+
+    Requests take turns, so a short one does not wait for the whole of a long one.
+    """
 
     waiting_streams = 0
 
@@ -31,7 +36,7 @@ class EncoderScheduler:
         self._requests: deque[_Open] = deque()
         self._update = EngineUpdate(generates=False)
         self._width: int | None = None
-        """Of a row. Known from the warm-up on."""
+        """The length of an output row, which is known from the warm-up on."""
         self.urgent = False
 
     @property

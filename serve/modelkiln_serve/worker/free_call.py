@@ -1,6 +1,6 @@
-"""A forced call is first left to the model, and is written under its schema only if that fails.
+"""Lets the model try a forced tool call unconstrained, before the schema is enforced.
 
-So the model's own call stands whenever it fits, whatever its form and its tokens.
+So the model's own call is kept whenever it fits the schema, whatever its format and its tokens.
 """
 
 import json
@@ -18,7 +18,10 @@ _MOST_CHARACTERS, _MOST_BLANK_TOKENS = 240, 32
 
 
 class FreeCall(Opening):
-    """Nothing after the reasoning is settled until the reply has been judged."""
+    """Watches an unconstrained reply for tool calls that satisfy `tool_choice`.
+
+    No text after the reasoning is sent until the attempt has succeeded or failed.
+    """
 
     def __init__(self, free: Expectation, forced: Expectation, schema: Json) -> None:
         super().__init__(free, awaits_schema=True)
@@ -58,6 +61,7 @@ class FreeCall(Opening):
         return self._kept if self._is_over else ""
 
     def _note(self, content: str, calls: list[Call]) -> None:
+        """Keeps each call that fits, and ends the attempt at a wrong call or too many words."""
         self._words += content
         # The front would take these for a call.
         is_misleading = self._words.lstrip().startswith("{") or CALL_SIGN in self._words
@@ -71,7 +75,7 @@ class FreeCall(Opening):
             self._is_over = self.expected.single_call
 
     def _fitting(self, call: Call) -> str | None:
-        """Returns the call as the front reads a forced one, if it is one that was asked for."""
+        """Serializes a call as the front parses a forced one. Returns None if it does not fit."""
         arguments, schema = json.loads(call.arguments), self.expected.tools[call.name]
         ordered = as_forced(call.name, _in_order(arguments, schema, schema), self._forced)
         is_asked_for = self._forced.named in (None, call.name) and self._checker.accepts(ordered)
@@ -79,7 +83,7 @@ class FreeCall(Opening):
 
 
 def _in_order(value: Any, schema: Any, root: Json) -> Any:
-    """Sorts keys as the schema lists them, since a grammar takes a large object in no other way."""
+    """Sorts keys as the schema lists them, since the grammar of a large object needs that order."""
     options = options_of(schema, root)
     if isinstance(value, list):
         items = next((one["items"] for one in options if "items" in one), None)

@@ -14,13 +14,17 @@ _THREADS = 2
 
 
 class _Waiting(NamedTuple):
+    """A request that is being prepared on a thread."""
+
     work: Future[Any]
     hand_over: Callable[[Callable[[], Any]], None]
-    """Takes what gives, or raises, the outcome of the work."""
+    """Passes the request to the scheduler. It takes a function that returns the work's result."""
     deadline: float
 
 
 class Intake:
+    """Passes requests to the scheduler: small ones at once, others once a thread prepared them."""
+
     def __init__(self, scheduler: Scheduler, seconds: float, wake: Callable[[], None]) -> None:
         self._scheduler, self._seconds, self._wake = scheduler, seconds, wake
         # A schema can take a thousand times as long as a text, so each kind has its own queue.

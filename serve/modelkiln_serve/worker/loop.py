@@ -1,4 +1,4 @@
-"""An engine process: loads one model, proves that it answers, then steps it for ever."""
+"""Runs an engine process: loads one model, checks that it answers, then steps it for ever."""
 
 import os
 import time
@@ -30,6 +30,7 @@ _WARM_UP = EngineRequest(["Hello"], Sampling(temperature=0, ignore_eos=True), ma
 
 
 def serve(channel: Channel, load: LoadModel) -> None:
+    """Loads the model, then loops: takes requests, runs one step, and reports to the front."""
     spec, stamp = pinned(load.spec, load.stamp)
     scheduler, chat_format = start(spec, load.threads, load.speculate, load.shares_cache)
     warm_up(scheduler)
@@ -55,15 +56,17 @@ def serve(channel: Channel, load: LoadModel) -> None:
 def _door(
     scheduler: Scheduler | EncoderScheduler, load: LoadModel, channel: Channel
 ) -> Intake | EncoderScheduler:
+    """Returns what takes new requests. An encoder's scheduler takes them itself."""
     if isinstance(scheduler, EncoderScheduler):
         return scheduler
     return Intake(scheduler, load.prepare_timeout, channel.wake)
 
 
 def report_interval(streams: int, stream_interval: float) -> float:
-    """Each chunk wakes the front, which takes a core from the engine and stalls all its threads.
+    """Returns how many seconds to gather tokens before they are sent to the front.
 
-    So the more streams there are, the longer their tokens are gathered.
+    Each chunk wakes the front, which takes a core from the engine and stalls all its threads. So
+    the interval grows with the number of streams.
     """
     if streams == 0:
         return HEARTBEAT_SECONDS
@@ -73,7 +76,7 @@ def report_interval(streams: int, stream_interval: float) -> float:
 def start(
     spec: ModelSpec, threads: int | None, speculate: bool = False, shares_cache: bool = False
 ) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
-    """Loads the model, and queues the request that proves it."""
+    """Loads the model, and queues the warm-up request."""
     if TASKS[spec.task].is_encoder:
         encoding = EncoderScheduler(load_encoder(spec, threads))
         encoding.submit(-1, EncoderRequest(["Hello"], "Hello" if spec.task == "rerank" else None))
@@ -96,6 +99,7 @@ def start(
 
 
 def warm_up(scheduler: Scheduler | EncoderScheduler) -> None:
+    """Runs the queued warm-up request, and raises GateError if it fails."""
     while scheduler.busy:
         scheduler.step()
     for event in scheduler.take_update().events:

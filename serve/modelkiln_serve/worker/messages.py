@@ -1,4 +1,4 @@
-"""What the front and an engine process say to each other, over the child's standard streams.
+"""Defines the messages between the front and an engine process, and frames them for a pipe.
 
 Messages are pickled: both ends are this package, and no client's bytes are ever unpickled.
 """
@@ -25,7 +25,7 @@ class LoadModel:
     threads: int | None
     stream_interval: float
     stamp: Stamp | None
-    """Of the files that this model was loaded from before, if it was."""
+    """The stamp of the model's files at an earlier load, if there was one."""
     prepare_timeout: float
     speculate: bool
     shares_cache: bool
@@ -33,7 +33,7 @@ class LoadModel:
 
 @dataclass(frozen=True)
 class EngineRequest:
-    """One HTTP request. Its choices are numbered prompt by prompt, `n` for each."""
+    """A request to generate text. Its choices are numbered prompt by prompt, `n` for each."""
 
     prompts: list[str] | list[list[int]] | list[ImagePrompt]
     sampling: Sampling
@@ -42,11 +42,11 @@ class EngineRequest:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     expected: Expectation = field(default_factory=Expectation)
-    """Its markers stay in the text, for the front to parse."""
+    """How the front parses the reply. The special tokens of its markers stay in the text."""
     leads: Leads | None = None
-    """Set if the schema waits for the answer."""
+    """Set if the schema is enforced only once the answer starts."""
     continues: bool = False
-    """The prompt ends inside the assistant's answer."""
+    """Whether the prompt ends inside the assistant's answer."""
     counts_only: bool = False
     stream: bool = False
     echo: bool = False
@@ -63,7 +63,7 @@ class EngineRequest:
 
 @dataclass(frozen=True)
 class EncoderRequest:
-    """One request for embeddings; with a query, one to score `inputs` against it."""
+    """A request to embed `inputs`, or with a query, to score them against it."""
 
     inputs: list[str] | list[list[int]]
     query: str | None = None
@@ -74,13 +74,13 @@ class EncoderRequest:
 
     @property
     def choices(self) -> int:
-        """It takes one place in the queue, whatever its size."""
+        """Counts the request as one place in the queue, whatever its size."""
         return 1
 
 
 @dataclass(frozen=True)
 class TokenizerRequest:
-    """A text to encode, or token ids to decode."""
+    """A request to encode a text, or to decode token ids."""
 
     content: str | list[int]
     add_special: bool = False
@@ -100,7 +100,7 @@ class Cancel(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The model has produced a token, or an encoder its first output."""
+    """Reports that the model has loaded and answered its warm-up request."""
 
     chat_format: ChatFormat
     digest: str | None
@@ -122,7 +122,7 @@ class Logprob(NamedTuple):
 
 @dataclass
 class Delta:
-    """What one choice gained. The token counts are totals so far."""
+    """The new output of one choice since the last update. The token counts are totals so far."""
 
     request_id: int
     choice: int
@@ -145,7 +145,7 @@ class Encoded(NamedTuple):
 
 
 class Tokenized(NamedTuple):
-    """The whole answer to a TokenizerRequest: the one of the two that it did not give."""
+    """The whole answer to a TokenizerRequest: `ids` for a text, or `text` for ids."""
 
     request_id: int
     ids: list[int]
@@ -153,7 +153,7 @@ class Tokenized(NamedTuple):
 
 
 class RequestError(NamedTuple):
-    """Ends the whole request."""
+    """An error that ends all choices of a request."""
 
     request_id: int
     status: int
@@ -163,7 +163,7 @@ class RequestError(NamedTuple):
 
     @classmethod
     def unreadable(cls, request_id: int, error: Exception) -> "RequestError":
-        """For an unexpected error before the request reached a batch: the others are unharmed."""
+        """Logs an unexpected error in preparing a request, and fails only that one with a 500."""
         traceback.print_exception(error)
         message = f"The engine could not read the request ({type(error).__name__})."
         return cls(request_id, 500, message, code="generation_failed")
@@ -178,7 +178,7 @@ class EngineUpdate:
     """For each step that produced tokens, how many sequences got any."""
     drafted: int = 0
     accepted: int = 0
-    """Each accepted token is one more than the batch sizes count."""
+    """Drafted tokens that were accepted. They come on top of what `batch_sizes` counts."""
     running: int = 0
     queued: int = 0
     kv_usage: float = 0.0
@@ -187,6 +187,7 @@ class EngineUpdate:
 
 
 def frame(message: object) -> bytes:
+    """Pickles a message, and puts its length before it."""
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return len(data).to_bytes(_HEADER_BYTES, "little") + data
 

@@ -1,6 +1,6 @@
-"""What a reply has before its answer: reasoning, markers and calls.
+"""Follows the part of a reply that comes before its answer: reasoning, markers and tool calls.
 
-Stop strings and schemas are meant for the answer, so they wait until it starts.
+Stop strings and JSON schemas apply only to the answer, so the worker must know where it starts.
 """
 
 from dataclasses import replace
@@ -9,6 +9,8 @@ from modelkiln_serve.chat.reply import Call, Expectation, ReplyParser
 
 
 class Opening:
+    """Parses a reply token by token, to tell when stop strings and the schema begin to apply."""
+
     def __init__(self, expected: Expectation, *, awaits_schema: bool) -> None:
         if expected.forced:
             expected = replace(expected, call_form=None)
@@ -24,17 +26,18 @@ class Opening:
         self._note(parsed.content, parsed.calls)
 
     def end(self) -> None:
+        """Flushes the parser, since the model has ended its turn."""
         parsed = self._parser.feed("", last=True)
         self._note(parsed.content, parsed.calls)
 
     def run_out(self) -> None:
-        """Takes the news that the reply has no tokens left."""
+        """Flushes the parser at the token limit, unless the schema has yet to apply."""
         if not self.awaits_schema:
             self.end()
 
     @property
     def own_answer(self) -> str:
-        """The rest of the reply, once the model has met the schema without being held to it."""
+        """Returns the rest of the reply if the model met the schema unconstrained, or else ""."""
         return ""
 
     @property
@@ -43,27 +46,29 @@ class Opening:
 
     @property
     def awaits_schema(self) -> bool:
-        """A call takes the place of an answer."""
+        """Tells whether a schema has yet to apply. It never does once the model calls a tool."""
         return self._awaits_schema and not self._parser.call_count
 
     @property
     def schema_is_due(self) -> bool:
+        """Tells whether the answer has begun or must come next, so the schema applies now."""
         has_reasoned = self._parser.reasoning_end is not None and not self._may_call
         return self.awaits_schema and (has_reasoned or self.answer_start is not None)
 
     @property
     def settled(self) -> int:
-        """The length of the text that stays, whatever comes."""
+        """Returns how many characters are safe to stream, as no restart can take them back."""
         if self.awaits_schema and not self._is_reasoning:
             return self._parser.reasoning_end or 0
         return self._parser.settled
 
     @property
     def missing_closing(self) -> str:
+        """Returns the marker that closes the reasoning, if the model has not written it yet."""
         return self._closing if self._is_reasoning else ""
 
     def reasoning(self) -> tuple[list[int], str]:
-        """Its whole tokens, and its part of one that runs on into the answer."""
+        """Returns the reasoning's token ids, and its part of a token that crosses its end."""
         ids: list[int] = []
         left = self.settled
         if self._is_reasoning:
@@ -76,7 +81,7 @@ class Opening:
         return ids, ""
 
     def _note(self, content: str, calls: list[Call]) -> None:
-        """Takes what the last token has completed."""
+        """Lets a subclass see the content and calls that the last token has completed."""
 
     @property
     def _is_reasoning(self) -> bool:

@@ -1,4 +1,4 @@
-"""An engine loads the bytes that were proven, or that it had before a restart, and no others."""
+"""Makes sure that an engine loads only the files that were proven, or that it loaded before."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +11,10 @@ from modelkiln_serve.model.spec import ModelSpec
 
 
 def pinned(spec: ModelSpec, known: Stamp | None) -> tuple[ModelSpec, Stamp]:
-    """The spec with its digest, and with the place where those files are now."""
+    """Finds the model's files and checks their digest. Returns the updated spec and their stamp.
+
+    Files whose stamp equals `known` are not hashed again.
+    """
     spec = where_it_is_now(spec) or spec
     stamp = stamp_of(spec.files)
     if stamp == known:
@@ -32,7 +35,10 @@ def require_unchanged(spec: ModelSpec, stamp: Stamp) -> None:
 
 
 def where_it_is_now(spec: ModelSpec) -> ModelSpec | None:
-    """An export or a rollback moves what is being served among the kept versions, or frees it."""
+    """Returns the spec with the current paths of its version, or None if that has been deleted.
+
+    An export or a rollback can move the served version among the kept ones, or free it.
+    """
     if not (home := spec.artifact) or not (root := root_of(home)):
         return spec
     for folder in (home, *kept_versions(root, home.absolute().relative_to(root).as_posix())):

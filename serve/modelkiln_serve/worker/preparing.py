@@ -1,4 +1,4 @@
-"""The slow part of taking a request in: tokenizing it, and compiling its schema. For any thread."""
+"""Tokenizes a request and compiles its schema, which is slow and may run on any thread."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,8 +19,10 @@ from modelkiln_serve.worker.prompts import (
 
 
 class Prepared(NamedTuple):
+    """A request's tokenized prompts and compiled sampling settings, ready to be queued."""
+
     prompts: list[list[int] | ImagePrompt]
-    """An ImagePrompt is left for the thread that steps the engine."""
+    """Token ids, or an ImagePrompt that only the thread that steps the engine can tokenize."""
     sampling: Sampling
     estimate: int | None = None
     """The answer to a request for a count, if the prompt is far too long to tokenize whole."""

@@ -14,12 +14,15 @@ _CUT_TOKENS = 32
 
 
 def size_of(prompt: Prompt) -> int:
-    """In characters or token ids."""
+    """Returns a prompt's length in characters, or in tokens if it is a list of ids."""
     return sum(map(len, prompt.texts)) if isinstance(prompt, ImagePrompt) else len(prompt)
 
 
 def tokens_beyond(prompt: Prompt, tokenizer: Tokenizer, context: int) -> int | None:
-    """A count that the prompt reaches, if that is plainly too much. It reads no more than that."""
+    """Returns a lower bound of the prompt's tokens if that already fills the context, else None.
+
+    It stops tokenizing as soon as the bound reaches the context.
+    """
     if isinstance(prompt, list):
         return len(prompt) if len(prompt) >= context else None
     if (fewest := size_of(prompt) // tokenizer.longest_token_bytes) >= context:
@@ -37,12 +40,16 @@ def _slice_ids(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
 
 
 def slice_counts(prompt: str | ImagePrompt, tokenizer: Tokenizer) -> Iterator[int]:
+    """Yields the token count of each slice of a prompt's text."""
     for text in [prompt] if isinstance(prompt, str) else prompt.texts:
         yield from map(len, _slice_ids(text, tokenizer))
 
 
 def first_tokens(text: str, tokenizer: Tokenizer, count: int) -> tuple[int, ...]:
-    """Not exact where two slices meet. It reads no more of the text than it needs."""
+    """Tokenizes just enough slices of a text to return its first `count` tokens.
+
+    The ids are not exact where two slices meet.
+    """
     return tuple(islice(chain.from_iterable(_slice_ids(text, tokenizer)), count))
 
 

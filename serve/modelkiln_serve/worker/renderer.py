@@ -1,6 +1,7 @@
-"""A process for work that a request can make endless: chat templates, and checking schemas.
+"""Runs a process that renders chat templates and checks JSON schemas.
 
-Unlike a thread, it can be killed, and its memory can be limited.
+A request can make that work endless. Unlike a thread, a process can be killed, and its memory can
+be limited.
 """
 
 import sys
@@ -14,6 +15,7 @@ from modelkiln_serve.worker.channel import Channel
 
 
 def _limit_growth(allowance: int) -> None:
+    """Limits the process's data segment to its present size plus `allowance` bytes, on Linux."""
     if sys.platform == "linux":
         import resource
 
@@ -27,6 +29,7 @@ def _limit_growth(allowance: int) -> None:
 
 
 def _outcome(job: Callable[[], Any]) -> Any:
+    """Runs a job, and returns its result or a picklable exception."""
     try:
         return job()
     except RefusedError as error:
@@ -39,7 +42,7 @@ def _outcome(job: Callable[[], Any]) -> Any:
 
 
 def main() -> None:
-    """The first message is its memory allowance, and each later one a job. It answers each."""
+    """Answers each message: the first is the memory allowance, and each later one is a job."""
     channel = Channel()
     import_module("modelkiln_serve.chat.prompt")
     while True:

@@ -27,6 +27,8 @@ _MOST_PROMPT_SCORES = 2**19
 
 
 class Scheduler:
+    """Queues the choices of all requests, and steps the engine with those that it has room for."""
+
     def __init__(self, engine: Engine, serving: Serving, shares_cache: bool = False) -> None:
         self._engine, self._serving, self._shares_cache = engine, serving, shares_cache
         self._sequence_ids = itertools.count()
@@ -35,7 +37,7 @@ class Scheduler:
         self._update = EngineUpdate()
         self._unreported: dict[Choice, None] = {}
         self.urgent = False
-        """Whether the report holds something that must not wait: a first or last token."""
+        """Whether the next update must go out at once, as for a first or last token."""
 
     @property
     def busy(self) -> bool:
@@ -54,12 +56,15 @@ class Scheduler:
         request: EngineRequest,
         prepared: Callable[[], Prepared] | None = None,
     ) -> None:
-        """`prepared` gives, or raises, the outcome of `prepare` on another thread."""
+        """Queues a request's choices, or reports its error in the next update.
+
+        `prepared` returns or raises the outcome of `prepare`, if that ran on another thread.
+        """
         with self._failing(request_id):
             self._queue(request_id, request, prepared() if prepared else self.prepare(request))
 
     def tokenize(self, request_id: int, request: TokenizerRequest) -> Tokenized:
-        """Any thread may call it."""
+        """Encodes or decodes a request's content. Any thread may call it."""
         tokenizer, content = self._engine.tokenizer, request.content
         if isinstance(content, list):
             check_token_ids(content, tokenizer, "tokens")
@@ -67,13 +72,14 @@ class Scheduler:
         return Tokenized(request_id, tokenizer.encode(content, add_special=request.add_special), "")
 
     def answer(self, request_id: int, tokenized: Callable[[], Tokenized]) -> None:
-        """`tokenized` gives, or raises, the outcome of `tokenize` on another thread."""
+        """Puts the outcome of `tokenize`, which ran on another thread, into the next update."""
         with self._failing(request_id):
             self._update.events.append(tokenized())
             self.urgent = True
 
     @contextmanager
     def _failing(self, request_id: int) -> Iterator[None]:
+        """Turns an exception in the block into an error for this request alone."""
         try:
             yield
         except RefusedError as error:
@@ -94,6 +100,7 @@ class Scheduler:
         self.urgent = True
 
     def step(self) -> None:
+        """Admits queued choices, runs one engine step, and gives each new token to its choice."""
         self._admit()
         produced: Counter[int] = Counter()
         for event in self._engine.step():
@@ -122,6 +129,7 @@ class Scheduler:
         self._update.drafted += self._engine.drafted
 
     def take_update(self) -> EngineUpdate:
+        """Returns the events and counts since the last call, for the front."""
         update, self._update = self._update, EngineUpdate()
         update.events += [choice.take_delta() for choice in self._unreported]
         update.running, update.queued = len(self._running), len(self._queued)

@@ -6,7 +6,7 @@ from modelkiln_serve.chat.markers import partial_marker_length
 
 
 class ReplyText:
-    """Holds back half a character, and whatever may turn out to be a stop string."""
+    """A reply's text, which holds back an incomplete character and any start of a stop string."""
 
     def __init__(self, stops: tuple[str, ...] = ()) -> None:
         self._stops = stops
@@ -22,7 +22,7 @@ class ReplyText:
         return self.sent_length + len(self._unsent)
 
     def add(self, piece: bytes) -> str:
-        """Returns the characters that the piece completes."""
+        """Appends a token's bytes, and returns the characters that they complete."""
         searched, text = len(self._unsent) - self._held, self._decoder.decode(piece)
         self._unsent += text
         if self._stops:
@@ -30,15 +30,17 @@ class ReplyText:
         return text
 
     def stop_at(self, stops: tuple[str, ...], start: int) -> None:
-        """From `start` on, which must not have been sent."""
+        """Looks for these stop strings from the offset `start` on, which must still be unsent."""
         self._stops = stops
         self._search(start - self.sent_length)
 
     def cut(self, length: int) -> None:
+        """Discards the unsent text beyond the offset `length`."""
         self._unsent = self._unsent[: length - self.sent_length]
         self._decoder.reset()
 
     def take(self, *, last: bool, up_to: int | None = None) -> str:
+        """Returns the text that is safe to send, or that up to the offset `up_to`, as sent."""
         if last and not self.stopped:
             self._unsent += self._decoder.decode(b"", final=True)
             self._held = 0

@@ -1,4 +1,4 @@
-"""The ways to write a call's arguments, one a file. `base.py` is the contract."""
+"""Lists the styles in which models write a tool call's arguments. `base.py` is the contract."""
 
 from modelkiln_serve.chat.arguments.base import Arguments
 from modelkiln_serve.chat.arguments.json_object import JsonArguments

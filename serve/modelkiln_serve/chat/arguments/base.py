@@ -1,4 +1,4 @@
-"""The contract of a style of arguments, and the call that templates are shown to find it."""
+"""Defines the contract of an argument style, and the sample call by which one is detected."""
 
 import re
 from abc import ABC, abstractmethod
@@ -12,36 +12,50 @@ SAMPLE: Json = dict(zip(KEYS, ("FirstValue", 7351, "LastValue"), strict=True))
 
 
 class UnfinishedError(Exception):
-    """More text may make it a call."""
+    """The text ends too early to tell whether it is a call, so the parser must wait for more."""
 
 
 class Read(NamedTuple):
+    """The parsed arguments of one call, and the offset at which they end."""
+
     arguments: Json
     end: int
     name: str | None = None
-    """If the name is written among the arguments."""
+    """The tool's name, if the style writes it among the arguments."""
 
 
 class Arguments(ABC):
+    """A syntax for a tool call's arguments, which can be detected in a template and parsed."""
+
     style: str
 
     @classmethod
     @abstractmethod
     def locate(cls, text: str, name: str) -> tuple[Self, int, int] | None:
-        """The style, and the start and end of the first SAMPLE in a template's output."""
+        """Finds the first SAMPLE that is written in this style in a template's output.
+
+        Returns the style as this template writes it, with the start and end of the arguments.
+        """
 
     @abstractmethod
     def read(self, text: str, start: int, schema: Json) -> Read:
-        """Raises UnfinishedError, or ValueError for what will never be arguments."""
+        """Parses the arguments that begin at `start`.
+
+        Raises UnfinishedError if more text is needed, and ValueError if none could make them valid.
+        """
 
     @property
     def markup(self) -> str:
-        """Holds every special token that `read` must see."""
+        """Returns a text that holds every special token that must reach `read`."""
         return ""
 
 
 def closing_bracket(text: str, start: int, string: str) -> int:
-    """The end of the bracket that opens at `start`. `string` matches a string, even a cut one."""
+    """Returns the offset just after the bracket that closes the one at `start`.
+
+    `string` is a pattern for a string literal, even an unterminated one. Brackets inside it do not
+    count.
+    """
     depth = 0
     for found in re.compile(rf"{string}|([(\[{{])|([)\]}}])", re.DOTALL).finditer(text, start):
         depth += bool(found[1]) - bool(found[2])
@@ -51,7 +65,7 @@ def closing_bracket(text: str, start: int, string: str) -> int:
 
 
 def require(text: str, start: int, sign: str) -> int:
-    """Where `sign` is, after any whitespace."""
+    """Returns the offset of `sign`, which must be the next character after any whitespace."""
     start = len(text) - len(text[start:].lstrip())
     if start == len(text):
         raise UnfinishedError

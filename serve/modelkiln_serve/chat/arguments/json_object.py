@@ -1,4 +1,4 @@
-"""JSON: the arguments alone, or one object that holds the name too."""
+"""Parses JSON arguments: the arguments alone, or one object that holds the tool's name too."""
 
 import json
 from contextlib import suppress
@@ -23,7 +23,7 @@ class JsonArguments(Arguments):
     name_key: str | None = None
     arguments_key: str | None = None
     name_is_key: bool = False
-    """As in {"get_time": {...}}."""
+    """Whether the tool's name is the object's only key, as in {"get_time": {...}}."""
 
     style = "json"
 

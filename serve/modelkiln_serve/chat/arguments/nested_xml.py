@@ -1,4 +1,4 @@
-"""MiniMax-M3's form: an element named after each key, and `item` elements for a list."""
+"""Parses MiniMax-M3's arguments: an XML element for each key, and `item` elements for a list."""
 
 import re
 from dataclasses import dataclass
@@ -46,7 +46,10 @@ class NestedXmlArguments(Arguments):
 
 
 def _value(content: Children | str, key: str | None, parent: Any, root: Json) -> Any:
-    """`key` is None for a list's item."""
+    """Converts an element's content to the type that its schema asks for.
+
+    `parent` is the schema of the enclosing element, and `key` is None for a list's item.
+    """
     items = (one["items"] for one in options_of(parent, root) if "items" in one)
     schema = next(items, None) if key is None else property_of(parent, key, root)
     types = types_of(schema, root)

@@ -1,4 +1,4 @@
-"""Python's keyword arguments: `(city="Rome", days=3)`. Nothing is evaluated but literals."""
+"""Parses Python keyword arguments, as in `(city="Rome", days=3)`. Only literals are evaluated."""
 
 import re
 from dataclasses import dataclass
@@ -42,6 +42,7 @@ class PythonArguments(Arguments):
 
 
 def _as_dict_part(found: re.Match[str]) -> str:
+    """Rewrites `key=` as `'key':`, and escapes the quotes inside a string value."""
     if value := found[1]:
         inside = _ESCAPE_OR_QUOTE.sub(lambda one: f"\\{one[1]}" if one[1] else one[0], value[1:-1])
         return f'"{inside}"'

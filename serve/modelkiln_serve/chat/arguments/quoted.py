@@ -1,4 +1,4 @@
-"""Gemma's form: JSON with bare keys, and a token of its own around each string."""
+"""Parses Gemma's arguments: JSON with bare keys, and a special token in place of each quote."""
 
 import json
 import re

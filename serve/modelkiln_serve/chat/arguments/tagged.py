@@ -1,4 +1,7 @@
-"""Each argument between tags, as in `<parameter=city>Rome</parameter>`. The tags are derived."""
+"""Parses arguments that stand between tags, as in `<parameter=city>Rome</parameter>`.
+
+The tags are not listed here. They are derived from what the template writes around SAMPLE.
+"""
 
 import re
 from dataclasses import dataclass
@@ -28,9 +31,9 @@ class TaggedArguments(Arguments):
     before_value: str
     after_value: str
     after_last: str
-    """Without it, the call may have been cut between two arguments."""
+    """The tag that ends the call. Until it comes, more arguments may follow."""
     string_type: str | None
-    """What the markup calls a string, if it names types."""
+    """The markup's word for the string type, if its tags name types."""
 
     style = "tagged"
 
@@ -72,7 +75,7 @@ class TaggedArguments(Arguments):
         return Read(arguments, start)
 
     def _unwrapped(self, value: str) -> str:
-        """Only the line breaks that the template adds are not the value's own."""
+        """Strips the line breaks that the template adds around a value, and any CDATA wrapper."""
         if self.before_value.endswith("\n"):
             value = value.removeprefix("\n")
         if self.after_value.startswith("\n"):
@@ -82,6 +85,7 @@ class TaggedArguments(Arguments):
 
 @lru_cache(maxsize=64)
 def _patterns(style: TaggedArguments) -> tuple[regex.Pattern[str], ...]:
+    """Compiles the patterns of an argument's key, of a value's end and of the call's end."""
     key, last = pattern_of(style.before_key), pattern_of(style.after_last)
     patterns = (
         rf"\s*{key}\s*(?P<key>[^<>\"\n]+?)\s*{pattern_of(style.before_value)}",

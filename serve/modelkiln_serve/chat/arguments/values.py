@@ -1,4 +1,4 @@
-"""Gives bare text the type that the tool's schema asks for."""
+"""Converts an argument's bare text to the type that the tool's schema asks for."""
 
 import ast
 import json
@@ -19,7 +19,7 @@ _MOST_OPTIONS = 64
 
 
 def python_literal(text: str) -> Any:
-    """JSON's three words may be mixed in, and a string may hold real line breaks."""
+    """Evaluates a Python literal that may also hold `true`, `false`, `null` or raw line breaks."""
 
     def as_python(found: re.Match[str]) -> str:
         return _JSON_WORDS.get(found[0]) or found[0].replace("\n", r"\n").replace("\r", r"\r")
@@ -31,6 +31,7 @@ def python_literal(text: str) -> Any:
 
 
 def literal(text: str) -> Any:
+    """Parses a text as JSON, or else as a Python literal."""
     try:
         return json.loads(text, strict=False)
     except ValueError:
@@ -38,7 +39,7 @@ def literal(text: str) -> Any:
 
 
 def options_of(schema: Any, root: Json) -> list[Json]:
-    """The schema, and those that it refers to or chooses among."""
+    """Returns the schema and all that it reaches through `$ref`, `anyOf`, `oneOf` and `allOf`."""
     found = [schema] if isinstance(schema, dict) else []
     for option in found:
         inner = [option.get(key) for key in ("anyOf", "oneOf", "allOf")]
@@ -53,6 +54,7 @@ def options_of(schema: Any, root: Json) -> list[Json]:
 
 
 def property_of(schema: Any, key: str, root: Json) -> Any:
+    """Returns the schema of one key of an object, or None if it has none."""
     options = options_of(schema, root)
     listed = (one["properties"] for one in options if isinstance(one.get("properties"), dict))
     others = (one["additionalProperties"] for one in options if "additionalProperties" in one)
@@ -60,7 +62,7 @@ def property_of(schema: Any, key: str, root: Json) -> Any:
 
 
 def types_of(schema: Any, root: Json) -> set[str]:
-    """Empty if it does not say."""
+    """Returns the JSON types that a schema allows, or an empty set if it does not say."""
     types: set[str] = set()
     for option in options_of(schema, root):
         named, values = option.get("type", []), option.get("enum", [])
@@ -72,7 +74,11 @@ def types_of(schema: Any, root: Json) -> set[str]:
 
 
 def typed(text: str, types: set[str]) -> Any:
-    """A text that is none of the other allowed types stays a string, for the client to judge."""
+    """Parses a text as a literal, or returns it as a string.
+
+    It stays a string if it does not parse, for the client to judge, or if `types` allows a string
+    and not the parsed type.
+    """
     if types != {"string"}:
         with suppress(ValueError, TypeError, RecursionError):
             value = literal(text)
