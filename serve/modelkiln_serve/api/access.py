@@ -1,4 +1,4 @@
-"""Around every request: the guards, one log line, and the request metrics."""
+"""Applies the guards to every request, and writes its log line and its metrics."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _PLAIN = re.compile(r"[\w/:.,+-]{1,200}", re.ASCII)
 
 @dataclass
 class AccessRecord:
-    """What the handlers learn about a request. It holds no text of a prompt or reply."""
+    """The facts about a request that its handlers collect for the log and the metrics."""
 
     started: float = field(default_factory=time.monotonic)
     first_token: float | None = None
@@ -32,7 +32,7 @@ class AccessRecord:
     encoded: Encoded | None = None
     error: ApiError | None = None
     held: ExitStack = field(default_factory=ExitStack)
-    """What the request keeps until its engine is done with it."""
+    """Keeps the request's model loaded. It is closed once the engine is done with the request."""
 
 
 class AccessMiddleware:
@@ -97,6 +97,6 @@ class AccessMiddleware:
 
 
 def _safe(value: object) -> str:
-    """A client's text can neither break the line nor pass for another field."""
+    """Quotes a value for the log, so that it can neither break the line nor pass for a field."""
     text = str(value)
     return text if _PLAIN.fullmatch(text) else json.dumps(text[:500])

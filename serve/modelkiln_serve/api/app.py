@@ -1,4 +1,4 @@
-"""The table of routes, and what stands around them."""
+"""Builds the FastAPI application: its routes, error handlers and middleware."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A reply as a row of blocks that open, grow and close: what Responses and Messages share."""
+"""Streams a reply as blocks that open, grow and close, for both Responses and Messages."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -14,15 +14,19 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass
 class Block:
+    """A run of reasoning, a run of text, or one tool call."""
+
     kind: Kind
     index: int
     name: str = ""
     text: str = ""
-    """Of a call, its arguments."""
+    """The block's text, or a call's arguments as JSON."""
     id: str = field(default_factory=new_call_id)
 
 
 class BlockReply(StreamableReply):
+    """Parses a reply into blocks. A subclass writes its protocol's events for them."""
+
     def __init__(self, model: str, request: EngineRequest, default_limit: int | None) -> None:
         super().__init__(model, request)
         self._limit = request.max_tokens or default_limit
@@ -31,7 +35,7 @@ class BlockReply(StreamableReply):
 
     @property
     def fills_context(self) -> bool:
-        """Whether the reply was cut before its token limit."""
+        """Tells whether the context, and not the token limit, cut the reply short."""
         delta = self.latest[0]
         at_limit = self._limit is not None and delta.completion_tokens >= self._limit
         return delta.finish_reason == "length" and not at_limit

@@ -1,4 +1,4 @@
-"""From a body's bytes to a valid request. Its values are counted before any object is built."""
+"""Parses and validates a request's body. Its values are counted before any object is built."""
 
 import codecs
 from typing import Any, ClassVar, TypeVar
@@ -13,7 +13,10 @@ MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES = 50_000, 250_000, 1_200_000
 
 
 class Part(BaseModel):
-    """Clients send messages back with whatever keys they were given, so extra ones pass."""
+    """A JSON object in a request, where null means unset and unknown keys are ignored.
+
+    Clients send messages back with whatever keys they were given.
+    """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -25,12 +28,13 @@ class Part(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
     def require(self, kind: str, *keys: str) -> None:
+        """Raises ValueError if a key is missing that an object of the type `kind` needs."""
         if missing := [key for key in keys if key not in self.model_fields_set]:
             raise ValueError(f"type {kind} needs the key {missing[0]}")
 
 
 class ModelRequest(Part):
-    """An unknown setting is refused, never ignored."""
+    """The body of a request to a model. An unknown setting is refused, never ignored."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -77,6 +81,8 @@ def validated(kind: type[Body], document: dict[str, Any]) -> Body:
 
 
 def _require_few_values(data: bytes) -> None:
+    """Refuses a body with too many strings, containers or values, without parsing it."""
+
     def require(count: int, most: int, what: str) -> None:
         if count > most:
             message = f"The body holds {count} {what}, over the limit of {most}."

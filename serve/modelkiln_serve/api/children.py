@@ -11,7 +11,7 @@ from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 
 async def spawn(module: str) -> asyncio.subprocess.Process:
-    """Runs `main` of that module of `worker/`."""
+    """Starts a child process that runs `main` of that module of `worker/`."""
     environment = os.environ | TELEMETRY_OFF
     environment.pop("MODELKILN_API_KEY", None)
     # NumPy's BLAS threads would only take memory: the engines multiply no matrices with it.

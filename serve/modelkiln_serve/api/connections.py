@@ -1,4 +1,4 @@
-"""Limits on connections: how many are open, and how long their clients may stall."""
+"""Limits how many connections are open, and how long their clients may stall."""
 
 import asyncio
 import logging
@@ -23,6 +23,7 @@ _FULL = (
 
 
 def _within_file_limit(wanted: int) -> int:
+    """Raises the limit on open files if it can, and returns how many connections fit under it."""
     if sys.platform == "win32":
         return wanted
     import resource
@@ -39,15 +40,20 @@ def _within_file_limit(wanted: int) -> int:
 
 
 class Connections:
+    """The open connections of one server, with their limit and their timeouts."""
+
     def __init__(self, most: int, header_timeout: float, client_timeout: float) -> None:
         self.header_timeout, self.client_timeout = header_timeout, client_timeout
         self._most = _within_file_limit(most)
         self._open: dict[Connection, None] = {}
-        """Longest unused first."""
+        """The open connections, least recently used first."""
         self._next_warning = 0.0
 
     def add(self, new: "Connection") -> None:
-        """At the limit, one that waits for its client gives way, so that probes still get in."""
+        """Adds a connection, and at the limit drops the least recently used that awaits its client.
+
+        So health probes still get in. If all others are being answered, the new one gets a 503.
+        """
         self._open[new] = None
         if len(self._open) > self._most:
             dropped = next(one for one in self._open if not one.answering)
@@ -68,13 +74,16 @@ class Connections:
 
 
 class Connection(H11Protocol):
-    """Unlike httptools, h11 limits the size of headers."""
+    """An HTTP connection that is dropped if its client stalls.
+
+    It builds on h11, which unlike httptools limits the size of headers.
+    """
 
     def __init__(self, all_connections: Connections, **arguments: Any) -> None:
         arguments["app_state"] = {"connection": self}
         super().__init__(**arguments)
         self.answering = 0
-        """Requests that have arrived whole, and are not over."""
+        """The number of requests that have arrived whole and are still being answered."""
         self._all, self._requests = all_connections, 0
         self._header_timer: asyncio.TimerHandle | None = None
         self._reader_timer: asyncio.TimerHandle | None = None
@@ -133,7 +142,10 @@ class Connection(H11Protocol):
             self._header_timer = loop.call_later(self._all.header_timeout, self.drop)
 
     def _watch_reader(self, unsent_before: int | None) -> None:
-        """Drops a client that reads nothing. Closing would keep its reply until it was read."""
+        """Aborts the connection if the client has read nothing since the last check.
+
+        A graceful close would keep the reply in memory until it was read.
+        """
         if (unsent := self._wire.get_write_buffer_size()) == unsent_before:
             self.drop()
         else:
@@ -151,7 +163,7 @@ class Connection(H11Protocol):
 
 
 def tracked(app: ASGIApp) -> ASGIApp:
-    """Lets each connection know of its requests."""
+    """Wraps an application, so that each connection counts its own requests."""
 
     async def tracking(scope: Scope, receive: Receive, send: Send) -> None:
         await scope["state"]["connection"].handle(app, scope, receive, send)

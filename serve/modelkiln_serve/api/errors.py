@@ -1,4 +1,4 @@
-"""Errors, in the shape of the protocol that the path belongs to."""
+"""Writes errors in Anthropic's shape for the Messages routes, and in OpenAI's for all others."""
 
 import re
 from typing import Any
@@ -63,5 +63,5 @@ def hung_up() -> ApiError:
 
 
 def quoted(text: str) -> str:
-    """A client's own text, made fit for a message."""
+    """Shortens and quotes a client's text for an error message."""
     return repr(text if len(text) <= 100 else text[:100] + "...")

@@ -1,4 +1,4 @@
-"""One request's life on one HTTP connection."""
+"""Submits a request to its engine and sends the reply, or cancels it if the client hangs up."""
 
 import asyncio
 import time
@@ -33,6 +33,7 @@ async def _hang_up(receive: Receive) -> None:
 
 
 async def unless_hung_up(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """Awaits `work`, or cancels it and raises if the client disconnects first."""
     task, watcher = asyncio.create_task(work), asyncio.create_task(_hang_up(receive))
     try:
         await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
@@ -47,7 +48,7 @@ async def unless_hung_up(work: Coroutine[Any, Any, T], receive: Receive) -> T:
 async def only_event(
     supervisor: Supervisor, request: EncoderRequest | TokenizerRequest, receive: Receive
 ) -> Any:
-    """Returns the answer to a request that has only one. A hang-up cancels it."""
+    """Submits a request that has a single answer, and returns that. A hang-up cancels it."""
     events: asyncio.Queue[Any] = asyncio.Queue()
     request_id = supervisor.submit(request, events.put_nowait)
     try:
@@ -60,10 +61,11 @@ async def only_event(
 
 
 class GenerationResponse(Response):
-    """Sends no status before the first token, so that what fails early has its own status.
+    """Submits a generation request, and sends its reply as a stream or as one document.
 
-    The engine never waits for the client: what a slow reader has not taken gathers here, and is
-    bounded by the length of the reply.
+    No status is sent before the first token, so an early failure gets its own status. The engine
+    never waits for the client: what a slow reader has not taken gathers here, and is bounded by the
+    length of the reply.
     """
 
     def __init__(

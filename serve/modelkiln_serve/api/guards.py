@@ -1,4 +1,4 @@
-"""Who may ask: the API key, and the checks that keep other sites' pages out."""
+"""Checks a request's API key, and keeps other sites' pages out by its Origin and Host."""
 
 import hmac
 import ipaddress
@@ -29,14 +29,17 @@ class Guards:
             self._check_key(headers)
 
     def _check_origin(self, origin: str | None, host: str) -> None:
-        """Any page can make a browser send a simple POST, which CORS does not stop."""
+        """Refuses a foreign origin, since CORS does not stop a page from sending a simple POST."""
         allowed = {f"http://{host}", f"https://{host}", *self._options.allowed_origins}
         if origin is not None and allowed.isdisjoint((origin.lower(), "*")):
             message = f"The origin {quoted(origin)} is not in serve.allowed_origins."
             raise ApiError(403, message, code="origin_not_allowed")
 
     def _check_host(self, host: str) -> None:
-        """A page can point its own name at 127.0.0.1, and then has the server's origin."""
+        """Refuses an unknown host name, against DNS rebinding.
+
+        A page can point its own name at 127.0.0.1, and then has the server's origin.
+        """
         if not self._checks_host or not host:
             return
         allowed = {"localhost", self._options.host.lower(), *self._options.allowed_hosts}

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each server has its own registry."""
+"""Defines the Prometheus metrics. Each server has its own registry."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -49,12 +49,14 @@ class Metrics:
         self.count(model, EngineUpdate())
 
     def show(self, model: str, update: EngineUpdate, available: bool) -> None:
+        """Sets a model's gauges from an engine's update."""
         self.available.labels(model).set(available)
         self.running.labels(model).set(update.running)
         self.queued.labels(model).set(update.queued)
         self.kv_usage.labels(model).set(update.kv_usage)
 
     def count(self, model: str, update: EngineUpdate) -> None:
+        """Adds an engine's update to a model's counters."""
         self.decode_steps.labels(model).inc(len(update.batch_sizes))
         if update.generates:
             self.generated_tokens.labels(model).inc(sum(update.batch_sizes) + update.accepted)

@@ -1,4 +1,4 @@
-"""Notes that stand in a prompt for what a model cannot be shown.
+"""Writes the notes that replace, in a prompt, content that the model cannot be shown.
 
 An agent sends its whole history with each turn, so refusing a part of it would end the chat.
 """
@@ -16,7 +16,7 @@ _OPAQUE = frozenset(
 
 
 def readable(value: Any) -> Any:
-    """The same JSON value, without the keys and data URLs that only a machine can read."""
+    """Returns a JSON value without the keys and data URLs that only a machine can read."""
     if isinstance(value, list):
         return list(map(readable, value))
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The served names, and the version behind each. It loads on demand, and swaps in new versions."""
+"""Maps each served name to a model version, loads it on demand, and swaps in new versions."""
 
 import asyncio
 import logging
@@ -28,7 +28,10 @@ log = logging.getLogger("modelkiln.serve")
 
 
 def servable(catalog: Catalog, options: ServerOptions) -> Catalog:
-    """Leaves out the models that this machine cannot run."""
+    """Returns the catalog with the models that exceed the memory budget marked as refused.
+
+    A duplicate name, or a missing library or device, raises an error.
+    """
     for name, count in Counter(name for spec in catalog.specs for name in spec.names).items():
         if count > 1:
             raise InputError(f"{count} models are named {name}; give each its own name")
@@ -48,13 +51,15 @@ def servable(catalog: Catalog, options: ServerOptions) -> Catalog:
 
 @dataclass
 class Reloaded:
-    """Each by the model's first name."""
+    """What a reload changed and what failed, each by the model's first name."""
 
     changes: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
 
 class Pool:
+    """All models of one server, whether they are loaded or not."""
+
     def __init__(self, read: Callable[[], Catalog], options: ServerOptions, metrics: Metrics):
         self.by_name: dict[str, Version] = {}
         self.refused: dict[str, str] = {}
@@ -66,7 +71,7 @@ class Pool:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, catalog: Catalog) -> None:
-        """Those that fit load at once, behind the open port."""
+        """Registers the catalog's models, and starts to load those that fit in the background."""
         self.refused = catalog.refused
         for reason in dict.fromkeys(catalog.refused.values()):
             log.warning("not served: %s", reason)
@@ -104,7 +109,7 @@ class Pool:
         raise ApiError(404, message, code="model_not_found")
 
     async def hold(self, name: str, held: ExitStack) -> Supervisor:
-        """Waits through any load or swap. The model then stays loaded until `held` is closed."""
+        """Waits until a model takes requests, and keeps it loaded until `held` is closed."""
         while not (version := self.find(name)).open.is_set():
             if version.waiting >= version.spec.serving.parallel + self._options.max_queue:
                 message = f"{version.waiting} requests are waiting for {name} to load. Try again."
@@ -115,7 +120,7 @@ class Pool:
         return held.enter_context(version.in_use())
 
     async def reload(self) -> Reloaded:
-        """Reads the repository again. Whatever fails there, what is being served goes on."""
+        """Reads the repository again and applies its changes. What fails stays as it was."""
         result = Reloaded()
         async with self._turn:
             try:
@@ -130,6 +135,7 @@ class Pool:
         return result
 
     async def _take(self, catalog: Catalog, result: Reloaded) -> None:
+        """Swaps in the catalog's new versions, and stops serving the names that it lacks."""
         staying, self.refused = set(catalog.refused), catalog.refused
         for name, reason in catalog.refused.items():
             if reason not in result.failures.values():
@@ -150,6 +156,7 @@ class Pool:
             self._retire_if_nameless(self.by_name.pop(name))
 
     async def _swap(self, old: Version | None, spec: ModelSpec, result: Reloaded) -> None:
+        """Loads a new version, and moves the names to it only once it has answered."""
         if old and _is_the_same(old.supervisor, spec):
             self._give_names(old, spec.names)
             return
@@ -176,6 +183,7 @@ class Pool:
         return Version(Supervisor(spec, self._options, self._metrics))
 
     def _give_names(self, version: Version, names: list[str]) -> None:
+        """Points the names at a version, and retires any other that is left without a name."""
         former = {self.by_name[name] for name in names if name in self.by_name}
         self.by_name |= dict.fromkeys(names, version)
         for other in former - {version}:
@@ -212,7 +220,7 @@ class Pool:
 
 
 def _is_the_same(running: Supervisor, spec: ModelSpec) -> bool:
-    """Its other names can change without a new engine."""
+    """Tells whether a healthy engine already serves this spec. Its names may differ."""
     settings = (one.model_dump(exclude={"names", "digest"}) for one in (running.spec, spec))
     same_digest = spec.digest in (None, running.spec.digest)
     same_files = spec.digest is not None or running.stamp in (None, stamp_of(spec.files))

@@ -1,4 +1,4 @@
-"""The processes of `worker/renderer.py`. One is enough, until a slow job keeps others waiting."""
+"""Keeps a pool of `worker/renderer.py` processes, for chat templates and schema checks."""
 
 import asyncio
 import logging
@@ -40,7 +40,7 @@ class _Renderer:
         return time.monotonic() - self.busy_since if self.busy_since else 0
 
     async def ask(self, message: object) -> Any:
-        """Its answer, or why it has ended."""
+        """Sends a message and returns the answer, or an ApiError if the process has ended."""
         assert self.process.stdin and self.process.stdout
         self.process.stdin.write(frame(message))
         while chunk := await self.process.stdout.read(2**20):
@@ -56,6 +56,8 @@ class _Renderer:
 
 
 class Renderers:
+    """Runs jobs in renderer processes: in one, until a slow job keeps others waiting."""
+
     def __init__(self, options: ServerOptions) -> None:
         self._seconds, self._memory = options.template_timeout, _BASE_MEMORY + 4 * options.max_body
         self._all: set[_Renderer] = set()
@@ -79,6 +81,7 @@ class Renderers:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls a function in a renderer process, under limits on its time and memory."""
         renderer = await self._take()
         renderer.busy_since = time.monotonic()
         job = self._in_background(self._work(renderer, partial(function, *args, **kwargs)))
@@ -94,6 +97,7 @@ class Renderers:
         return cast(R, outcome)
 
     async def _take(self) -> _Renderer:
+        """Waits for an idle process, and makes room whenever the wait is long."""
         if self._waiting >= _MOST_WAITING:
             raise ApiError(
                 429, "Too many prompts wait to be rendered. Try again.", code="queue_full"
@@ -118,6 +122,7 @@ class Renderers:
             self._waiting -= 1
 
     def _make_room(self) -> None:
+        """Starts another process if all have slow jobs, or at the limit kills the slowest job."""
         if any(renderer.busy_seconds < _SLOW for renderer in self._all):
             return
         if len(self._all) < _MOST_PROCESSES:
@@ -129,6 +134,7 @@ class Renderers:
             slowest.end(ApiError(429, message, code="queue_full"))
 
     async def _work(self, renderer: _Renderer, job: Callable[[], Any]) -> Any:
+        """Runs one job under the timeout. The process is then reused, unless another is idle."""
         late = _refusal(f"takes over {self._seconds:g} s (serve.template_timeout)")
         timer = asyncio.get_running_loop().call_later(self._seconds, renderer.end, late)
         try:

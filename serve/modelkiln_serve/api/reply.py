@@ -1,4 +1,4 @@
-"""The contract of a protocol's reply: an engine's deltas, as a stream or as one document."""
+"""Defines how a protocol turns an engine's deltas into a stream or into one document."""
 
 import secrets
 import string
@@ -18,11 +18,11 @@ class Usage(NamedTuple):
     prompt: int
     completion: int
     cached: int | None
-    """None if the runtime does not tell."""
+    """The prompt tokens that came from the cache, or None if the runtime does not tell."""
 
 
 def merge(deltas: list[Delta]) -> list[Delta]:
-    """One delta for each choice, in the order of the choices."""
+    """Joins the deltas of each choice into one, in the order of the choices."""
     by_choice = defaultdict(list)
     for delta in deltas:
         by_choice[delta.choice].append(delta)
@@ -42,6 +42,8 @@ def new_call_id() -> str:
 
 
 class Reply(ABC):
+    """The reply to one request. `latest` holds the last delta of each of its choices."""
+
     id_prefix = ""
 
     def __init__(self, model: str, request: EngineRequest) -> None:
@@ -66,20 +68,23 @@ class Reply(ABC):
         )
 
     @abstractmethod
-    def whole(self, deltas: list[Delta]) -> Json: ...
+    def whole(self, deltas: list[Delta]) -> Json:
+        """Returns the response's body, given all deltas of the finished request."""
 
 
 class StreamableReply(Reply):
     @abstractmethod
     def stream(self, deltas: list[Delta]) -> bytes:
-        """The events for these deltas, and once it has finished, those that end the stream."""
+        """Returns the events for these deltas, and the closing events once the reply is over."""
 
     @abstractmethod
     def failure(self, error: ApiError) -> bytes:
-        """The last event of a stream that fails."""
+        """Returns the last event of a stream that fails."""
 
 
 class CountReply(Reply):
+    """The reply to a request that only counts its prompt's tokens."""
+
     def __init__(self, model: str, request: EngineRequest, **head: str) -> None:
         super().__init__(model, replace(request, counts_only=True, stream=False))
         self._head = head

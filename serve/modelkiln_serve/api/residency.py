@@ -1,4 +1,4 @@
-"""Which models are in memory: one budget for all, and the least recently used gives way."""
+"""Keeps the loaded models within one memory budget, by unloading the least recently used."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ class Version:
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         self.open = asyncio.Event()
-        """While it is not set, requests wait."""
+        """Set while the version takes requests. Otherwise they wait."""
         self.idle = asyncio.Event()
         self.idle.set()
         self.deserted = asyncio.Event()
@@ -37,7 +37,7 @@ class Version:
         return self.supervisor.spec
 
     def has_files(self) -> bool:
-        """Tells whether it could be loaded. A manifest is read again only if it has changed."""
+        """Tells whether its files still exist. It rereads the manifest only after a change."""
         spec = self.spec
         stamp = stamp_of([spec.artifact / MANIFEST_FILE] if spec.artifact else [])
         if stamp == self._found_at:
@@ -57,7 +57,10 @@ class Version:
                 self.deserted.set()
 
     async def drain_for(self, other: "Version") -> bool:
-        """Closes it until it is idle. If nobody waits for `other` any more, it opens again."""
+        """Holds back new requests until it is idle, and returns whether to unload it for `other`.
+
+        If no request waits for `other` any more, this version takes requests again.
+        """
         was_open = self.open.is_set()
         self.open.clear()
         waits = [asyncio.create_task(event.wait()) for event in (self.idle, other.deserted)]
@@ -73,7 +76,7 @@ class Version:
 
     @contextmanager
     def in_use(self) -> Iterator[Supervisor]:
-        """It stays loaded for the block."""
+        """Counts a request as running, which keeps the version loaded for the block."""
         self._users += 1
         self.idle.clear()
         try:
@@ -89,6 +92,7 @@ def budget_of(spec: ModelSpec, total_memory: int | None) -> int:
 
 
 def over_budget(spec: ModelSpec, total_memory: int | None) -> str | None:
+    """Says why a model does not fit the memory budget even alone, or returns None."""
     if spec.memory_bytes <= (budget := budget_of(spec, total_memory)):
         return None
     return (
@@ -98,10 +102,13 @@ def over_budget(spec: ModelSpec, total_memory: int | None) -> str | None:
 
 
 def _memory_of(spec: ModelSpec) -> str:
+    """Names the memory that a model occupies: a device's own, or the host's."""
     return spec.device.removesuffix(".0") if spec.device_bytes else "host"
 
 
 class Residency:
+    """The versions that are in memory, each with the task that runs its supervisor."""
+
     def __init__(self, total_memory: int | None) -> None:
         self._total_memory = total_memory
         self.loaded: dict[Version, asyncio.Task[None]] = {}
@@ -116,7 +123,7 @@ class Residency:
         self.loaded[version] = asyncio.create_task(version.supervisor.run())
 
     async def load(self, version: Version, sparing: Version | None = None) -> None:
-        """Makes room, and returns once it has answered or failed."""
+        """Unloads others to make room, loads a version, and waits until it answers or fails."""
         while rival := self._in_the_way_of(version, sparing):
             await self.unload(rival, f"{version.supervisor.name} needs its memory")
         self.start(version)
@@ -124,7 +131,7 @@ class Residency:
         version.last_used = time.monotonic()
 
     async def load_on_demand(self, version: Version) -> None:
-        """Loads it, but makes room only for as long as a request waits for it."""
+        """Loads a version, but gives up making room once no request waits for it."""
         while version.waiting and (rival := self._in_the_way_of(version)):
             if await rival.drain_for(version):
                 await self.unload(rival, f"{version.supervisor.name} needs its memory")
@@ -132,7 +139,10 @@ class Residency:
             await self.load(version)
 
     def _in_the_way_of(self, version: Version, sparing: Version | None = None) -> Version | None:
-        """Returns the least needed of those that share its memory, unless it fits beside them."""
+        """Picks the next version to unload for this one, or returns None if it fits already.
+
+        Idle versions go first, and among those the least recently used.
+        """
         if self.fit_together(version, *self.loaded):
             return None
         memory = _memory_of(version.spec)
@@ -140,7 +150,7 @@ class Residency:
         return min(rivals, key=lambda v: (not v.idle.is_set(), v.last_used))
 
     async def unload(self, version: Version, reason: str) -> None:
-        """Its open requests finish first, and new ones wait."""
+        """Stops a version's engine once its running requests have finished. New ones wait."""
         version.open.clear()
         await version.idle.wait()
         if engine := self.loaded.get(version):

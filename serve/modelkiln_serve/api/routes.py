@@ -1,4 +1,4 @@
-"""The routes that run a model. Every chat protocol becomes one `ChatRequest` first."""
+"""Handles the routes that run a model. Every chat protocol becomes one `ChatRequest` first."""
 
 import asyncio
 from collections.abc import Callable
@@ -106,12 +106,14 @@ class Routes:
     async def _read(
         self, kind: type[Body], request: Request, route: str
     ) -> tuple[Body, Supervisor]:
+        """Reads and validates a request's body, and waits until its model is loaded."""
         data = await _read_body(request, self._options)
         request.state.is_small = len(data) <= _SMALL_BODY
         body = await self._aside(request, partial(parse_body, kind, data))
         return await self._hold(body, request, route)
 
     async def _hold(self, body: Body, request: Request, route: str) -> tuple[Body, Supervisor]:
+        """Checks that the model serves this route, and keeps it loaded for the request."""
         if isinstance(body, TokenizerBody) and not body.model:
             body.model = only_model(version.spec for version in self._pool.by_name.values())
         record, spec = request.scope["access"], self._pool.find(body.model).spec
@@ -122,6 +124,11 @@ class Routes:
     async def _read_chat(
         self, kind: type[Chat], request: Request
     ) -> tuple[Chat, Supervisor, EngineRequest]:
+        """Turns a chat in any protocol into an engine request.
+
+        It translates the body to a `ChatRequest`, loads its images, and has a renderer process
+        build its prompt.
+        """
         body, supervisor = await self._read(kind, request, _CHAT)
         chat_format, spec = supervisor.require_available(), supervisor.spec
         chat = await self._aside(request, body.as_chat)
@@ -135,13 +142,14 @@ class Routes:
         return body, supervisor, from_prompt(chat, spec.serving, chat_format, prompt, images)
 
     async def _answer(self, request: Request, supervisor: Supervisor, reply: Reply) -> Response:
+        """Checks the request's JSON schema, and returns the response that generates the reply."""
         if (schema := reply.request.sampling.json_schema) is not None:
             await unless_hung_up(self._pool.renderers.run(require_valid, schema), request.receive)
         record = request.scope["access"]
         return GenerationResponse(supervisor, reply, record, self._options.client_timeout)
 
     async def _aside(self, request: Request, work: Callable[[], T]) -> T:
-        """For work that grows with the body."""
+        """Runs work that grows with the body on a thread, unless the body is small."""
         if request.state.is_small:
             return work()
         async with self._thread:

@@ -1,4 +1,4 @@
-"""The routes that tell what is served, and the one that reloads it."""
+"""Handles the routes that tell what is served, and the one that reloads it."""
 
 import time
 from typing import Any
@@ -40,7 +40,10 @@ class StatusRoutes:
         return Response()
 
     async def ready(self) -> Response:
-        """A model that has ended does not count, or it would keep traffic from the others."""
+        """Answers 200 if at least one model would answer, and every other would or has ended.
+
+        A model that has ended does not count, or it would keep traffic from the others.
+        """
         versions = dict.fromkeys(self._pool.by_name.values())
         # Whether one has ended is asked of the disk, so as few are asked as can decide it.
         is_ready = all(_answers(v) or self._why_ended(v) for v in versions) and not all(
@@ -55,7 +58,7 @@ class StatusRoutes:
         )
 
     def _why_ended(self, version: Version) -> str | None:
-        """For one that is not loaded, and would not load."""
+        """Says why a version that is not loaded cannot be loaded, or returns None."""
         if version in self._pool.residency.loaded:
             return None
         gone = "its files were replaced; POST /v1/config/reload takes what is there now"
@@ -78,12 +81,12 @@ class StatusRoutes:
 
 
 def _answers(version: Version) -> bool:
-    """Whether a request would be answered: at once, or after waiting for the model to load."""
+    """Tells whether a request would be answered, at once or after the model has loaded."""
     supervisor = version.supervisor
     return supervisor.available or not (version.open.is_set() or supervisor.failure)
 
 
 def _status(state: str, failure: str | None) -> dict[str, Any]:
-    """In the shape of OpenVINO Model Server."""
+    """Builds a model's status in the shape of OpenVINO Model Server."""
     status = {"error_code": "UNAVAILABLE" if failure else "OK", "error_message": failure or "OK"}
     return {"model_version_status": [{"version": "1", "state": state, "status": status}]}

@@ -43,20 +43,24 @@ _TICK_SECONDS = 0.5
 
 
 class _Open(NamedTuple):
+    """A request that the engine has not finished, with the choices that are still running."""
+
     listener: Listener
     unfinished: set[int]
     held: ExitStack | None
 
 
 class Supervisor:
+    """The front's handle on one model's engine process."""
+
     def __init__(self, spec: ModelSpec, options: ServerOptions, metrics: Metrics) -> None:
         self.spec, self.name = spec, spec.names[0]
         self.failure: str | None = None
         """Why the last engine process ended. Cleared when a new one has produced a token."""
         self.stamp: Stamp | None = None
-        """Of the files that it has loaded."""
+        """The stamp of the files that the engine has loaded."""
         self.holds_name = False
-        """During a swap two versions run, and the gauges show the one that takes requests."""
+        """Whether this version takes the name's requests. In a swap, only that one sets gauges."""
         self.settled = asyncio.Event()
         """Set once the model has answered, or has failed to load."""
         self._options, self._metrics = options, metrics
@@ -72,6 +76,7 @@ class Supervisor:
         return self.available_since is not None
 
     def require_available(self) -> ChatFormat:
+        """Returns the model's chat format, or raises a 503 if its engine is not up."""
         if not self.available or self._chat_format is None:
             state = f"is not available: {self.failure}" if self.failure else "is still loading"
             raise ApiError(503, f"The model {self.name} {state}.", code="model_unavailable")
@@ -83,9 +88,10 @@ class Supervisor:
         listener: Listener,
         held: ExitStack | None = None,
     ) -> int:
-        """`listener` gets deltas until every choice has finished, or else one error.
+        """Sends a request to the engine and returns its id, or raises a 429 if the queue is full.
 
-        `held` is closed once the engine's part is over, however slowly the client then reads.
+        `listener` gets deltas until every choice has finished, or else one error. `held` is closed
+        once the engine's part is over, however slowly the client then reads.
         """
         self.require_available()
         taken = sum(len(entry.unfinished) for entry in self._requests.values())
@@ -100,7 +106,7 @@ class Supervisor:
         return request_id
 
     def cancel(self, request_id: int) -> None:
-        """Does nothing if the request is over."""
+        """Cancels a request in the engine, unless it is over."""
         if request_id in self._requests:
             self._forget(request_id)
             self._send(Cancel(request_id))
@@ -115,7 +121,7 @@ class Supervisor:
             entry.listener(ApiError(503, message, code=code))
 
     async def run(self) -> None:
-        """Until it is cancelled, which ends the engine process."""
+        """Runs the engine process, and restarts it with backoff. Cancelling this ends it."""
         backoff = FIRST_BACKOFF_SECONDS
         try:
             while True:
@@ -135,6 +141,7 @@ class Supervisor:
             self.show(EngineUpdate())
 
     def show(self, update: EngineUpdate) -> None:
+        """Sets the model's gauges, if this version holds the name."""
         if self.holds_name:
             self._metrics.show(self.name, update, self.available)
 
@@ -174,7 +181,7 @@ class Supervisor:
             await process.communicate()
 
     async def _listen(self, process: asyncio.subprocess.Process) -> str:
-        """Returns why the process is of no more use."""
+        """Dispatches the engine's messages until it exits, crashes or hangs, and returns why."""
         assert process.stdout is not None
         unframer, options, silence = Unframer(), self._options, 0.0
         while True:
@@ -220,6 +227,7 @@ class Supervisor:
         self.fail_requests(f"The engine of {self.name} failed: {reason}.", "engine_failed")
 
     def _dispatch(self, update: EngineUpdate) -> None:
+        """Records an update's metrics, and passes each event to its request's listener."""
         self._metrics.count(self.name, update)
         self.show(update)
         for event in update.events:
@@ -244,7 +252,7 @@ class Supervisor:
 
 
 def _place_of(spec: ModelSpec) -> tuple[Path, int] | None:
-    """Says where an artifact is. Its folder's change time shows a move away and back."""
+    """Returns an artifact's path and its folder's change time, which shows a move and return."""
     if spec.artifact and (path := (found := where_it_is_now(spec)) and found.path):
         with suppress(OSError):
             return path, (path if path.is_dir() else path.parent).stat().st_ctime_ns

@@ -1,4 +1,4 @@
-"""The bodies and replies of `/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
+"""Defines the bodies and replies of /tokenize, /detokenize and /tokenizer_info, after vLLM's."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -20,7 +20,7 @@ MAX_RUN = 8192
 
 class TokenizerBody(ModelRequest):
     model: str = ""
-    """lm-evaluation-harness names none."""
+    """May be left out, since lm-evaluation-harness names no model."""
 
 
 class TokenizeRequest(TokenizerBody):
@@ -60,7 +60,7 @@ def tokenizer_info(chat_format: ChatFormat) -> Json:
 
 
 def only_model(specs: Iterable[ModelSpec]) -> str:
-    """Returns the name that a request without one means. A model's variants count as one."""
+    """Returns the only served text model, for a request that names none. Variants count as one."""
     names = [spec.names[0] for spec in specs if not TASKS[spec.task].is_encoder]
     if len({name.partition(":")[0] for name in names}) != 1:
         message = (

@@ -1,4 +1,4 @@
-"""JSON on the wire."""
+"""Encodes JSON responses and server-sent events."""
 
 import json
 from typing import Any
@@ -17,7 +17,10 @@ def json_response(document: Any, status: int = 200) -> Response:
 
 
 def large_json_response(document: Any) -> Response:
-    """An encoder holds the interpreter, even on a thread; this one is ten times as quick."""
+    """Encodes a large document with pydantic's encoder, which is ten times as quick.
+
+    Speed matters since an encoder holds the GIL, even on a thread.
+    """
     return Response(to_json(document, inf_nan_mode="null"), media_type="application/json")
 
 

@@ -1,4 +1,4 @@
-"""The contract that every engine implements, and the values that cross it."""
+"""Defines the contract that every engine implements, and the values that cross it."""
 
 from abc import ABC, abstractmethod
 from copy import copy
@@ -18,7 +18,7 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """What is needed to render a chat. Small and picklable, unlike a vocabulary."""
+    """The templates and tokens needed to render a chat, small enough to pickle and send."""
 
     template: str | None
     tool_template: str | None = None
@@ -30,7 +30,7 @@ class ChatFormat:
 
 
 class Image(NamedTuple):
-    """A file that is known to decode, and its size when upright."""
+    """An image file that is known to decode, with its size after any EXIF rotation."""
 
     data: bytes
     width: int
@@ -59,11 +59,11 @@ class Tokenizer(ABC):
 
     @cached_property
     def adds_leading_space(self) -> bool:
-        """Whether a text's first word gets a space that is not the text's own (SentencePiece)."""
+        """Tells whether the tokenizer puts a space before a text, as SentencePiece does."""
         return b"".join(map(self.piece, self.encode("a", add_special=False))).startswith(b" ")
 
     def start_ids(self, text: str) -> list[int]:
-        """What the tokenizer puts before a text (BOS), unless the text has a BOS of its own."""
+        """Returns the ids that go before a text, such as BOS, unless the text starts with BOS."""
         bos = self.chat_format.special_tokens.get("bos_token")
         if bos and text.startswith(bos):
             return []
@@ -72,19 +72,22 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        """A special token's text becomes it, unless it is cut. `add_special` adds BOS and such."""
+        """Tokenizes a text. `add_special` adds BOS and the like.
+
+        The text of a special token becomes that token, unless it holds a `CUT`.
+        """
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str:
-        """Special tokens are written out."""
+        """Returns the text of token ids, with special tokens written out."""
 
     @abstractmethod
     def piece(self, token: int) -> bytes:
-        """What the token adds in the middle of a text; it can be a part of a character."""
+        """Returns the bytes that a token adds in mid-text. They can be a part of a character."""
 
     @abstractmethod
     def is_special(self, token: int) -> bool:
-        """Whether the token is a marker that a reply leaves out."""
+        """Tells whether a token is special, and so is left out of a reply's text."""
 
 
 EVERYONE = ""
@@ -94,10 +97,10 @@ class CacheScope(NamedTuple):
     """With whom a request shares the prefix cache. `prefix_reuse` has the rules."""
 
     key: str | None = EVERYONE
-    """None for a client that gave none."""
+    """The request's `prompt_cache_key`, or None if the client gave none."""
     enabled: bool = True
     request: int | None = None
-    """The choices of one request share their starts in any case."""
+    """Identifies the request, whose own choices always share their prefixes."""
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,9 @@ class Sampling:
     json_schema: dict[str, Any] | None = None
     ignore_eos: bool = False
     grammar: Any = None
-    """What `Engine.prepare` has made of the schema."""
+    """The schema as `Engine.prepare` has compiled it."""
     prediction: tuple[int, ...] = ()
-    """What the client expects of the reply. It changes only the speed."""
+    """The tokens that the client expects in the reply. They change only the speed."""
     cache: CacheScope = CacheScope()  # noqa: RUF009  (it is immutable)
 
     @property
@@ -140,12 +143,12 @@ class Token(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """One sequence cannot go on; the others are unharmed."""
+    """An error that ends one sequence and leaves the others running."""
 
     sequence: int
     message: str
     refused: bool = False
-    """The request is at fault, and not the model."""
+    """Whether the request is at fault, and not the model."""
 
 
 class Engine(ABC):
@@ -164,7 +167,7 @@ class Engine(ABC):
     """How many drafted tokens the last step checked."""
 
     def speculate(self) -> None:  # noqa: B027
-        """Makes steps check drafts, if the engine can. Call it before the first `start`."""
+        """Turns speculative decoding on, if the engine has it. Call it before the first `start`."""
 
     def prepare(self, sampling: Sampling) -> Sampling:
         """Compiles what `start` needs, or raises RefusedError. Other threads may call it."""
@@ -172,15 +175,15 @@ class Engine(ABC):
 
     @abstractmethod
     def has_room(self) -> bool:
-        """Whether the KV cache can take one more sequence and let it grow to the full context."""
+        """Tells whether the KV cache can take one more sequence, up to the full context."""
 
     @abstractmethod
     def start(self, sequence: int, prompt: list[int], sampling: Sampling, max_tokens: int) -> None:
-        """Adds a sequence; `sampling.seed` is set. After a RefusedError, nothing is added."""
+        """Adds a sequence, whose `sampling.seed` must be set. A RefusedError adds nothing."""
 
     @abstractmethod
     def step(self) -> list[Token | Failure]:
-        """One forward pass: a token for each decoding sequence, and a chunk of waiting prompts.
+        """Runs one forward pass: a token for each decoding sequence, and a chunk of prefill.
 
         A sequence gets one more for each drafted token that is accepted, even past its end.
         """
@@ -191,22 +194,28 @@ class Engine(ABC):
 
     @abstractmethod
     def kv_usage(self) -> float:
-        """The share of the KV cache that running sequences hold, from 0 to 1."""
+        """Returns the share of the KV cache that running sequences hold, from 0 to 1."""
 
     def image_prompt_ids(self, prompt: ImagePrompt) -> list[int]:
-        """A prompt for `start`, which needs this very object. Image tokens are negative."""
+        """Tokenizes a prompt with images, whose tokens get negative ids.
+
+        The returned list carries the images, so `start` must be given that same object.
+        """
         raise RefusedError("This model takes only text.", "messages", "images_not_supported")
 
     def continued(self, prompt: list[int], tokens: list[int]) -> list[int]:
-        """A longer prompt for `start`, with the images of this one."""
+        """Returns a copy of a prompt with tokens appended, which keeps the prompt's images."""
         longer = copy(prompt)
         longer += tokens
         return longer
 
     def prompt_scores(self, sequence: int) -> list[Token]:
-        """With `scores_prompt`, each token of the prompt but the first, once a reply has begun."""
+        """Returns the log-probability of each prompt token but the first.
+
+        It needs `scores_prompt`, and the reply must have begun.
+        """
         return []
 
     def cached_tokens(self, sequence: int) -> int | None:
-        """Prompt tokens that were reused instead of computed, if the runtime tells."""
+        """Returns how many prompt tokens came from the prefix cache, if the runtime tells."""
         return None

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Protocol
 
 CUT = "\udfff"
-"""Half a surrogate pair, which no request can hold."""
+"""Half a surrogate pair, which no request can hold, and so no client can forge."""
 
 # Role markers such as DeepSeek's are not flagged as special.
 _BARRED = re.compile(r"<[|｜]\S+>|<\S+[|｜]>")
@@ -24,13 +24,16 @@ class Encode(Protocol):
 
 
 def is_control_token(text: str, *, special: bool) -> bool:
-    """Tells whether a token is markup. A plain word or a single character cannot be cut."""
+    """Tells whether a token is markup that only a template may write.
+
+    A plain word or a single character does not count, since it cannot be cut.
+    """
     is_markup = special or bool(_BARRED.fullmatch(text))
     return is_markup and len(text.strip()) > 1 and not text.isalnum()
 
 
 def with_cuts(text: str, tokens: frozenset[str], starts: Iterable[int] | None = None) -> str:
-    """Cuts each of these tokens in the text, or only those that begin at one of `starts`."""
+    """Puts a `CUT` into each of these tokens in a text, or only those that begin at `starts`."""
     by_start = _by_start(tokens)
     if starts is None:
         firsts = "|".join({re.escape(start[0]) for start in by_start})

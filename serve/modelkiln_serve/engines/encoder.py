@@ -1,4 +1,4 @@
-"""The contract of models that answer in one forward pass: embeddings and rerank."""
+"""Defines the contract of models that answer in one forward pass: embeddings and rerank."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class Input(NamedTuple):
     types: list[int] | None = None
     """Which text of a pair each token belongs to."""
     unpooled: int = 0
-    """The tokens at its start that pooling leaves out."""
+    """How many tokens at its start are left out of pooling."""
 
 
 def unit_length(rows: Floats) -> Floats:
@@ -42,11 +42,14 @@ def unit_length(rows: Floats) -> Floats:
 
 
 class Encoder(ABC):
-    """An input that is too long raises RefusedError: nothing is cut off unasked."""
+    """An embedding or rerank model. A subclass gives the tokenizer and the forward pass.
+
+    An input that is too long raises RefusedError: nothing is cut off unasked.
+    """
 
     vocabulary_size: int
     control_tokens: frozenset[str] = frozenset()
-    """In a query or a document, these are plain text."""
+    """The tokens whose text is encoded as plain text in a query or a document."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self.steps = spec, read_steps(spec.path)
@@ -61,23 +64,23 @@ class Encoder(ABC):
 
     @abstractmethod
     def forward(self, batch: list[Input]) -> Floats:
-        """A row for each of at most `parallel` inputs: its pooled vector, or its one logit."""
+        """Runs at most `parallel` inputs, and returns each one's pooled vector or its one logit."""
 
     def join(self, query: list[int], document: list[int]) -> Input:
-        """Both texts in one input, with the special tokens that the model was trained on."""
+        """Joins both texts into one input, with the special tokens that the model expects."""
         raise RefusedError("This model cannot rerank.")
 
     def embed(self, texts: list[str]) -> Floats:
         return self._run_all(self.text_inputs(texts))
 
     def score(self, query: str, documents: list[str]) -> Floats:
-        """Raw logits; higher is more relevant."""
+        """Returns each document's raw logit against the query; higher is more relevant."""
         return self._run_all(self.pair_inputs(query, documents))[:, 0]
 
     def text_inputs(
         self, texts: Sequence[str | list[int]], prompt_name: str | None = None
     ) -> list[Input]:
-        """Token ids are taken as they are, without a prompt."""
+        """Tokenizes texts to embed, each after the named prompt. Token ids get no prompt."""
         inputs, prompt = [], self._prompt(prompt_name)
         unpooled = self._length_of(prompt) if prompt and not self.steps.pools_prompt else 0
         for index, text in enumerate(texts):
@@ -94,7 +97,10 @@ class Encoder(ABC):
     def pair_inputs(
         self, query: str, documents: list[str], cut_to: int | None = None
     ) -> list[Input]:
-        """With `cut_to`, a document is cut to that many tokens, or to fewer that fit."""
+        """Tokenizes the query together with each document.
+
+        With `cut_to`, a document is cut to that many tokens, or to fewer that fit.
+        """
         query, *documents = (with_cuts(text, self.control_tokens) for text in (query, *documents))
         if self.steps.pair_template:
             return self._templated(query, documents, cut_to, *self.steps.pair_template)
@@ -113,6 +119,7 @@ class Encoder(ABC):
         return inputs
 
     def run(self, batch: list[Input]) -> Floats:
+        """Runs a batch, then applies the Dense layers, normalization and any cut of dimensions."""
         rows = self.forward(batch).astype(np.float32)
         for layer, weights in zip(self.steps.dense, self._dense, strict=True):
             if rows.shape[1] != weights.shape[1]:
@@ -132,19 +139,19 @@ class Encoder(ABC):
         return self.steps.default_prompt if name is None else self.steps.prompts[name]
 
     def _length_of(self, prompt: str) -> int:
-        """With the special tokens before it, and without one after it."""
+        """Counts a prompt's tokens, with the special tokens before it but not the one after it."""
         whole, bare = (self._tokenize(prompt, "", "", add_special=add) for add in (True, False))
         return len(whole) - (whole[-1:] != bare[-1:])
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens before and after every text."""
+        """Returns the special tokens that go before and after every text."""
         whole, bare = (self.encode("a", add_special=add) for add in (True, False))
         start = whole.index(bare[0])
         return whole[:start], whole[start + len(bare) :]
 
     def _require_own_ids(self, ids: list[int], what: str) -> None:
-        """Another tokenizer's ids would give a vector that means nothing."""
+        """Refuses ids that seem to be another tokenizer's, as their vector would mean nothing."""
         start, end = self._frame
         if not all(0 <= token < self.vocabulary_size for token in ids):
             fault = f"has a token that is not from 0 to {self.vocabulary_size - 1}"
@@ -173,6 +180,8 @@ class Encoder(ABC):
         between: str,
         after: str,
     ) -> list[Input]:
+        """Tokenizes each pair inside the prompt template of a reranker that is a language model."""
+
         def tokens(text: str, what: str = "The query", param: str = "query") -> list[int]:
             return self._tokenize(text, what, param, add_special=False)
 

@@ -46,7 +46,10 @@ def json_literal(value: Any) -> str:
 
 
 def may_be_padded(schema: Json) -> bool:
-    """Tells whether whitespace may stand around a reply. Clients read a lone scalar as text."""
+    """Tells whether whitespace may surround a reply.
+
+    A lone scalar gets none, since clients read it as text.
+    """
     is_listed = "enum" in schema or "const" in schema
     return not is_listed and schema.get("type") in (None, "object", "array")
 
@@ -58,7 +61,10 @@ def repeated(element: str, least: int, most: int | None) -> str:
 
 
 class JsonGrammar(ABC):
-    """A notation defines COMMA, COLON and the four brackets, each with the gaps beside it."""
+    """Translates a JSON schema into grammar rules. A subclass gives an engine's notation.
+
+    The subclass defines COMMA, COLON and the four brackets, each with the whitespace beside it.
+    """
 
     def __init__(self, schema: Json) -> None:
         self.rules: dict[str, str] = {}
@@ -71,7 +77,7 @@ class JsonGrammar(ABC):
 
     @abstractmethod
     def key_other_than(self, names: list[str]) -> str:
-        """Writes a string that is none of these."""
+        """Writes a rule for any key that is none of these names."""
 
     def unusual(self, schema: Json, reason: str) -> str:
         """Writes a schema with keywords that this class does not follow, if the notation can."""
@@ -155,7 +161,10 @@ class JsonGrammar(ABC):
         return f"OPEN_ARRAY {tail}"
 
     def _object(self, node: Json) -> str:
-        """Other keys come only after the required ones, or a model could never stop adding them."""
+        """Writes an object's rule, with unlisted keys allowed only after the required ones.
+
+        Otherwise a model might never stop adding them.
+        """
         required, other = node.get("required", []), node.get("additionalProperties", True)
         listed = node.get("properties", {})
         listed = listed | {name: other for name in required if name not in listed}
@@ -177,7 +186,10 @@ class JsonGrammar(ABC):
         return f"OPEN_OBJECT {self.rule(first, 'CLOSE_OBJECT' * (not required))}"
 
     def _in_any_order(self, members: list[tuple[str, bool]], others: str) -> str:
-        """Has a rule for what may follow each set of members. A set's members are its bits."""
+        """Writes members in any order, with a rule for what may follow each subset of them.
+
+        A subset is a bit mask over `members`.
+        """
         needed = sum(1 << bit for bit, (_, is_required) in enumerate(members) if is_required)
         after: dict[int, str] = {}
         for seen in reversed(range(2 ** len(members))):
@@ -190,6 +202,7 @@ class JsonGrammar(ABC):
         return following
 
     def _in_order(self, members: list[tuple[str, bool]], others: str) -> str:
+        """Writes members in the schema's order, where optional ones may be skipped."""
         following, may_end = others, True
         for name, is_required in reversed(members):
             taken = f"{name} {self._after_member(following, may_end)}"

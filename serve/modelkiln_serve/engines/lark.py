@@ -1,4 +1,4 @@
-"""A JSON schema in llguidance's notation. Its own compiler writes the strings and numbers."""
+"""Writes a JSON schema in llguidance's Lark notation. llguidance compiles strings and numbers."""
 
 import json
 
@@ -12,7 +12,7 @@ from modelkiln_serve.engines.json_grammar import (
 )
 
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""The usual layout, and the only one of a part that llguidance compiles by itself."""
+"""The fixed JSON layout of any part of a schema that llguidance compiles by itself."""
 
 _OPTIONS = LAYOUT | {"json_allow_general_unicode_escapes": True}
 _TERMINALS = rf"""
@@ -45,6 +45,7 @@ class _Lark(JsonGrammar):
 
 
 def lark_of(schema: Json) -> str:
+    """Writes a schema's grammar, or leaves the whole schema to llguidance if that fails."""
     try:
         root = (grammar := _Lark(schema)).value(schema)
     except UnwritableError:

@@ -14,7 +14,7 @@ MAX_ASPECT_RATIO = 100
 
 
 def read_image(data: bytes, max_pixels: int, what: str) -> Image:
-    """Checks the size in the header first, and only then that the whole file decodes."""
+    """Validates an image file: first the size in its header, and then that all of it decodes."""
     try:
         picture = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
         width, height = picture.size
@@ -35,7 +35,7 @@ def read_image(data: bytes, max_pixels: int, what: str) -> Image:
 
 
 def rgb_bytes(image: Image) -> bytes:
-    """Three bytes a pixel, row by row."""
+    """Decodes an image to RGB, three bytes a pixel, row by row."""
     return _upright_rgb(PIL.Image.open(io.BytesIO(image.data), formats=FORMATS)).tobytes()
 
 

@@ -1,4 +1,4 @@
-"""What no engine can enforce. A schema can make this check slow, so it runs where that is safe."""
+"""Checks that a JSON schema can be enforced, and whether a text fits one."""
 
 import json
 from collections.abc import Iterator
@@ -27,7 +27,10 @@ def subschemas(node: Any) -> Iterator[dict[str, Any]]:
 
 
 def without_idle_keywords(node: Any, *, is_schema: bool = True) -> Any:
-    """Zod says of each record that its keys are strings, with a keyword that no engine has."""
+    """Removes `propertyNames: {"type": "string"}`, which holds for every JSON object.
+
+    Zod writes it for each record, and no engine supports the keyword.
+    """
     if isinstance(node, list):
         return list(map(without_idle_keywords, node))
     if not isinstance(node, dict):
@@ -58,6 +61,7 @@ class Checker:
 
     @staticmethod
     def of(schema: dict[str, Any]) -> "Checker":
+        """Returns the cached checker of a schema."""
         return _checkers(json.dumps(schema))
 
     def accepts(self, text: str) -> bool:
@@ -69,6 +73,10 @@ _checkers = lru_cache(maxsize=32)(Checker)
 
 
 def require_valid(schema: dict[str, Any]) -> None:
+    """Refuses a schema that llguidance cannot compile, or that fails in its first bytes.
+
+    A schema can make this slow, so the server runs it in a renderer process.
+    """
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
     if len(text := json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:

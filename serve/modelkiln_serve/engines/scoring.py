@@ -1,4 +1,4 @@
-"""The logits of a prompt's own places: for a request with `echo`, and for the gates."""
+"""Reads the logits at a prompt's own positions, for a request with `echo` and for the gates."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -8,30 +8,34 @@ from modelkiln_serve.engines.base import Token
 from modelkiln_serve.engines.llamacpp.sampler import Floats, log_softmax, top_indices
 
 Reached = Callable[[int], None]
-"""Is told each place that has been scored, since a long prompt can take minutes."""
+"""A progress callback that gets each scored position, since a long prompt can take minutes."""
 
 
 class Scorer(Protocol):
     def logits(
         self, tokens: list[int], places: Sequence[int], reached: Reached = lambda _: None
     ) -> Floats:
-        """Reads the tokens from an empty cache. Returns a row for each place, which must ascend."""
+        """Runs the tokens from an empty cache, and returns the logits at `places`, which ascend."""
 
 
 class Readout(NamedTuple):
-    """Hands on each wanted row as it is computed, so that a long prompt's are never all held."""
+    """The positions whose logits are wanted, and a callback that gets each as it is computed.
+
+    So the logits of a long prompt are never all in memory.
+    """
 
     places: Sequence[int]
     take: Callable[[int, Floats], None]
-    """Gets a place and its logits, which are good only during the call."""
+    """Gets a position and its logits, which are valid only during the call."""
 
     def within(self, start: int, count: int) -> Sequence[int]:
+        """Returns the wanted positions among the `count` that begin at `start`."""
         first, end = (bisect_left(self.places, place) for place in (start, start + count))
         return self.places[first:end]
 
 
 def rows_readout(places: Sequence[int], rows: list[Floats], reached: Reached) -> Readout:
-    """Adds the logits of each place to `rows`."""
+    """Makes a readout that appends the logits of each position to `rows`."""
 
     def take(place: int, logits: Floats) -> None:
         rows.append(logits.copy())
@@ -41,6 +45,7 @@ def rows_readout(places: Sequence[int], rows: list[Floats], reached: Reached) ->
 
 
 def scored(sequence: int, token: int, logprobs: Floats, alternatives: int) -> Token:
+    """Makes a Token with its log-probability and its likeliest alternatives."""
     best = top_indices(logprobs, alternatives) if alternatives else ()
     others = tuple((int(other), float(logprobs[other])) for other in best)
     return Token(sequence, token, float(logprobs[token]), others)
@@ -49,7 +54,7 @@ def scored(sequence: int, token: int, logprobs: Floats, alternatives: int) -> To
 def prompt_readout(
     sequence: int, prompt: list[int], alternatives: int, scores: list[Token]
 ) -> Readout:
-    """Adds each token of the prompt but the first to `scores`."""
+    """Makes a readout that appends the score of each prompt token but the first to `scores`."""
 
     def take(place: int, logits: Floats) -> None:
         scores.append(scored(sequence, prompt[place + 1], log_softmax(logits), alternatives))

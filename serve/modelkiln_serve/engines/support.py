@@ -1,4 +1,4 @@
-"""Which models a device can batch or run here. It loads no runtime, so any process may ask."""
+"""Tells which models a device can run or batch. It loads no runtime, so any process may ask."""
 
 import platform
 from pathlib import Path
@@ -12,7 +12,10 @@ _CPU_INFO = Path("/proc/cpuinfo")
 
 
 def _cpu_has_paged_attention() -> bool:
-    """OpenVINO has the operation for x86-64, and for Arm with SVE, which Apple's chips lack."""
+    """Tells whether the CPU is x86-64, or Arm with SVE, which Apple's chips lack.
+
+    OpenVINO has paged attention only for those.
+    """
     if platform.machine().lower() in ("x86_64", "amd64"):
         return True
     return _CPU_INFO.is_file() and "sve" in _CPU_INFO.read_text(errors="replace").split()
@@ -21,7 +24,7 @@ def _cpu_has_paged_attention() -> bool:
 def why_sequential(
     format: Format, device: str, task: Task, state: StateKind | None = None
 ) -> str | None:
-    """Why its requests run one at a time, if they must."""
+    """Says why a model's requests must run one at a time, or returns None if they can batch."""
     if format != "openvino" or TASKS[task].is_encoder:
         return None
     if state == "ssm":
@@ -34,7 +37,10 @@ def why_sequential(
 
 
 def state_properties(state: StateKind | None, device: str) -> dict[str, str]:
-    """In bfloat16, which OpenVINO takes where a CPU has it, Mamba's slow decays round away."""
+    """Returns the properties that make OpenVINO run Mamba layers in float32 on a CPU.
+
+    It takes bfloat16 where a CPU has that, and Mamba's slow decays then round away.
+    """
     on_cpu = Device.parse(device).kind == "CPU"
     return {"INFERENCE_PRECISION_HINT": "f32"} if state == "ssm" and on_cpu else {}
 

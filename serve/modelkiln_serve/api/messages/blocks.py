@@ -1,4 +1,4 @@
-"""The turns of a Messages request and their blocks, as a chat's messages."""
+"""Translates the turns and content blocks of a Messages request into chat messages."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -68,6 +68,7 @@ class Block(Part):
     @model_validator(mode="before")
     @classmethod
     def _set_aside(cls, data: Any) -> Any:
+        """Moves a block of an unknown type into `foreign`, so that its keys are not validated."""
         if not isinstance(data, dict) or not isinstance(kind := data.get("type"), str):
             return data
         return data | {"foreign": None} if kind in _NEEDED else {"type": kind, "foreign": data}
@@ -78,7 +79,7 @@ class Block(Part):
         return self
 
     def parts(self) -> list[Json]:
-        """Its share of a message's content. A chat has a rule for parts of any other type."""
+        """Converts the block to a chat's content parts. `ContentPart` handles unknown types."""
         if self.foreign:
             return [self.foreign]
         if self.type == "text":
@@ -122,6 +123,7 @@ class Turn(Part):
         return self
 
     def as_chat(self) -> list[Json]:
+        """Converts the turn to chat messages: one for each tool result, then one for the rest."""
         results, calls = [], []
         for block in self.content:
             if block.type == "tool_result":

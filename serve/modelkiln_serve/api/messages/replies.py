@@ -1,4 +1,4 @@
-"""A reply in the shape of Anthropic's Messages."""
+"""Writes a reply in the shape of Anthropic's Messages."""
 
 import json
 
@@ -41,7 +41,7 @@ class MessagesReply(BlockReply):
         return head | {"content": content, **self._ending(), "usage": self._usage()}
 
     def _usage(self) -> Json:
-        """Unlike OpenAI's prompt tokens, these input tokens leave out the cached ones."""
+        """Returns the token counts. Unlike in OpenAI's, the input leaves out the cached tokens."""
         prompt, completion, cached = self.usage
         return {
             "input_tokens": prompt - (cached or 0),

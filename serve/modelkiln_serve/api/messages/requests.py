@@ -1,4 +1,4 @@
-"""The body of a Messages request, and the chat request that it stands for."""
+"""Validates the body of a Messages request, and translates it into a `ChatRequest`."""
 
 import json
 from contextlib import suppress
@@ -125,7 +125,10 @@ class MessagesRequest(ModelRequest):
         return messages
 
     def _tools(self) -> list[Tool]:
-        """Those on offer once the turns have added and removed theirs. None waits for a search."""
+        """Returns the tools on offer after the turns' additions and removals.
+
+        A tool that a client defers to a tool search is offered at once.
+        """
         tools, removed = {tool.name: tool for tool in self.tools}, set()
         for block in (block for turn in self.messages for block in turn.content):
             name = str(block.tool.get("name"))

@@ -1,1 +1,1 @@
-"""OpenAI's protocol: its requests become engine requests, and deltas its replies."""
+"""Translates OpenAI's requests into engine requests, and an engine's deltas into its replies."""

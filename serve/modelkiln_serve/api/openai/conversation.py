@@ -1,4 +1,4 @@
-"""A chat request as a `Conversation`, which is all that a template is shown."""
+"""Translates a chat request into a `Conversation`, which is all that its prompt depends on."""
 
 from modelkiln_serve.api.errors import quoted
 from modelkiln_serve.api.openai.requests import (
@@ -44,7 +44,7 @@ def conversation_of(request: ChatRequest, *, sees: bool) -> Conversation:
 
 
 def _tools(request: ChatRequest) -> tuple[list[history.Tool], list[history.Tool]]:
-    """The tools that the model is shown, and those of which it must call one."""
+    """Returns the tools that the model is shown, and those of which it must call one."""
     tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
 
     def named(wanted: list[Tool]) -> list[history.Tool]:
@@ -81,7 +81,10 @@ def _message(message: ChatMessage) -> Message:
 
 
 def _as_text(parts: list[ContentPart]) -> str:
-    """A newline parts one text from the next. What stands around an image is up to the template."""
+    """Joins content parts into one text, with a mark for each image.
+
+    A newline separates two texts. What stands around an image is up to the template.
+    """
     pieces = []
     for index, part in enumerate(parts):
         if index and not (part.image_url or parts[index - 1].image_url):

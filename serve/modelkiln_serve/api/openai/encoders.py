@@ -1,4 +1,4 @@
-"""The requests and replies of /embeddings and /rerank."""
+"""Defines the requests and replies of /embeddings and /rerank."""
 
 import base64
 import math
@@ -54,7 +54,7 @@ class RerankRequest(ModelRequest):
     @field_validator("documents", mode="before")
     @classmethod
     def _as_texts(cls, documents: Any) -> Any:
-        """Clients of Cohere and Jina send {"text": ...} too."""
+        """Accepts a document as {"text": ...} too, as clients of Cohere and Jina send it."""
         if not isinstance(documents, list):
             return documents
         return [one.get("text") if isinstance(one, dict) else one for one in documents]

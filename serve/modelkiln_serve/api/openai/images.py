@@ -17,7 +17,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 async def load_images(
     request: ChatRequest, task: Task, options: ServerOptions
 ) -> list[Image] | None:
-    """None for a model that takes only text.
+    """Loads a chat's images, or returns None for a model that takes only text.
 
     An image that cannot be shown is refused if the user has just sent it. In the history, the
     request gets a note in its place. Of too many images, the newest are shown.

@@ -1,4 +1,4 @@
-"""An engine's deltas in OpenAI's shapes: as the chunks of a stream, or as one document."""
+"""Writes an engine's deltas in OpenAI's shapes: as the chunks of a stream, or as one document."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -93,6 +93,8 @@ class CompletionReply(_ChoicesReply):
 
 
 class ChatReply(_ChoicesReply):
+    """Writes a chat completion, with a parser for each choice's reasoning and tool calls."""
+
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -1,4 +1,4 @@
-"""The bodies of requests, and their limits. The other chat protocols become a `ChatRequest`."""
+"""Validates the bodies of OpenAI's requests. The other chat protocols become a `ChatRequest`."""
 
 import base64
 import json
@@ -59,7 +59,7 @@ class GenerationRequest(ModelRequest):
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    """llama.cpp's name for the same."""
+    """llama.cpp's name for `repetition_penalty`."""
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     seed: int | None = None
@@ -106,6 +106,8 @@ class CompletionRequest(GenerationRequest):
 
 
 def as_prompts(prompt: Any) -> list[Any]:
+    """Turns a text, a list of token ids, or a list of either into a list of prompts."""
+
     def is_ids(value: Any) -> bool:
         return isinstance(value, list) and all(type(item) is int for item in value)
 
@@ -116,7 +118,7 @@ def as_prompts(prompt: Any) -> list[Any]:
 
 
 class ImageUrl(Part):
-    """`detail` is a hint that has no effect here: a model's own files fix its resolution."""
+    """An image's URL. `detail` is ignored, since a model's own files fix its resolution."""
 
     url: str
 
@@ -148,7 +150,7 @@ class ContentPart(Part):
 
 
 def _text_file(file: Any) -> str | None:
-    """The name and content of a file that is sent whole and holds text."""
+    """Returns the name and content of a text file that is sent as a data URL, or else None."""
     match file:
         case {"file_data": str(url)} if url.startswith(("data:text/", "data:application/json")):
             with suppress(ValueError):
@@ -187,7 +189,7 @@ class ChatMessage(Part):
     @model_validator(mode="before")
     @classmethod
     def _from_other_keys(cls, data: Any) -> Any:
-        """Reads the older form of calls and results, and what stands in place of an answer."""
+        """Accepts the older form of calls and results, and a refusal or audio as the content."""
         match data:
             case {"role": "function", "name": name}:
                 content = data.get("content") or ""
@@ -256,6 +258,7 @@ class ChatRequest(GenerationRequest):
 
     @model_validator(mode="after")
     def _asks_what_can_be_read(self) -> Self:
+        """Refuses a part that cannot be read if the user has just sent it. History gets a note."""
         if (index := self.question) is None:
             return self
         for number, part in enumerate(self.messages[index].content or []):
@@ -270,16 +273,17 @@ class ChatRequest(GenerationRequest):
 
     @property
     def question(self) -> int | None:
-        """The index of the message that the user has just sent, and so can still change.
+        """Returns the index of the message that the user has just sent and can still change.
 
-        All others are history. So is one right after a result: agents put a tool's files there.
+        All others are history. So is a user message right after a tool result, since agents put a
+        tool's files there.
         """
         turns = [i for i, one in enumerate(self.messages) if one.role not in _INSTRUCTING]
         roles = [self.messages[index].role for index in turns[-2:]]
         return turns[-1] if roles[-1:] == ["user"] and roles[0] != "tool" else None
 
     def predicted_text(self) -> str:
-        """A prediction is only a hint, so one of another shape is no error."""
+        """Returns the text of `prediction`. That is only a hint, so any other shape is ignored."""
         match self.prediction:
             case {"content": str(text)}:
                 return text

@@ -1,4 +1,4 @@
-"""Translates a valid OpenAI request into an engine's."""
+"""Translates a valid OpenAI request into an `EngineRequest`."""
 
 from dataclasses import replace
 from typing import Any
@@ -40,7 +40,7 @@ def from_chat(
     chat_format: ChatFormat,
     images: list[Image] | None = None,
 ) -> EngineRequest:
-    """Renders in this process, as the server does not."""
+    """Renders a chat in this process and translates it. The server uses a renderer process."""
     prompt = build_prompt(conversation_of(request, sees=images is not None), chat_format)
     return from_prompt(request, serving, chat_format, prompt, images)
 
@@ -52,7 +52,7 @@ def from_prompt(
     prompt: Prompt,
     images: list[Image] | None,
 ) -> EngineRequest:
-    """`images` is None for a model that takes only text."""
+    """Builds the engine request for a rendered chat. `images` is None for a text-only model."""
     if request.top_logprobs and not request.logprobs:
         raise RefusedError("top_logprobs needs logprobs to be true.", "top_logprobs")
     logprobs = request.top_logprobs if request.logprobs else None
@@ -91,6 +91,7 @@ def _sampling(
     logprobs: int | None,
     schema: dict[str, Any] | None,
 ) -> Sampling:
+    """Builds the sampling settings: the request's own, over the model's defaults."""
     if schema is not None and request.ignore_eos:
         raise RefusedError("ignore_eos cannot be combined with a JSON schema.", "ignore_eos")
     settings: dict[str, Any] = {k: v for k, v in serving.sampling.items() if k in _MODEL_DEFAULTS}

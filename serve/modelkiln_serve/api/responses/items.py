@@ -1,4 +1,4 @@
-"""The items of a Responses request's input, as a chat's messages."""
+"""Translates the input items of a Responses request into chat messages."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -31,7 +31,7 @@ def _as_parts(content: Any) -> Any:
 
 
 def _as_chat_part(part: Any) -> Any:
-    """A chat has a rule for parts of any other type."""
+    """Converts a content part to a chat's. `ContentPart` handles unknown types."""
     match part:
         case {"type": kind} if kind in _TEXTS:
             if not isinstance(part.get("text"), str):
@@ -77,7 +77,7 @@ class Reasoning(Part):
 
 
 def _as_known_item(kind: str, item: Json) -> Json:
-    """Any other tool's call or output becomes a function's, and what is left becomes a note."""
+    """Rewrites another tool's call or output as a function's, and any other item as a note."""
     call_id, output = item.get("call_id"), item.get("output")
     details = {key: value for key, value in item.items() if key != "type"}
     if kind.endswith("_output"):
@@ -143,7 +143,11 @@ class Item(Part):
 
 
 def messages_of(items: list[Item]) -> list[Json]:
-    """An assistant's items in a row are one turn. So are instructions: templates take only one."""
+    """Converts items to chat messages.
+
+    Consecutive assistant items become one turn. So do consecutive instructions, since templates
+    take only one system message.
+    """
     messages: list[Json] = []
 
     def turn(role: str) -> Json:

@@ -1,4 +1,4 @@
-"""A reply in the shape of OpenAI's Responses."""
+"""Writes a reply in the shape of OpenAI's Responses."""
 
 import itertools
 import json
@@ -31,7 +31,7 @@ def _part(block: Block) -> Json:
 
 
 def _call(tool: Tool, arguments: str) -> Json:
-    """The model calls every tool as a function. The client gets a call of the tool's own type."""
+    """Converts a function call back into a call of the type that the client gave the tool."""
     if tool.type == SEARCH:
         values = json.loads(arguments or "{}")
         return {"type": "tool_search_call", "execution": "client", "arguments": values}
@@ -43,6 +43,7 @@ def _call(tool: Tool, arguments: str) -> Json:
 
 
 def _about(block: Block, event: str, **fields: object) -> Json:
+    """Builds a stream event about a block, with the keys that locate the block."""
     place: Json = {"item_id": _item_id(block), "output_index": block.index}
     if block.kind != "call":
         place["content_index"] = 0

@@ -1,4 +1,4 @@
-"""The body of a Responses request, and the chat request that it stands for."""
+"""Validates the body of a Responses request, and translates it into a `ChatRequest`."""
 
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, NoReturn
@@ -39,7 +39,7 @@ class ResponsesRequest(ModelRequest):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     client_metadata: Any = None
-    """No part of the published protocol: only Codex sends it."""
+    """Identifies Codex, the only client that sends it. The published protocol lacks it."""
 
     @field_validator("previous_response_id", "conversation", "prompt", mode="plain")
     @classmethod
@@ -54,7 +54,7 @@ class ResponsesRequest(ModelRequest):
     @field_validator("include")
     @classmethod
     def _can_be_given(cls, include: list[str]) -> list[str]:
-        """The others ask for more of items that this server never makes."""
+        """Refuses log-probabilities. Other values concern items that this server never makes."""
         if _LOGPROBS in include:
             raise ValueError(f"{_LOGPROBS} is not supported; use /v1/chat/completions")
         return include
@@ -70,7 +70,7 @@ class ResponsesRequest(ModelRequest):
 
     @cached_property
     def offered(self) -> dict[str, Tool]:
-        """The tools after the history's changes, by the names that the model knows them by."""
+        """Returns the tools after the history's changes, by the names that the model sees."""
         toolbox = Toolbox(self.tools)
         for item in self.input:
             toolbox.update(item.tools)
@@ -96,7 +96,7 @@ class ResponsesRequest(ModelRequest):
         return validated(ChatRequest, chat)
 
     def echo(self) -> Json:
-        """The settings that a response repeats."""
+        """Returns the settings that a response repeats."""
         choice, kept = self.tool_choice, {"instructions", "max_output_tokens", "reasoning"}
         kept |= {"temperature", "top_p", "parallel_tool_calls"}
         # A schema can hold 1e999, which only this mode writes as JSON.

@@ -1,4 +1,4 @@
-"""The tools of a Responses request. A template knows only functions, so each is shown as one."""
+"""Translates the tools of a Responses request into functions, which are all a template knows."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
@@ -22,12 +22,16 @@ _TYPES = ("function", "custom", "namespace", SEARCH)
 
 
 def shown_name(namespace: str | None, name: str) -> str:
+    """Returns the name under which the model sees a tool, with its namespace as a prefix."""
     # Some templates write a call as Python, or give a dot a meaning of their own.
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
 def _is_needless(tool: Any) -> bool:
-    """Codex always offers web search. And no search is needed for tools that are all shown."""
+    """Tells whether to drop a tool silently: web search, or a tool search run by the server.
+
+    Codex always offers web search. A tool search is needless, since all tools are shown.
+    """
     match tool:
         case {"type": "tool_search"}:
             return bool(tool.get("execution") != "client")
@@ -81,7 +85,7 @@ class Tool(Part):
         return shown_name(self.namespace, self.name)
 
     def members(self) -> list["Tool"]:
-        """A namespace's tools, the first of which also describes the group; or else itself."""
+        """Returns a namespace's tools, or else this tool. The first also describes the group."""
         if self.type != "namespace":
             return [self]
         members = [member.model_copy() for member in self.tools]
@@ -163,7 +167,7 @@ class ToolChanges(Part):
 
 
 class Toolbox:
-    """The tools that a request defines, and which of them are on offer."""
+    """Tracks the tools that a request defines, and which of them are on offer."""
 
     def __init__(self, tools: list[Tool]) -> None:
         self._defined: dict[str, Tool] = {}

@@ -1,1 +1,1 @@
-"""OpenVINO IR models, through OpenVINO GenAI."""
+"""Runs OpenVINO IR models through OpenVINO GenAI."""

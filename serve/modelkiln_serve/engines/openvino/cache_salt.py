@@ -39,12 +39,16 @@ def embedding_rows(xml: Path) -> int | None:
 
 
 class _Written(NamedTuple):
+    """A recent prompt, and which of its ids were given to GenAI in negative form."""
+
     conversation: Conversation
     negative: NDArray[np.bool_]
-    """For each token of the prompt. GenAI writes those of the reply plainly."""
+    """A flag for each token of the prompt. The reply's ids are never negative."""
 
 
 class CacheSalt:
+    """Encodes prompts so that GenAI's cache matches only the prefixes that they may reuse."""
+
     def __init__(self, rows: int, cached_tokens: int) -> None:
         self._rows, self._cached_tokens = rows, cached_tokens
         self._written: deque[_Written] = deque(maxlen=_MOST_CONVERSATIONS)
@@ -53,7 +57,7 @@ class CacheSalt:
     def write(
         self, prompt: list[int], scope: CacheScope, settled: int
     ) -> tuple[list[int], Conversation]:
-        """Returns the ids to give GenAI, and the conversation, for the caller to finish."""
+        """Returns the salted ids for GenAI, and the conversation that the caller must `finish`."""
         negative, earlier = self._random.random(len(prompt)) < 0.5, None
         lengths = [(one.conversation.reusable(prompt, scope), one) for one in self._written]
         length, best = max(lengths, key=lambda pair: pair[0], default=(0, None))

@@ -1,4 +1,4 @@
-"""The devices that OpenVINO can use, and what a device string needs of them."""
+"""Lists OpenVINO's devices, and resolves a device string into devices and their properties."""
 
 from functools import cache
 from typing import Any
@@ -28,6 +28,7 @@ def _is_discrete(name: str) -> bool:
 
 
 def _present_as(name: str) -> str:
+    """Returns OpenVINO's spelling of a device's name, or raises MachineError if it is absent."""
     present = list(_core().available_devices)
     # A lone GPU is listed as GPU, and the first of several as GPU.0.
     for spelling in (name, f"{name}.0", name.removesuffix(".0")):
@@ -40,7 +41,10 @@ def _present_as(name: str) -> str:
 
 
 def resolve_device(device: str) -> str:
-    """All that it lists must be present, even where only the first is used."""
+    """Resolves a device string to the device that will be used.
+
+    Every device that it lists must be present, even where only the first is used.
+    """
     parsed = Device.parse(device)
     for name in parsed.listed:
         _present_as(name)
@@ -52,7 +56,7 @@ def resolve_device(device: str) -> str:
 
 
 def members(device: str) -> list[str]:
-    """The devices that compute, as OpenVINO lists them."""
+    """Returns the devices that will compute, under OpenVINO's names for them."""
     return list(map(_present_as, Device.parse(resolve_device(device)).members))
 
 
@@ -62,6 +66,7 @@ def require_device(device: str) -> str:
 
 
 def memory_limit(device: str) -> int | None:
+    """Returns the total memory of the device's GPUs, or None unless all members are GPUs."""
     names = members(device)
     if not all(name.startswith("GPU") for name in names):
         return None
@@ -69,6 +74,7 @@ def memory_limit(device: str) -> int | None:
 
 
 def device_memory(device: str) -> int | None:
+    """Returns the memory that a device has apart from the host's, or None if it shares that."""
     return memory_limit(device) if all(map(_is_discrete, members(device))) else None
 
 
@@ -79,7 +85,7 @@ def compute_properties(device: str, threads: int | None) -> dict[str, Any]:
 
 
 def cache_properties(kv_cache: KvCache, device: str) -> dict[str, str]:
-    """What makes the runtime keep its KV cache in this precision, whatever the IR asks for."""
+    """Returns the properties that set the KV cache's precision, whatever the IR asks for."""
     if not Device.parse(device).is_npu:
         return {"KV_CACHE_PRECISION": "u8" if kv_cache == "q8" else "f16"}
     if kv_cache == "q8":

@@ -1,4 +1,4 @@
-"""A JSON schema in XGrammar's notation, since GenAI has no setting that bounds whitespace."""
+"""Writes a JSON schema in XGrammar's EBNF, since GenAI has no setting that bounds whitespace."""
 
 import json
 import re
@@ -56,7 +56,10 @@ class _Ebnf(JsonGrammar):
         return " | ".join(option + OPTION_END for option in number_options(schema))
 
     def key_other_than(self, names: list[str]) -> str:
-        """Follows the names letter by letter. Past the budget, what starts as one is left out."""
+        """Writes a rule for any other key, as a trie over the letters of the listed names.
+
+        Where the budget of _MOST_KEY_PLACES ends, keys that go on like a listed name are excluded.
+        """
         texts = {json.dumps(name, ensure_ascii=False)[1:] for name in names}
         starts = sorted({text[:n] for text in texts for n in range(len(text))}, key=_shortest_first)
         starts = [start for start in starts if "\\" not in start]
@@ -71,6 +74,7 @@ class _Ebnf(JsonGrammar):
         return rf'"\"" {rules.get("", "REST")}'
 
     def _listed(self, schema: Json) -> str:
+        """Writes the values of `enum` or `const` that satisfy the schema's other keywords."""
         from jsonschema import Draft202012Validator
 
         # A pattern or a reference could take any time to check.
@@ -103,7 +107,10 @@ class _Ebnf(JsonGrammar):
         return rf'"\"" {inside} "\""'
 
     def _counted(self, least: int, places: int, *, goes_on: bool) -> str:
-        """Has a rule for each place. XGrammar's own repeats take up to seconds for each token."""
+        """Writes a string of bounded length, with one rule for each character's position.
+
+        XGrammar's own repeats take up to seconds for each token.
+        """
         rest = "REST" if goes_on else literal('"')
         for place in reversed(range(places)):
             ended = literal('"') * (place >= least)
@@ -112,7 +119,10 @@ class _Ebnf(JsonGrammar):
 
 
 def _none_of(characters: list[str]) -> str:
-    """XGrammar negates only ASCII. To keep out another character, it must keep out all such."""
+    """Writes a character class that excludes these characters.
+
+    XGrammar negates only ASCII, so excluding any other character excludes all that are not ASCII.
+    """
     if all(map(str.isascii, characters)):
         return f"[^{_codes(map(ord, characters))}{_PLAIN[2:]}"
     return f"[{_codes(sorted({*range(32, 127)} - {*map(ord, [*characters, *_NOT_PLAIN])}))}]"
@@ -127,7 +137,7 @@ def _shortest_first(text: str) -> tuple[int, str]:
 
 
 def ebnf_of(schema: Json) -> str:
-    """Raises UnwritableError."""
+    """Returns a schema's grammar. Raises UnwritableError if EBNF cannot express the schema."""
     return _written(json.dumps(schema))
 
 

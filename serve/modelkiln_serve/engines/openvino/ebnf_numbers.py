@@ -1,4 +1,4 @@
-"""The numbers between two bounds, digit by digit, in XGrammar's notation."""
+"""Writes the numbers between two bounds in XGrammar's EBNF, digit by digit."""
 
 import math
 from collections.abc import Iterator
@@ -45,7 +45,10 @@ def _scaled(bounds: dict[str, Fraction], scale: int, limit: int) -> tuple[int, i
 
 
 def _between(low: int, high: int, decimals: int) -> Iterator[str]:
-    """Cuts the range into blocks of a fixed start, one digit's span, and then any digits."""
+    """Yields digit patterns that together match `low` to `high`, divided by 10^decimals.
+
+    Each has fixed leading digits, a range for one digit, and then any digits.
+    """
     while low <= high:
         text, free = f"{low:0{decimals + 1}}", 0
         while (

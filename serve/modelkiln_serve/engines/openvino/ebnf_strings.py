@@ -1,4 +1,4 @@
-"""The inside of a JSON string that matches a pattern, in XGrammar's notation."""
+"""Translates a JSON schema's string `pattern` or `format` into XGrammar's EBNF."""
 
 import re
 from functools import lru_cache
@@ -7,7 +7,10 @@ from itertools import groupby, pairwise
 from modelkiln_serve.engines.json_grammar import UnwritableError, literal
 
 OPTION_END = "\0"
-"""Becomes an empty rule of its own. XGrammar mixes up options that share both starts and ends."""
+"""Marks the end of an alternative, and later becomes an empty rule with a name of its own.
+
+XGrammar mixes up alternatives that share both their starts and their ends.
+"""
 
 # Beyond this, only a bare class compiles in reasonable time, so such a string has no escapes.
 _MOST_GROUP_REPEATS = 128
@@ -50,7 +53,10 @@ _SURROGATES, _END = range(0xD800, 0xE000), 0x110000
 
 
 def pattern_of(pattern: str) -> str:
-    """As in JSON Schema, any text may stand before and after a pattern that is not anchored."""
+    """Translates a regular expression into the EBNF of a JSON string's inside.
+
+    As in JSON Schema, any text may stand before and after a pattern that is not anchored.
+    """
     branches: list[list[str]] = [[]]
     depth = 0
     for part in _PART.finditer(pattern):
@@ -78,7 +84,11 @@ def _branch(parts: list[str]) -> str:
 
 @lru_cache(maxsize=1024)
 def _characters(atom: str) -> str:
-    """Writes a class or one character. Python judges one character of each span that it names."""
+    """Translates a character class or one character, with JSON's escapes where it needs them.
+
+    Unicode is split into ranges at the characters that the atom names, and Python's `re` tests one
+    character of each range.
+    """
     if re.fullmatch(r"\\[bBAZ1-9]", atom):
         raise UnwritableError(f"{atom} in a pattern")
     try:

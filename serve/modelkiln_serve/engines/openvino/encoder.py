@@ -1,6 +1,6 @@
-"""Embeddings and rerank scores from an IR folder, in padded batches.
+"""Computes embeddings and rerank scores with an IR, in padded batches.
 
-GenAI's own pipelines for these cut a long input short without a word, and count no tokens.
+GenAI's own pipelines for these silently truncate a long input, and count no tokens.
 """
 
 from pathlib import Path
@@ -24,7 +24,7 @@ from modelkiln_serve.model.task import detect_task
 
 
 class EncodeOnlyTokenizer(Tokenizer):
-    """An encoder writes no text, so its folder need not hold a detokenizer."""
+    """A tokenizer that cannot decode, since an encoder's folder need not hold a detokenizer."""
 
     def __init__(self, folder: Path) -> None:
         for name in ("openvino_tokenizer.xml", "openvino_tokenizer.bin"):

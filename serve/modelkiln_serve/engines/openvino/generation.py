@@ -1,4 +1,4 @@
-"""Sampling settings in GenAI's terms, and those that it cannot honour."""
+"""Translates sampling settings for GenAI, and refuses those that it cannot honour."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +22,7 @@ def refuse(param: str, what: str) -> RefusedError:
 
 
 class GenAiEngine(Engine):
-    """What the batching and the sequential engine share."""
+    """The base of the batching and the sequential engine: the tokenizer and request checks."""
 
     tokenizer: IrTokenizer
 

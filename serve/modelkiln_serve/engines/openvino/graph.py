@@ -1,4 +1,4 @@
-"""Runs a decoder's graph directly, for the logits that GenAI's pipelines keep to themselves.
+"""Runs a decoder's graph directly, for the logits that GenAI's pipelines do not expose.
 
 The device, the KV precision and the size of a step are the served ones. The attention is the
 graph's own, as in the sequential engine, where the batching engine has paged attention.
@@ -29,7 +29,7 @@ _LOSSY_SCANS = ("mamba", "falcon_mamba")
 
 
 def decoder_inputs(tokens: list[int], start: int = 0) -> dict[str, Any]:
-    """Whatever a decoder's graph may ask for, with `start` tokens in its KV cache already."""
+    """Builds every input that a decoder's graph may take, with `start` tokens cached already."""
     ids = np.array([tokens], dtype=np.int64)
     return {
         "input_ids": ids,
@@ -41,7 +41,7 @@ def decoder_inputs(tokens: list[int], start: int = 0) -> dict[str, Any]:
 
 
 class _VisionInputs:
-    """What the decoder of a vision model takes for a text, in the place of its tokens."""
+    """Builds the embeddings that a vision model's decoder takes in the place of token ids."""
 
     def __init__(self, core: Any, folder: Path, model: Any, device: str) -> None:
         self._shapes = {name: port.partial_shape for port in model.inputs for name in port.names}
@@ -69,7 +69,7 @@ class _VisionInputs:
 
 
 class DecoderGraph:
-    """It holds one sequence."""
+    """A compiled decoder with the KV cache of one sequence."""
 
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         core, serving, device = openvino.Core(), spec.serving, spec.device
@@ -83,7 +83,7 @@ class DecoderGraph:
         self._scan_is_lossy = read_json(spec.path / "config.json").get("model_type") in _LOSSY_SCANS
 
     def forward(self, tokens: list[int], start: int) -> Floats:
-        """Returns a row of logits for each token. They are good until the next pass."""
+        """Runs one pass, and returns each token's logits, which are valid until the next pass."""
         inputs = decoder_inputs(tokens, start)
         inputs = self._vision.added_to(inputs) if self._vision else inputs
         given = {name: value for name, value in inputs.items() if name in self._inputs}
@@ -91,7 +91,7 @@ class DecoderGraph:
         return np.asarray(logits, np.float32)
 
     def prefill(self, tokens: list[int], readout: Readout) -> Iterator[Floats]:
-        """Begins a sequence, and yields the logits of each pass."""
+        """Runs a prompt in chunks from an empty cache, and yields the logits of each pass."""
         self._request.reset_state()
         # A first pass attends to its own keys at full width, and only later ones read the cache.
         second = int(self._serving.kv_cache == "q8")

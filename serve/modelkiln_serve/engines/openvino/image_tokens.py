@@ -1,4 +1,4 @@
-"""How many tokens GenAI makes of an image. It tells nobody before the request has run."""
+"""Counts the tokens that GenAI will make of an image, which it reports only after a request."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,10 @@ Counter = Callable[[int, int], int]
 
 
 def image_counter(folder: Path, model_type: str, measure: Counter) -> Counter:
-    """Tokens by width and height. `measure` finds them by encoding a blank image of that size."""
+    """Returns a function from an image's width and height to its number of tokens.
+
+    `measure` finds that number by encoding a blank image of the size.
+    """
     if model_type in _NATIVE_SIZE:
         return _grid_counter(folder)
     remembered = lru_cache(maxsize=4096)(measure)
@@ -24,6 +27,7 @@ def image_counter(folder: Path, model_type: str, measure: Counter) -> Counter:
 
 
 def _grid_counter(folder: Path) -> Counter:
+    """Returns a counter that repeats the arithmetic by which GenAI resizes Qwen-VL's images."""
     config = read_optional_json(folder / "preprocessor_config.json")
     size = config.get("size") or {}
     side = config.get("patch_size", 14) * config.get("merge_size", 2)

@@ -33,7 +33,7 @@ class PairLayout:
 
 
 def _pieces(processor: dict[str, Any]) -> list[_Piece]:
-    """Empty for a processor that adds no tokens."""
+    """Reads a pair's layout from a post-processor. It is empty if that adds no tokens."""
     kind = processor.get("type")
     if kind == "Sequence":
         return next(filter(None, map(_pieces, processor["processors"])), [])

@@ -1,4 +1,4 @@
-"""The `Runtime` of OpenVINO models."""
+"""Implements `Runtime` for OpenVINO models."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The JSON schemas that GenAI would take too long to compile.
+"""Finds the JSON schemas that GenAI would take too long to compile.
 
 A compilation cannot be stopped, so its cost is judged beforehand.
 """
@@ -20,6 +20,7 @@ _REPEAT, _CLASS = re.compile(r"(\d{1,12}),?\}"), re.compile(r"\.|\[|\\[wWSD]")
 
 
 def too_costly(schema: dict[str, Any]) -> str | None:
+    """Says which limit a schema exceeds, or returns None."""
     bounds, squares, places = 0, 0, {}
     for node in subschemas(schema):
         pattern, limits = (

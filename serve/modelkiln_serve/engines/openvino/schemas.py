@@ -29,13 +29,15 @@ _NICENESS = 10
 
 
 def _yield_to_decoding() -> None:
-    """On Linux a priority is one thread's own, and passes to the eight that the compiler starts."""
+    """Lowers this thread's priority on Linux. The compiler's eight threads inherit that."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
 
 
 class SchemaChecker:
+    """Compiles schemas into the tokenizer's cache, and refuses those that GenAI cannot use."""
+
     def __init__(self, tokenizer: IrTokenizer) -> None:
         self._tokenizer, self._of_thread = tokenizer, threading.local()
         self._compilers = ThreadPoolExecutor(initializer=_yield_to_decoding)
@@ -49,6 +51,7 @@ class SchemaChecker:
             raise unenforceable(fault)
 
     def _uncompilable(self, grammar: str) -> str | None:
+        """Compiles a grammar by generating one token with it, and returns GenAI's error, if any."""
         if not hasattr(self._of_thread, "pipeline"):
             self._of_thread.pipeline = _constant_pipeline(self._tokenizer)
         output = openvino_genai.StructuredOutputConfig(grammar=grammar)
@@ -62,7 +65,7 @@ class SchemaChecker:
 
 
 def _constant_pipeline(tokenizer: IrTokenizer) -> Any:
-    """A model whose logits are all zero. GenAI compiles schemas only while it generates."""
+    """Builds a model whose logits are all zero, as GenAI compiles schemas only to generate."""
     inputs = model_inputs()
     shape = ops.concat([ops.shape_of(inputs[0]), ops.constant([tokenizer.size], np.int64)], 0)
     return pipeline_of(ops.broadcast(ops.constant(np.float32(0)), shape), inputs, tokenizer)

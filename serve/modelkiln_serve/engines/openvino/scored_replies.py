@@ -1,4 +1,4 @@
-"""Requests that want their prompt scored, one at a time on a second copy of the model.
+"""Serves requests that score their prompt, one at a time on a second copy of the model.
 
 GenAI's `echo` gives no alternatives, leaves out whatever it finds cached, and reads another
 request's logits in a batch. So these requests run on the graph itself.
@@ -25,7 +25,7 @@ class ScoredReplies:
         self._loading = threading.Lock()
         self._steps: dict[int, Iterator[list[Token | Failure]]] = {}
         self.scores: dict[int, list[Token]] = {}
-        """Of the prompt of each sequence that it holds."""
+        """The prompt's log-probabilities, for each sequence that has not been released."""
 
     def load(self) -> DecoderGraph:
         """Compiles the graph at the first call. Any thread may call it."""
@@ -40,7 +40,7 @@ class ScoredReplies:
         self.scores[sequence] = []
 
     def step(self) -> list[Token | Failure]:
-        """Takes one forward pass for the oldest sequence."""
+        """Runs one forward pass for the oldest sequence."""
         return next(next(iter(self._steps.values()))) if self._steps else []
 
     def release(self, sequence: int) -> None:

@@ -1,4 +1,4 @@
-"""One request at a time through GenAI's LLMPipeline, where there is no continuous batching."""
+"""Runs one request at a time through GenAI's LLMPipeline, where batching is not available."""
 
 import threading
 from queue import SimpleQueue
@@ -43,7 +43,7 @@ class _Reply(openvino_genai.StreamerBase):  # type: ignore[misc]
         return StreamingStatus.CANCEL if self._cancelled else StreamingStatus.RUNNING
 
     def end(self) -> None:
-        """Required by GenAI; the end is reported when `generate` returns."""
+        """Does nothing. GenAI requires it, but the end is reported when `generate` returns."""
 
     def cancel(self) -> None:
         self._cancelled = True

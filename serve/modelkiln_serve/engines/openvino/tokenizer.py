@@ -1,4 +1,4 @@
-"""The tokenizer and detokenizer IR of a model folder."""
+"""Wraps the tokenizer and detokenizer IRs of a model folder."""
 
 import json
 import re
@@ -84,7 +84,10 @@ def _stop_ids(folder: Path, genai: Any) -> frozenset[int]:
 
 
 def _control_tokens(genai: Any, raw: dict[int, bytes]) -> frozenset[str]:
-    """The detokenizer leaves out special tokens, and nothing else in an IR tells them."""
+    """Finds the vocabulary's control tokens.
+
+    An IR does not flag special tokens, so they are recognized by the detokenizer leaving them out.
+    """
     texts = {token: text.decode(errors="replace") for token, text in raw.items()}
     signed = {
         token: text
@@ -97,7 +100,10 @@ def _control_tokens(genai: Any, raw: dict[int, bytes]) -> frozenset[str]:
 
 
 def _chat_format(folder: Path, genai: Any, control_tokens: frozenset[str]) -> ChatFormat:
-    """Files come before the IR, where GenAI may have rewritten the template for its own engine."""
+    """Reads the chat templates and named tokens, from the folder's files before the IR.
+
+    In the IR, GenAI may have rewritten the template for its own engine.
+    """
     config = _read_json(folder / "tokenizer_config.json")
     listed = config.get("chat_template")
     if isinstance(listed, list):

@@ -1,4 +1,4 @@
-"""Vision chat through GenAI's continuous batching, which takes such a model's prompts as text."""
+"""Runs vision chat through GenAI's continuous batching, which takes such prompts only as text."""
 
 from typing import Any
 
@@ -26,7 +26,10 @@ _TRIAL_REQUEST = 2**62
 
 
 class _TextPrompt(list[int]):
-    """As long as the prompt that GenAI will make of `text` and `images`."""
+    """Token ids that carry the text and images which GenAI is really given.
+
+    The list is as long as the prompt that GenAI will make of them.
+    """
 
     text: str
     images: list[Image]
@@ -83,7 +86,11 @@ class VisionEngine(BatchingEngine):
         return super().step()
 
     def measure_image(self, width: int, height: int) -> int:
-        """GenAI reports a prompt's length once its request is over, and cancelling ends it."""
+        """Counts the tokens of an image of this size, by submitting a blank one.
+
+        GenAI reports a prompt's length once its request is over, so the request is cancelled at
+        once.
+        """
         config = generation_config(Sampling(temperature=0), 1, self.stop_ids)
         handle = self._add(_TRIAL_REQUEST, f"{_TAG}image_0>", [blank_image(width, height)], config)
         handle.cancel()
@@ -112,11 +119,12 @@ class VisionEngine(BatchingEngine):
         return ids
 
     def _without_start(self, text: str) -> str:
-        """GenAI adds BOS if the tokenizer does, even after a template has written it."""
+        """Removes the template's BOS from a text, if GenAI's tokenizer will add one itself."""
         bos = self.tokenizer.chat_format.special_tokens.get("bos_token", "")
         return text.removeprefix(bos) if self.tokenizer.start_ids("") else text
 
     def _as_text(self, ids: list[int]) -> _TextPrompt:
+        """Decodes a prompt of ids to text, and refuses it unless that encodes to the same ids."""
         prompt = _TextPrompt(ids)
         prompt.text, prompt.images = self._without_start(self.tokenizer.decode(ids)), []
         if self.tokenizer.start_ids("") + self._text_ids(prompt.text) != ids:
