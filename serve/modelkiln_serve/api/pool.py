@@ -67,7 +67,7 @@ class Pool:
         self.renderers = Renderers(options)
         self._read, self._options, self._metrics = read, options, metrics
         # One load, swap or unload at a time, so that the budget holds.
-        self._turn = asyncio.Lock()
+        self._load_lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, catalog: Catalog) -> None:
@@ -122,10 +122,10 @@ class Pool:
     async def reload(self) -> Reloaded:
         """Reads the repository again and applies its changes. What fails stays as it was."""
         result = Reloaded()
-        async with self._turn:
+        async with self._load_lock:
             try:
                 catalog = await asyncio.to_thread(lambda: servable(self._read(), self._options))
-                await self._take(catalog, result)
+                await self._apply_catalog(catalog, result)
             except (KilnError, OSError) as error:
                 result.failures["the repository"] = str(error)
         for name, change in result.changes.items():
@@ -134,7 +134,7 @@ class Pool:
             log.error("Reload: %s stays as it was: %s", name, failure)
         return result
 
-    async def _take(self, catalog: Catalog, result: Reloaded) -> None:
+    async def _apply_catalog(self, catalog: Catalog, result: Reloaded) -> None:
         """Swaps in the catalog's new versions, and stops serving the names that it lacks."""
         staying, self.refused = set(catalog.refused), catalog.refused
         for name, reason in catalog.refused.items():
@@ -157,7 +157,7 @@ class Pool:
 
     async def _swap(self, old: Version | None, spec: ModelSpec, result: Reloaded) -> None:
         """Loads a new version, and moves the names to it only once it has answered."""
-        if old and _is_the_same(old.supervisor, spec):
+        if old and _already_serves(old.supervisor, spec):
             self._give_names(old, spec.names)
             return
         new, name, residency = self._new_version(spec), spec.names[0], self.residency
@@ -199,7 +199,7 @@ class Pool:
             self.in_background(self.residency.unload(version, "it was replaced or removed"))
 
     async def _load_on_demand(self, version: Version) -> None:
-        async with self._turn:
+        async with self._load_lock:
             if version.supervisor.holds_name and version not in self.residency.loaded:
                 await self.residency.load_on_demand(version)
                 if version not in self.residency.loaded:
@@ -212,14 +212,14 @@ class Pool:
     async def _unload_idle(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(min(1, seconds / 4))
-            async with self._turn:
+            async with self._load_lock:
                 for version in list(self.residency.loaded):
                     since = max(version.last_used, version.supervisor.available_since or math.inf)
                     if version.idle.is_set() and time.monotonic() - since > seconds:
                         await self.residency.unload(version, f"no request for {seconds:g} s")
 
 
-def _is_the_same(running: Supervisor, spec: ModelSpec) -> bool:
+def _already_serves(running: Supervisor, spec: ModelSpec) -> bool:
     """Tells whether a healthy engine already serves this spec. Its names may differ."""
     settings = (one.model_dump(exclude={"names", "digest"}) for one in (running.spec, spec))
     same_digest = spec.digest in (None, running.spec.digest)

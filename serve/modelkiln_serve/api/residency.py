@@ -26,9 +26,9 @@ class Version:
         """Set while the version takes requests. Otherwise they wait."""
         self.idle = asyncio.Event()
         self.idle.set()
-        self.deserted = asyncio.Event()
+        self.no_waiters = asyncio.Event()
         """Set while no request waits for it."""
-        self.deserted.set()
+        self.no_waiters.set()
         self.waiting, self._users, self.last_used = 0, 0, time.monotonic()
         self._found_at: Stamp | None = None
 
@@ -48,13 +48,13 @@ class Version:
 
     async def wait_until_open(self) -> None:
         self.waiting += 1
-        self.deserted.clear()
+        self.no_waiters.clear()
         try:
             await self.open.wait()
         finally:
             self.waiting -= 1
             if not self.waiting:
-                self.deserted.set()
+                self.no_waiters.set()
 
     async def drain_for(self, other: "Version") -> bool:
         """Holds back new requests until it is idle, and returns whether to unload it for `other`.
@@ -63,7 +63,7 @@ class Version:
         """
         was_open = self.open.is_set()
         self.open.clear()
-        waits = [asyncio.create_task(event.wait()) for event in (self.idle, other.deserted)]
+        waits = [asyncio.create_task(event.wait()) for event in (self.idle, other.no_waiters)]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -124,21 +124,21 @@ class Residency:
 
     async def load(self, version: Version, sparing: Version | None = None) -> None:
         """Unloads others to make room, loads a version, and waits until it answers or fails."""
-        while rival := self._in_the_way_of(version, sparing):
+        while rival := self._next_to_unload(version, sparing):
             await self.unload(rival, f"{version.supervisor.name} needs its memory")
         self.start(version)
-        await version.supervisor.settled.wait()
+        await version.supervisor.load_finished.wait()
         version.last_used = time.monotonic()
 
     async def load_on_demand(self, version: Version) -> None:
         """Loads a version, but gives up making room once no request waits for it."""
-        while version.waiting and (rival := self._in_the_way_of(version)):
+        while version.waiting and (rival := self._next_to_unload(version)):
             if await rival.drain_for(version):
                 await self.unload(rival, f"{version.supervisor.name} needs its memory")
         if version.waiting:
             await self.load(version)
 
-    def _in_the_way_of(self, version: Version, sparing: Version | None = None) -> Version | None:
+    def _next_to_unload(self, version: Version, sparing: Version | None = None) -> Version | None:
         """Picks the next version to unload for this one, or returns None if it fits already.
 
         Idle versions go first, and among those the least recently used.

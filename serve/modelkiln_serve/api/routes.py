@@ -54,34 +54,38 @@ class Routes:
         self._thread = asyncio.Lock()
 
     async def chat(self, request: Request) -> Response:
-        body, supervisor, asked = await self._read_chat(ChatRequest, request)
-        reply = ChatReply(body.model, asked, include_usage=body.stream_options.include_usage)
+        body, supervisor, engine_request = await self._read_chat(ChatRequest, request)
+        reply = ChatReply(
+            body.model, engine_request, include_usage=body.stream_options.include_usage
+        )
         return await self._answer(request, supervisor, reply)
 
     async def responses(self, request: Request) -> Response:
-        body, supervisor, asked = await self._read_chat(ResponsesRequest, request)
+        body, supervisor, engine_request = await self._read_chat(ResponsesRequest, request)
         limit = supervisor.spec.serving.max_tokens
-        reply = await self._aside(request, partial(ResponsesReply, body, asked, limit))
+        reply = await self._off_event_loop(
+            request, partial(ResponsesReply, body, engine_request, limit)
+        )
         return await self._answer(request, supervisor, reply)
 
     async def messages(self, request: Request) -> Response:
-        body, supervisor, asked = await self._read_chat(MessagesRequest, request)
-        reply = MessagesReply(body.model, asked, supervisor.spec.serving.max_tokens)
+        body, supervisor, engine_request = await self._read_chat(MessagesRequest, request)
+        reply = MessagesReply(body.model, engine_request, supervisor.spec.serving.max_tokens)
         return await self._answer(request, supervisor, reply)
 
     async def count_responses(self, request: Request) -> Response:
-        body, supervisor, asked = await self._read_chat(ResponsesRequest, request)
-        reply = CountReply(body.model, asked, object="response.input_tokens")
+        body, supervisor, engine_request = await self._read_chat(ResponsesRequest, request)
+        reply = CountReply(body.model, engine_request, object="response.input_tokens")
         return await self._answer(request, supervisor, reply)
 
     async def count_messages(self, request: Request) -> Response:
-        body, supervisor, asked = await self._read_chat(MessagesRequest, request)
-        return await self._answer(request, supervisor, CountReply(body.model, asked))
+        body, supervisor, engine_request = await self._read_chat(MessagesRequest, request)
+        return await self._answer(request, supervisor, CountReply(body.model, engine_request))
 
     async def completions(self, request: Request) -> Response:
         body, supervisor = await self._read(CompletionRequest, request, "completions")
-        asked, usage = from_completion(body, supervisor.spec.serving), body.stream_options
-        reply = CompletionReply(body.model, asked, include_usage=usage.include_usage)
+        engine_request, usage = from_completion(body, supervisor.spec.serving), body.stream_options
+        reply = CompletionReply(body.model, engine_request, include_usage=usage.include_usage)
         return await self._answer(request, supervisor, reply)
 
     async def embeddings(self, request: Request) -> Response:
@@ -109,7 +113,7 @@ class Routes:
         """Reads and validates a request's body, and waits until its model is loaded."""
         data = await _read_body(request, self._options)
         request.state.is_small = len(data) <= _SMALL_BODY
-        body = await self._aside(request, partial(parse_body, kind, data))
+        body = await self._off_event_loop(request, partial(parse_body, kind, data))
         return await self._hold(body, request, route)
 
     async def _hold(self, body: Body, request: Request, route: str) -> tuple[Body, Supervisor]:
@@ -131,10 +135,10 @@ class Routes:
         """
         body, supervisor = await self._read(kind, request, _CHAT)
         chat_format, spec = supervisor.require_available(), supervisor.spec
-        chat = await self._aside(request, body.as_chat)
+        chat = await self._off_event_loop(request, body.as_chat)
         chat.prompt_cache_key, chat.cache_prompt = body.prompt_cache_key, body.cache_prompt
         images = await load_images(chat, spec.task, self._options)
-        conversation = await self._aside(
+        conversation = await self._off_event_loop(
             request, partial(conversation_of, chat, sees=images is not None)
         )
         rendering = self._pool.renderers.run(build_prompt, conversation, chat_format)
@@ -148,7 +152,7 @@ class Routes:
         record = request.scope["access"]
         return GenerationResponse(supervisor, reply, record, self._options.client_timeout)
 
-    async def _aside(self, request: Request, work: Callable[[], T]) -> T:
+    async def _off_event_loop(self, request: Request, work: Callable[[], T]) -> T:
         """Runs work that grows with the body on a thread, unless the body is small."""
         if request.state.is_small:
             return work()

@@ -45,8 +45,8 @@ class StatusRoutes:
         A model that has ended does not count, or it would keep traffic from the others.
         """
         versions = dict.fromkeys(self._pool.by_name.values())
-        # Whether one has ended is asked of the disk, so as few are asked as can decide it.
-        is_ready = all(_answers(v) or self._why_ended(v) for v in versions) and not all(
+        # `_why_ended` reads the disk, so it is called for as few versions as possible.
+        is_ready = all(_would_answer(v) or self._why_ended(v) for v in versions) and not all(
             map(self._why_ended, versions)
         )
         return Response(status_code=200 if is_ready else 503)
@@ -54,7 +54,7 @@ class StatusRoutes:
     async def model_ready(self, name: str) -> Response:
         version = self._pool.find(name)
         return Response(
-            status_code=200 if _answers(version) and not self._why_ended(version) else 503
+            status_code=200 if _would_answer(version) and not self._why_ended(version) else 503
         )
 
     def _why_ended(self, version: Version) -> str | None:
@@ -80,7 +80,7 @@ class StatusRoutes:
         return states
 
 
-def _answers(version: Version) -> bool:
+def _would_answer(version: Version) -> bool:
     """Tells whether a request would be answered, at once or after the model has loaded."""
     supervisor = version.supervisor
     return supervisor.available or not (version.open.is_set() or supervisor.failure)

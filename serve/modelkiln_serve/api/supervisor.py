@@ -42,7 +42,7 @@ LONGEST_BACKOFF_SECONDS = 60.0
 _TICK_SECONDS = 0.5
 
 
-class _Open(NamedTuple):
+class _OpenRequest(NamedTuple):
     """A request that the engine has not finished, with the choices that are still running."""
 
     listener: Listener
@@ -61,14 +61,14 @@ class Supervisor:
         """The stamp of the files that the engine has loaded."""
         self.holds_name = False
         """Whether this version takes the name's requests. In a swap, only that one sets gauges."""
-        self.settled = asyncio.Event()
+        self.load_finished = asyncio.Event()
         """Set once the model has answered, or has failed to load."""
         self._options, self._metrics = options, metrics
         self._chat_format: ChatFormat | None = None
         self.available_since: float | None = None
         self._input: asyncio.StreamWriter | None = None
         self._request_ids = itertools.count()
-        self._requests: dict[int, _Open] = {}
+        self._requests: dict[int, _OpenRequest] = {}
         metrics.add_model(self.name)
 
     @property
@@ -101,7 +101,7 @@ class Supervisor:
             message = f"The queue of {self.name} is full: it holds {taken} of {room}. Try again."
             raise ApiError(429, message, code="queue_full")
         request_id = next(self._request_ids)
-        self._requests[request_id] = _Open(listener, set(range(request.choices)), held)
+        self._requests[request_id] = _OpenRequest(listener, set(range(request.choices)), held)
         self._send(Submit(request_id, request))
         return request_id
 
@@ -137,7 +137,7 @@ class Supervisor:
                 self._metrics.restarts.labels(self.name).inc()
         finally:
             self.available_since = self._input = None
-            self.settled.clear()
+            self.load_finished.clear()
             self.show(EngineUpdate())
 
     def show(self, update: EngineUpdate) -> None:
@@ -211,7 +211,7 @@ class Supervisor:
         self._chat_format, self.failure = ready.chat_format, None
         self.available_since = time.monotonic()
         self.spec, self.stamp = self.spec.model_copy(update={"digest": ready.digest}), ready.stamp
-        self.settled.set()
+        self.load_finished.set()
         self.show(EngineUpdate())
         serving = self.spec.serving
         log.info(
@@ -222,7 +222,7 @@ class Supervisor:
 
     def _become_unavailable(self, reason: str) -> None:
         self.failure, self.available_since, self._input = reason, None, None
-        self.settled.set()
+        self.load_finished.set()
         self.show(EngineUpdate())
         self.fail_requests(f"The engine of {self.name} failed: {reason}.", "engine_failed")
 

@@ -45,14 +45,14 @@ def derive_call_form(samples: Samples, text_form: TextForm, template: str) -> Ca
 
     def head_after(word: str, **parts: str) -> str | None:
         text = samples.written(turn_of(CALLS[:1], **parts)).partition(word)[2]
-        return _with_holes(text[: place[1]]) if (place := locate(text)) else None
+        return _with_placeholders(text[: place[1]]) if (place := locate(text)) else None
 
     def bare(head: str) -> str:
         for marker in filter(None, (text_form.think, text_form.think_end)):
             head = without_start(head, marker.text)
         return head
 
-    usual, reasoned = _with_holes(alone[:start]), head_after(THOUGHT, reasoning=THOUGHT)
+    usual, reasoned = _with_placeholders(alone[:start]), head_after(THOUGHT, reasoning=THOUGHT)
     others = [reasoned, head_after(ANSWER, content=ANSWER)]
     heads = [bare(head) for head in (usual, *others) if head is not None]
     if _PYTHON_TAG in template or "ipython" in template:
@@ -61,7 +61,7 @@ def derive_call_form(samples: Samples, text_form: TextForm, template: str) -> Ca
     between = [] if atoms(heads[0]) else [";"]
     both = samples.written(turn_of(CALLS))
     if (first := locate(both)) and (second := locate(both[first[2] :], NAMES[1])):
-        between = [_with_holes(both[first[2] :][: second[1]])]
+        between = [_with_placeholders(both[first[2] :][: second[1]])]
     tail = split_after(alone[end:], LONGEST_END)[0]
     return CallForm(
         arguments,
@@ -73,7 +73,7 @@ def derive_call_form(samples: Samples, text_form: TextForm, template: str) -> Ca
     )
 
 
-def _with_holes(text: str) -> str:
+def _with_placeholders(text: str) -> str:
     """Replaces the samples' tool names and call ids with the placeholders NAME and CALL_ID."""
     for index, name in enumerate(NAMES):
         text = text.replace(name, NAME).replace(call_id(index), CALL_ID)

@@ -41,8 +41,10 @@ def forced_call(
     # A name outside the JSON cannot be left to the model's choice.
     usable = form and (only or NAME not in form.lead)
     if form and usable and isinstance(own := form.arguments, JsonArguments) and not own.name_is_key:
-        style, holes = own, str.maketrans({NAME: only, CALL_ID: "call00000"})
-        leads = Leads(form.lead.translate(holes), form.lead_after_reasoning.translate(holes))
+        style, placeholders = own, str.maketrans({NAME: only, CALL_ID: "call00000"})
+        leads = Leads(
+            form.lead.translate(placeholders), form.lead_after_reasoning.translate(placeholders)
+        )
     leads = leads._replace(free=expected if form else None)
     bare = CallForm(style, (Marker.of(""), Marker.of(CALL_SIGN)))
     return replace(expected, call_form=bare, named=only, forced=True), _schema(tools, style), leads

@@ -17,7 +17,7 @@ class Marker:
     text: str
     """The delimiter as the template writes it."""
     pattern: str
-    least: str | None = None
+    truncated_pattern: str | None = None
     """A pattern for the marker's start, which is accepted once `pattern` can no longer match."""
 
     @classmethod

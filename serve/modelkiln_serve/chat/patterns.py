@@ -11,7 +11,7 @@ import regex
 # Private-use characters that stand for what differs from one call to the next.
 NAME, CALL_ID, TYPE = "\ue000", "\ue001", "\ue002"
 
-_HOLES = {NAME: r"(?P<name>[\w.-]++)", CALL_ID: r"[\w:.-]*+", TYPE: r"(?P<type>\w+)"}
+_PLACEHOLDERS = {NAME: r"(?P<name>[\w.-]++)", CALL_ID: r"[\w:.-]*+", TYPE: r"(?P<type>\w+)"}
 _ATOM = regex.compile(r"<[^<>\s\ue000-\ue002]+>|\[[A-Z_/]+\]|\w+|\S")
 
 
@@ -43,7 +43,9 @@ def without_start(text: str, start: str) -> str:
 
 def _parts(text: str) -> list[str]:
     # A number in a call's markup counts the calls.
-    return [_HOLES.get(a) or (r"\d+" if a.isdecimal() else regex.escape(a)) for a in atoms(text)]
+    return [
+        _PLACEHOLDERS.get(a) or (r"\d+" if a.isdecimal() else regex.escape(a)) for a in atoms(text)
+    ]
 
 
 def pattern_of(text: str) -> str:

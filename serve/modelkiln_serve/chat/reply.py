@@ -94,7 +94,7 @@ class ReplyParser:
         )
 
     @property
-    def settled(self) -> int:
+    def parsed_length(self) -> int:
         """Returns how many characters have been parsed. The rest are still held back."""
         return self._length - len(self._buffer)
 
@@ -120,7 +120,7 @@ class ReplyParser:
             self._buffer, self.state = self._buffer[found.end :], found.state
             self._trim, self._after_call = self._trim or found.end > 0, found.call is not None
             if state == "reasoning" and self.reasoning_end is None:
-                self.reasoning_end = self.settled
+                self.reasoning_end = self.parsed_length
             if found.state == "content" and self.answer_start is None:
                 answer = self._buffer.lstrip() if self._trim else self._buffer
                 self.answer_start = self._length - len(answer)
@@ -167,8 +167,8 @@ class ReplyParser:
             # A name that ends with the text may go on.
             if found and not last and (found.partial or (not state and found.end() == len(buffer))):
                 raise UnfinishedError
-            if not found and marker.least:
-                found = compiled(marker.least).match(buffer, start)
+            if not found and marker.truncated_pattern:
+                found = compiled(marker.truncated_pattern).match(buffer, start)
             if found:
                 matches.append((found, state))
         for found, state in sorted(matches, key=lambda match: -match[0].end()):

@@ -27,9 +27,9 @@ class Shield:
         tags = frozenset(filter(is_tag, atoms(template))) if control_tokens else frozenset()
         self._tokens = control_tokens | tags
         # A template may look for a tag such as </think> in a message, and the model knows it there.
-        self._in_messages = _Marker(control_tokens, {*(tags - control_tokens), image_mark})
+        self._in_messages = _MarkInserter(control_tokens, {*(tags - control_tokens), image_mark})
         # But a tool's result could end itself with one, such as </tool_response>.
-        self._in_results = _Marker(self._tokens, {image_mark})
+        self._in_results = _MarkInserter(self._tokens, {image_mark})
 
     def marked(self, value: Any) -> Any:
         return self._in_messages.marked(value)
@@ -51,7 +51,7 @@ def unmarked(text: str) -> str:
     return text.replace(_MARK, "")
 
 
-class _Marker:
+class _MarkInserter:
     """Inserts the marks into every string of a JSON value, except inside the `exempt` texts."""
 
     def __init__(self, tokens: frozenset[str], exempt: set[str]) -> None:

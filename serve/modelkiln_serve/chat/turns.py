@@ -35,7 +35,7 @@ def _joined(messages: list[Message]) -> Message:
     return joined
 
 
-def _said(text: str) -> Message:
+def _user_turn(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
@@ -52,7 +52,7 @@ def _calls_paired(messages: list[Message]) -> list[Message]:
         results = [one for one in row if one["tool_call_id"] in ids]
         strays = (one["content"] for one in row if one["tool_call_id"] not in ids)
         turns += [*results, *_missing_results(turns[-1:], results)]
-        turns += [_said(f"The result of an earlier call is: {text}") for text in strays]
+        turns += [_user_turn(f"The result of an earlier call is: {text}") for text in strays]
     return [*turns, *_missing_results(turns[-1:], [])]
 
 
@@ -104,7 +104,7 @@ def _user_first(messages: list[Message]) -> list[Message]:
     """Inserts a user turn if the chat does not start with one, as a shortened history may not."""
     first = list(takewhile(lambda one: one["role"] == "system", messages))
     rest = messages[len(first) :]
-    return messages if rest and rest[0]["role"] == "user" else [*first, _said("Go on."), *rest]
+    return messages if rest and rest[0]["role"] == "user" else [*first, _user_turn("Go on."), *rest]
 
 
 def _joined_after(before: str, role: str, messages: list[Message]) -> list[Message]:
@@ -124,13 +124,13 @@ def _images_from_the_user(mark: str, messages: list[Message]) -> list[Message]:
     waiting = ""
     for message in messages:
         if waiting and message["role"] != "tool":
-            turns.append(_said(waiting))
+            turns.append(_user_turn(waiting))
             waiting = ""
         if message["role"] != "user":
             waiting += mark * message["content"].count(mark)
             message = message | {"content": message["content"].replace(mark, "[Image below]")}
         turns.append(message)
-    return [*turns, _said(waiting)] if waiting else turns
+    return [*turns, _user_turn(waiting)] if waiting else turns
 
 
 def _text_before_its_calls(messages: list[Message]) -> list[Message]:
@@ -230,11 +230,11 @@ def repaired(
         raise error
     for repair in needed[:-1]:
         fewer = [one for one in needed if one is not repair]
-        needed = needed if fault(_made(fewer, labelled)) else fewer
-    return _made(needed, messages)
+        needed = needed if fault(_apply(fewer, labelled)) else fewer
+    return _apply(needed, messages)
 
 
-def _made(repairs: list[Repair], messages: list[Message]) -> list[Message]:
+def _apply(repairs: list[Repair], messages: list[Message]) -> list[Message]:
     for repair in repairs:
         messages = repair(messages)
     return messages

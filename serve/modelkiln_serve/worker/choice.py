@@ -77,7 +77,7 @@ class Choice:
             # Clients take the last entry for the reply's, and all before it for the prompt's.
             self._logprobs.append(self._logprob(token, self._text.length))
         if self._opening:
-            ended = self._follow(self._opening, ended)
+            ended = self._act_on_opening(self._opening, ended)
         if ended or self._text.stopped:
             self.finish_reason = "stop"
         elif self.tokens_left <= 0:
@@ -86,7 +86,7 @@ class Choice:
     def take_delta(self) -> Delta:
         """Returns the text and log-probabilities that became safe to send since the last call."""
         last = self.finish_reason is not None
-        up_to = self._opening.settled if self._opening and not last else None
+        up_to = self._opening.committed_length if self._opening and not last else None
         text, self.echo = self.echo + self._text.take(last=last, up_to=up_to), ""
         # A token's log-probability goes out with its text, so that a stop string leaks in neither.
         count = len(self._logprobs)
@@ -122,7 +122,7 @@ class Choice:
         text = piece.decode(errors="replace")
         return text in (self._opening or self.request).expected.markers or text in self.request.stop
 
-    def _follow(self, opening: Opening, ended: bool) -> bool:
+    def _act_on_opening(self, opening: Opening, ended: bool) -> bool:
         """Acts on what the opening has parsed so far, and returns whether the reply is over.
 
         It accepts the model's own forced call, restarts the reply under its schema, or turns the
@@ -131,10 +131,10 @@ class Choice:
         if ended:
             opening.end()
         elif self.tokens_left <= 0:
-            opening.run_out()
-        if opening.own_answer:
-            self._text.cut(opening.settled)
-            self._text.add(opening.own_answer.encode())
+            opening.reach_token_limit()
+        if opening.accepted_calls:
+            self._text.cut(opening.committed_length)
+            self._text.add(opening.accepted_calls.encode())
             return True
         if (leads := self.request.leads) and (
             opening.schema_is_due or (ended and opening.awaits_schema)
@@ -151,7 +151,11 @@ class Choice:
 
         Whatever the model has written of an unconstrained answer is discarded.
         """
-        (ids, rest), length, closing = opening.reasoning(), opening.settled, opening.missing_closing
+        (ids, rest), length, closing = (
+            opening.reasoning(),
+            opening.committed_length,
+            opening.missing_closing,
+        )
         self._text.cut(length)
         self._text.add(closing.encode())
         self._text.stop_at(self.request.stop, self._text.length)

@@ -11,7 +11,7 @@ from modelkiln_serve.worker.messages import Encoded, EncoderRequest, EngineUpdat
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenRequest:
     """A request whose inputs have not all been run yet."""
 
     id: int
@@ -33,7 +33,7 @@ class EncoderScheduler:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._requests: deque[_Open] = deque()
+        self._requests: deque[_OpenRequest] = deque()
         self._update = EngineUpdate(generates=False)
         self._width: int | None = None
         """The length of an output row, which is known from the warm-up on."""
@@ -52,13 +52,13 @@ class EncoderScheduler:
             self._end(RequestError.unreadable(request_id, error))
         else:
             by_length = sorted(range(len(inputs)), key=lambda index: len(inputs[index].ids))
-            self._requests.append(_Open(request_id, inputs, by_length, request.dimensions))
+            self._requests.append(_OpenRequest(request_id, inputs, by_length, request.dimensions))
 
     def cancel(self, request_id: int) -> None:
         self._requests = deque(request for request in self._requests if request.id != request_id)
 
     def step(self) -> None:
-        batch: list[tuple[_Open, int]] = []
+        batch: list[tuple[_OpenRequest, int]] = []
         for request in self._requests:
             while request.waiting and len(batch) < self._encoder.spec.serving.parallel:
                 batch.append((request, request.waiting.pop()))
@@ -110,7 +110,7 @@ class EncoderScheduler:
         self.urgent = True
 
 
-def _result(request: _Open) -> Encoded | RequestError:
+def _result(request: _OpenRequest) -> Encoded | RequestError:
     if not request.finite:
         return RequestError(
             request.id, 500, "The model's output is not finite.", code="generation_failed"

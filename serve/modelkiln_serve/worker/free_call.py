@@ -41,7 +41,7 @@ class FreeCall(Opening):
             self._kept += self._words
         self._is_over = True
 
-    def run_out(self) -> None:
+    def reach_token_limit(self) -> None:
         self._is_over |= not self._is_reasoning
 
     @property
@@ -53,28 +53,28 @@ class FreeCall(Opening):
         return self._is_over
 
     @property
-    def settled(self) -> int:
-        return self._before_calls if self._kept else super().settled
+    def committed_length(self) -> int:
+        return self._before_calls if self._kept else super().committed_length
 
     @property
-    def own_answer(self) -> str:
+    def accepted_calls(self) -> str:
         return self._kept if self._is_over else ""
 
-    def _note(self, content: str, calls: list[Call]) -> None:
+    def _on_parsed(self, content: str, calls: list[Call]) -> None:
         """Keeps each call that fits, and ends the attempt at a wrong call or too many words."""
         self._words += content
         # The front would take these for a call.
         is_misleading = self._words.lstrip().startswith("{") or CALL_SIGN in self._words
         self._is_over |= is_misleading or len(self._words) > _MOST_CHARACTERS
         for call in calls:
-            if self._is_over or not (written := self._fitting(call)):
+            if self._is_over or not (written := self._if_valid(call)):
                 self._is_over = True
                 return
-            self._before_calls = self.settled
+            self._before_calls = self.committed_length
             self._kept, self._words = self._kept + self._words + CALL_SIGN + written, ""
             self._is_over = self.expected.single_call
 
-    def _fitting(self, call: Call) -> str | None:
+    def _if_valid(self, call: Call) -> str | None:
         """Serializes a call as the front parses a forced one. Returns None if it does not fit."""
         arguments, schema = json.loads(call.arguments), self.expected.tools[call.name]
         ordered = as_forced(call.name, _in_order(arguments, schema, schema), self._forced)

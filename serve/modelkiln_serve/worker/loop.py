@@ -36,15 +36,15 @@ def serve(channel: Channel, load: LoadModel) -> None:
     warm_up(scheduler)
     require_unchanged(spec, stamp)
     channel.send(Ready(chat_format, spec.digest, stamp))
-    reported, door = time.monotonic(), _door(scheduler, load, channel)
+    reported, intake = time.monotonic(), _intake_for(scheduler, load, channel)
     while True:
         for message in channel.receive(0 if scheduler.busy else HEARTBEAT_SECONDS):
             if isinstance(message, Cancel):
-                door.cancel(message.request_id)
+                intake.cancel(message.request_id)
             else:
-                door.submit(message.request_id, message.request)
-        if isinstance(door, Intake):
-            door.hand_over()
+                intake.submit(message.request_id, message.request)
+        if isinstance(intake, Intake):
+            intake.hand_over()
         if scheduler.busy:
             scheduler.step()
         interval = report_interval(scheduler.waiting_streams, load.stream_interval)
@@ -53,7 +53,7 @@ def serve(channel: Channel, load: LoadModel) -> None:
             reported = time.monotonic()
 
 
-def _door(
+def _intake_for(
     scheduler: Scheduler | EncoderScheduler, load: LoadModel, channel: Channel
 ) -> Intake | EncoderScheduler:
     """Returns what takes new requests. An encoder's scheduler takes them itself."""

@@ -23,20 +23,20 @@ class Opening:
     def add(self, token: int, text: str) -> None:
         self._tokens.append((token, text))
         parsed = self._parser.feed(text, last=False)
-        self._note(parsed.content, parsed.calls)
+        self._on_parsed(parsed.content, parsed.calls)
 
     def end(self) -> None:
         """Flushes the parser, since the model has ended its turn."""
         parsed = self._parser.feed("", last=True)
-        self._note(parsed.content, parsed.calls)
+        self._on_parsed(parsed.content, parsed.calls)
 
-    def run_out(self) -> None:
+    def reach_token_limit(self) -> None:
         """Flushes the parser at the token limit, unless the schema has yet to apply."""
         if not self.awaits_schema:
             self.end()
 
     @property
-    def own_answer(self) -> str:
+    def accepted_calls(self) -> str:
         """Returns the rest of the reply if the model met the schema unconstrained, or else ""."""
         return ""
 
@@ -56,11 +56,11 @@ class Opening:
         return self.awaits_schema and (has_reasoned or self.answer_start is not None)
 
     @property
-    def settled(self) -> int:
+    def committed_length(self) -> int:
         """Returns how many characters are safe to stream, as no restart can take them back."""
         if self.awaits_schema and not self._is_reasoning:
             return self._parser.reasoning_end or 0
-        return self._parser.settled
+        return self._parser.parsed_length
 
     @property
     def missing_closing(self) -> str:
@@ -70,7 +70,7 @@ class Opening:
     def reasoning(self) -> tuple[list[int], str]:
         """Returns the reasoning's token ids, and its part of a token that crosses its end."""
         ids: list[int] = []
-        left = self.settled
+        left = self.committed_length
         if self._is_reasoning:
             return [token for token, _ in self._tokens], ""
         for token, text in self._tokens:
@@ -80,7 +80,7 @@ class Opening:
             left -= len(text)
         return ids, ""
 
-    def _note(self, content: str, calls: list[Call]) -> None:
+    def _on_parsed(self, content: str, calls: list[Call]) -> None:
         """Lets a subclass see the content and calls that the last token has completed."""
 
     @property

@@ -67,14 +67,14 @@ class Block(Part):
 
     @model_validator(mode="before")
     @classmethod
-    def _set_aside(cls, data: Any) -> Any:
+    def _keep_unknown_whole(cls, data: Any) -> Any:
         """Moves a block of an unknown type into `foreign`, so that its keys are not validated."""
         if not isinstance(data, dict) or not isinstance(kind := data.get("type"), str):
             return data
         return data | {"foreign": None} if kind in _NEEDED else {"type": kind, "foreign": data}
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _has_required_keys(self) -> Self:
         self.require(self.type, *_NEEDED.get(self.type, ()))
         return self
 

@@ -33,13 +33,13 @@ class Tool(Part):
 
     @field_validator("type")
     @classmethod
-    def _is_the_clients(cls, kind: str) -> str:
+    def _is_client_tool(cls, kind: str) -> str:
         if kind != "custom" and not kind.startswith("tool_search_tool"):
             raise ValueError(f"this server has no tool {quoted(kind)}; give one an input_schema")
         return kind
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _has_required_keys(self) -> Self:
         self.require(self.type, *["input_schema"] * (self.type == "custom"))
         return self
 
@@ -55,7 +55,7 @@ class ToolChoice(Part):
     disable_parallel_tool_use: bool = False
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _has_required_keys(self) -> Self:
         self.require(self.type, *["name"] * (self.type == "tool"))
         return self
 

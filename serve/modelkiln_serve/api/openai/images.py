@@ -22,9 +22,9 @@ async def load_images(
     An image that cannot be shown is refused if the user has just sent it. In the history, the
     request gets a note in its place. Of too many images, the newest are shown.
     """
-    question, sees = request.question, task == "vision"
+    new_message_index, sees = request.new_message_index, task == "vision"
     found = [
-        (part, part.image_url.url, index == question)
+        (part, part.image_url.url, index == new_message_index)
         for index, message in enumerate(request.messages)
         for part in message.content or []
         if part.image_url

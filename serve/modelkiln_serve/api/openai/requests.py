@@ -208,7 +208,7 @@ class ChatMessage(Part):
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _has_required_keys(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
         if self.role == "tool" and self.tool_call_id is None:
@@ -257,9 +257,9 @@ class ChatRequest(GenerationRequest):
         return choice
 
     @model_validator(mode="after")
-    def _asks_what_can_be_read(self) -> Self:
+    def _new_message_is_readable(self) -> Self:
         """Refuses a part that cannot be read if the user has just sent it. History gets a note."""
-        if (index := self.question) is None:
+        if (index := self.new_message_index) is None:
             return self
         for number, part in enumerate(self.messages[index].content or []):
             if (kind := part.stands_for) is not None:
@@ -272,7 +272,7 @@ class ChatRequest(GenerationRequest):
         return self
 
     @property
-    def question(self) -> int | None:
+    def new_message_index(self) -> int | None:
         """Returns the index of the message that the user has just sent and can still change.
 
         All others are history. So is a user message right after a tool result, since agents put a

@@ -57,14 +57,14 @@ def from_prompt(
         raise RefusedError("top_logprobs needs logprobs to be true.", "top_logprobs")
     logprobs = request.top_logprobs if request.logprobs else None
     sampling = _sampling(request, serving, logprobs, prompt.schema)
-    asked = _engine_request(request, prompt.texts, sampling)
+    translated = _engine_request(request, prompt.texts, sampling)
     if images is not None:
         placeholder = placeholder_of(chat_format.template or "")
-        asked = replace(asked, prompts=[image_prompt(prompt.texts, placeholder, images)])
+        translated = replace(translated, prompts=[image_prompt(prompt.texts, placeholder, images)])
     return replace(
-        asked,
+        translated,
         chat=True,
-        stop=() if prompt.expected.forced else asked.stop,
+        stop=() if prompt.expected.forced else translated.stop,
         expected=prompt.expected,
         leads=prompt.leads,
         continues=request.continue_final_message,

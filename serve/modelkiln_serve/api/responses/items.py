@@ -137,7 +137,7 @@ class Item(Part):
         return kind
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _has_required_keys(self) -> Self:
         self.require(self.type, *_NEEDED[self.type])
         return self
 

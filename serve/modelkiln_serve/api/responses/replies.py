@@ -42,7 +42,7 @@ def _call(tool: Tool, arguments: str) -> Json:
     return call | {"type": "custom_tool_call", "input": text if type(text) is str else arguments}
 
 
-def _about(block: Block, event: str, **fields: object) -> Json:
+def _block_event(block: Block, event: str, **fields: object) -> Json:
     """Builds a stream event about a block, with the keys that locate the block."""
     place: Json = {"item_id": _item_id(block), "output_index": block.index}
     if block.kind != "call":
@@ -139,23 +139,23 @@ class ResponsesReply(BlockReply):
     def _opened(self, block: Block) -> list[Json]:
         events = [self._item_event(block, "added", "in_progress")]
         if block.kind != "call":
-            events.append(_about(block, "content_part.added", part=_part(block)))
+            events.append(_block_event(block, "content_part.added", part=_part(block)))
         return events
 
     def _grown(self, block: Block, text: str) -> list[Json]:
         if block.kind != "call":
-            return [_about(block, f"{_TEXTS[block.kind]}.delta", delta=text)]
+            return [_block_event(block, f"{_TEXTS[block.kind]}.delta", delta=text)]
         if (tool := self._tools[block.name]).type not in _CALLS:
             return []
         (event, key), call = _CALLS[tool.type], _call(tool, text)
-        done = _about(block, f"{event}.done", name=tool.name, **{key: call[key]})
-        return [_about(block, f"{event}.delta", delta=call[key]), done]
+        done = _block_event(block, f"{event}.done", name=tool.name, **{key: call[key]})
+        return [_block_event(block, f"{event}.delta", delta=call[key]), done]
 
     def _closed(self, block: Block, *, cut: bool) -> list[Json]:
         events = []
         if block.kind != "call":
-            events.append(_about(block, f"{_TEXTS[block.kind]}.done", text=block.text))
-            events.append(_about(block, "content_part.done", part=_part(block)))
+            events.append(_block_event(block, f"{_TEXTS[block.kind]}.done", text=block.text))
+            events.append(_block_event(block, "content_part.done", part=_part(block)))
         events.append(self._item_event(block, "done", "incomplete" if cut else "completed"))
         self._output.append(events[-1]["item"])
         return events

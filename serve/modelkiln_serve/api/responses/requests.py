@@ -53,7 +53,7 @@ class ResponsesRequest(ModelRequest):
 
     @field_validator("include")
     @classmethod
-    def _can_be_given(cls, include: list[str]) -> list[str]:
+    def _has_no_logprobs(cls, include: list[str]) -> list[str]:
         """Refuses log-probabilities. Other values concern items that this server never makes."""
         if _LOGPROBS in include:
             raise ValueError(f"{_LOGPROBS} is not supported; use /v1/chat/completions")

@@ -64,13 +64,13 @@ class Tool(Part):
 
     @field_validator("type")
     @classmethod
-    def _is_the_clients(cls, kind: str) -> str:
+    def _is_client_tool(cls, kind: str) -> str:
         if kind not in _TYPES:
             raise ValueError(f"this server has no tool {quoted(kind)}; give it as a function")
         return kind
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _has_required_keys(self) -> Self:
         self.require(self.type, *["name"] * (self.type != SEARCH))
         if any(member.type not in ("function", "custom") for member in self.tools):
             raise ValueError("a namespace holds only function and custom tools")

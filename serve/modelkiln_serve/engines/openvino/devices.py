@@ -27,7 +27,7 @@ def _is_discrete(name: str) -> bool:
     return name.startswith("GPU") and "DISCRETE" in str(_core().get_property(name, "DEVICE_TYPE"))
 
 
-def _present_as(name: str) -> str:
+def _listed_name(name: str) -> str:
     """Returns OpenVINO's spelling of a device's name, or raises MachineError if it is absent."""
     present = list(_core().available_devices)
     # A lone GPU is listed as GPU, and the first of several as GPU.0.
@@ -47,7 +47,7 @@ def resolve_device(device: str) -> str:
     """
     parsed = Device.parse(device)
     for name in parsed.listed:
-        _present_as(name)
+        _listed_name(name)
     if parsed.listed:
         return parsed.name
     # OpenVINO's own order, in which the NPU is never picked.
@@ -57,7 +57,7 @@ def resolve_device(device: str) -> str:
 
 def members(device: str) -> list[str]:
     """Returns the devices that will compute, under OpenVINO's names for them."""
-    return list(map(_present_as, Device.parse(resolve_device(device)).members))
+    return list(map(_listed_name, Device.parse(resolve_device(device)).members))
 
 
 def require_device(device: str) -> str:

@@ -28,7 +28,7 @@ from modelkiln_serve.engines.schemas import unenforceable
 _NICENESS = 10
 
 
-def _yield_to_decoding() -> None:
+def _lower_priority() -> None:
     """Lowers this thread's priority on Linux. The compiler's eight threads inherit that."""
     if sys.platform == "linux":
         with suppress(OSError):
@@ -40,17 +40,17 @@ class SchemaChecker:
 
     def __init__(self, tokenizer: IrTokenizer) -> None:
         self._tokenizer, self._of_thread = tokenizer, threading.local()
-        self._compilers = ThreadPoolExecutor(initializer=_yield_to_decoding)
+        self._compilers = ThreadPoolExecutor(initializer=_lower_priority)
 
     def check(self, schema: dict[str, Any]) -> None:
         try:
-            fault = too_costly(schema) or self._uncompilable(ebnf_of(schema))
+            fault = too_costly(schema) or self._compile_error(ebnf_of(schema))
         except UnwritableError as error:
             fault = f"OpenVINO GenAI cannot follow {error}"
         if fault:
             raise unenforceable(fault)
 
-    def _uncompilable(self, grammar: str) -> str | None:
+    def _compile_error(self, grammar: str) -> str | None:
         """Compiles a grammar by generating one token with it, and returns GenAI's error, if any."""
         if not hasattr(self._of_thread, "pipeline"):
             self._of_thread.pipeline = _constant_pipeline(self._tokenizer)
