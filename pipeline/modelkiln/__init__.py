@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from modelkiln.commands.prefetch import prefetch
     from modelkiln.commands.publish import publish
     from modelkiln.commands.pull import pull
+    from modelkiln.commands.recommend import recommend
     from modelkiln.commands.remove import remove
     from modelkiln.commands.repair import repair
     from modelkiln.commands.rollback import rollback
@@ -56,6 +57,7 @@ __all__ = [
     "prefetch",
     "publish",
     "pull",
+    "recommend",
     "remove",
     "repair",
     "rollback",

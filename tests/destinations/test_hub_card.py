@@ -1,6 +1,7 @@
 """The keys of a Hub repo's card, and its licence file, belong to the person who set them."""
 
 import re
+from xml.etree import ElementTree
 
 import pytest
 from huggingface_hub import ModelCard
@@ -9,6 +10,7 @@ from modelkiln.commands.publish import publish
 from modelkiln.commands.pull import pull
 from modelkiln_serve.model.manifest import SourceRecord, Terms
 from tests.support.artifacts import add_artifact, contents
+from tests.support.rungs import measured
 
 REPO = "acme/bot"
 
@@ -40,6 +42,30 @@ def test_an_edited_key_stays_and_the_others_follow_the_model(hub, models, has_re
         assert (keys["license"], keys["base_model"]) == ("cc-by-nc-4.0", f"acme/{licence}")
         assert "license_name" not in keys and keys["language"] == ["no"]
     assert "# Ask legal." in text_of(hub)
+
+
+def test_the_shared_card_has_every_variant_and_a_plot_that_follows_them(hub, models, pulled):
+    def publish_rung(variant, size, gates):
+        made = add_artifact(models, variant, weight_bytes=size * 10**6, gates=gates)
+        publish(made.folder, hub.url)
+        return made.folder
+
+    own_card = publish_rung("Q4_K_M", 200, measured(0.05, 0.9)) / "README.md"
+    assert "![" not in text_of(hub)
+    publish_rung("Q8_0", 400, measured(0.001, 1.0))
+    assert re.findall(r"(?m)^\| (Q\w+) \| (\d+)", text_of(hub)) == [
+        ("Q8_0", "400"),
+        ("Q4_K_M", "200"),
+    ]
+    plot = re.search(r"!\[.*\]\((.*)\)", text_of(hub))[1]
+    words = set(ElementTree.fromstring(hub.backend.read(REPO, plot)).itertext())
+    assert {"Q8_0", "Q4_K_M"} <= words and "Q8_0" not in own_card.read_text()
+    commits = len(hub.backend.repos[REPO].commits)
+    publish(models, hub.url)
+    pull(hub.url, pulled)
+    assert len(hub.backend.repos[REPO].commits) == commits and contents(pulled) == contents(models)
+    publish_rung("Q8_0", 400, measured(None, None))
+    assert plot not in hub.backend.repos[REPO].files and "![" not in text_of(hub)
 
 
 def test_a_key_stays_even_if_it_once_agreed_with_ours(hub, models):

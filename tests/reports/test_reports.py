@@ -1,5 +1,6 @@
 """JUnit XML, the step summary and the HTML page."""
 
+import json
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -7,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import modelkiln
+from modelkiln.reports.comparison import compared
 from modelkiln.reports.describe import describe
 from modelkiln.reports.junit import render_junit
 from modelkiln.reports.page import render_page
@@ -15,6 +17,7 @@ from modelkiln.reports.summary import render_summary
 from modelkiln_serve.catalog import find_entries
 from modelkiln_serve.model.manifest import GateResult
 from tests.support.artifacts import AWKWARD_TEXT, MEASURED_GATES, add_artifact, manifest_for
+from tests.support.rungs import measured
 
 
 class Page(HTMLParser):
@@ -39,21 +42,28 @@ def entry(gates, **changes):
 
 def saying(words):
     figures = {"samples": [{"prompt": words, "reply": words, "finish_reason": words}]}
+    flip = dict.fromkeys(["task", "prompt", "reply", "source_reply"], words) | {"lost": True}
+    tasks = GateResult(gate="tasks", status="passed", message="", figures={"flipped": [flip]})
     smoke = GateResult(gate="smoke", status="failed", message=words, warnings=[words])
-    gates = [*MEASURED_GATES[:-1], smoke.model_copy(update={"figures": figures})]
+    gates = [*MEASURED_GATES[:-1], tasks, smoke.model_copy(update={"figures": figures})]
     texts = {
         "served_name": words,
+        "variant": words,
+        "bytes": 10**8,
         "lines": [words],
         "published": [words],
         "commands": {words: words},
     }
-    return Report(ok=False, error=words, lines=[words], artifacts=[entry(gates, **texts)])
+    made = entry(gates, **texts)
+    return Report(
+        ok=False, error=words, lines=[words], artifacts=[made], variants=[made.row(words)]
+    )
 
 
 def test_junit_counts_each_outcome_and_holds_any_text():
     root = ElementTree.fromstring(render_junit("export", saying(AWKWARD_TEXT + "\x00\x1b\udc80")))
     counts = {key: root.get(key) for key in ("tests", "failures", "errors", "skipped")}
-    assert counts == {"tests": "6", "failures": "1", "errors": "0", "skipped": "1"}
+    assert counts == {"tests": "7", "failures": "1", "errors": "0", "skipped": "1"}
     assert root.find(".//testcase[@name='smoke']/failure").text.startswith(AWKWARD_TEXT)
 
 
@@ -80,7 +90,7 @@ def test_the_page_stands_alone_and_plots_what_was_measured():
     page = Page(render_page("export", Report(artifacts=artifacts)))
     assert not any({"src", "href"} & keys.keys() or tag == "script" for tag, keys in page.elements)
     assert [svg["aria-label"] for svg in page.all("svg")] == [
-        "Size against KL",
+        "Size against loss",
         "Memory against context",
     ]
     large, small, configured = page.all("circle")
@@ -89,13 +99,32 @@ def test_the_page_stands_alone_and_plots_what_was_measured():
     assert "Hello!" in page.text and "rare text" in page.text
 
 
+def test_the_page_shows_the_answers_that_flipped():
+    page = Page(render_page("export", Report(artifacts=[entry(measured(0.1, 0.9))])))
+    assert "1 lost, 0 won" in page.text
+    assert page.text.index("What is 6 x 7?") < page.text.index("It is 42.") < page.text.index("48.")
+
+
+def test_a_rung_that_was_left_out_does_not_turn_ci_red():
+    gates = [GateResult(gate="tasks", status="failed", message="it lost tool calls")]
+    root = ElementTree.fromstring(
+        render_junit("export", Report(artifacts=[entry(gates, dropped=True)]))
+    )
+    assert root.get("failures") == "0"
+    assert root.find(".//skipped").get("message") == "left out: it lost tool calls"
+
+
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), None, "text", [], [[1]], 0, -1])
 def test_odd_figures_do_not_stop_a_report(value):
     gates = [
-        g.model_copy(update={"figures": dict.fromkeys(g.figures, value)}) for g in MEASURED_GATES
+        g.model_copy(update={"figures": dict.fromkeys(g.figures, value)})
+        for g in measured(0.1, 0.9, min_recovery=0.5)
     ]
+    report = compared([entry(gates, bytes=10**8), entry(measured(0.1, 0.9), bytes=1)], ["A", "B"])
+    report.brief = False
+    assert json.loads(report.model_dump_json())["variants"][1]["kl"] == 0.1
     for render in (render_page, render_summary, render_junit):
-        assert "acme/bot:Q4_K_M" in render("smoke", Report(artifacts=[entry(gates)]))
+        assert "acme/bot:Q4_K_M" in render("smoke", report)
 
 
 def test_each_server_is_given_with_the_names_that_it_really_has(tmp_path):

@@ -7,6 +7,7 @@ from markdown_it import MarkdownIt
 from modelkiln.repository.card import render_card
 from modelkiln_serve.model.manifest import GateResult, Quantization, SourceRecord
 from tests.support.artifacts import AWKWARD_TEXT, MEASURED_GATES, manifest_for
+from tests.support.rungs import measured
 
 
 def test_it_says_what_was_measured_and_how_to_run_it():
@@ -15,7 +16,8 @@ def test_it_says_what_was_measured_and_how_to_run_it():
     expected = {"license": "apache-2.0", "base_model": "acme/base", "library_name": "gguf"}
     assert expected.items() <= card.data.to_dict().items()
     assert card.data.base_model_relation == "quantized"
-    assert "| Q4_K_M | GGUF Q4_K_M | 105.5 MB | 6.17 | 0.049 | GPU.1 |" in card.text
+    row = "| Q4_K_M | 105.5 MB | 6.17 | 300.0 MB for 2 | 0.0490 | - | - | - | proven on GPU.1 |"
+    assert row in card.text and "It is GGUF Q4_K_M." in card.text
     for fact in ("91.0%", "Q5_0 60.0%", "| warning |", "| tokenizer | skipped |", "ollama create"):
         assert fact in card.text
     assert f"llama-server --model {manifest.entrypoint} --alias acme/bot:Q4_K_M" in card.text
@@ -31,6 +33,16 @@ def test_it_is_written_for_one_who_downloads():
         assert unwanted not in card
 
 
+def test_it_says_what_the_tasks_lost_and_what_loss_its_maker_accepts():
+    card = render_card(manifest_for(gates=measured(0.04, 0.96)))
+    assert "Tasks: it gets 96% of what the source gets right (95% interval: 91 to 101%" in card
+    assert "tools 72% (75%)" in card and "| 5 of 6; the source 6 |" in card
+    assert "accepts" not in card
+    accepted = render_card(manifest_for(gates=measured(0.04, 0.6, min_recovery=0.5)))
+    assert "accepts as little as 50% (gates.min_recovery)" in accepted
+    assert "the source can do none" in render_card(manifest_for(gates=measured(0.04, None)))
+
+
 @pytest.mark.parametrize("under_load", [True, False])
 def test_a_speed_that_was_taken_under_load_says_so(under_load):
     figures = {"tokens_per_second": 2.1, "speed_device": "CPU", "threads": 2}
@@ -40,15 +52,16 @@ def test_a_speed_that_was_taken_under_load_says_so(under_load):
 
 
 def test_an_encoder_is_not_called_a_text_generator():
-    gates = [GateResult(gate="quality", status="passed", message="cosine 0.99")]
+    gates = [GateResult(gate="quality", status="passed", message="", figures={"cosine": 0.99})]
     card = ModelCard(render_card(manifest_for("int8", task="embeddings", gates=gates)))
-    assert card.data.pipeline_tag == "feature-extraction" and "| see the gates |" in card.text
+    assert card.data.pipeline_tag == "feature-extraction"
+    assert "| Least cosine |" in card.text and "| 0.9900 |" in card.text and "KL" not in card.text
 
 
 def test_a_deferred_artifact_claims_nothing():
     gates = [GateResult(gate=name, status="deferred", message="") for name in ("quality", "smoke")]
     card = render_card(manifest_for("int4", device="NPU", gates=gates))
-    assert "Not proven yet" in card and "| not measured | not yet |" in card
+    assert "Not proven yet" in card and "| - | not proven yet |" in card
     assert "has answered" not in card and "Model Server 2025.2" in card
 
 

@@ -1,4 +1,4 @@
-"""The closing summary on standard output, and errors on standard error."""
+"""Prints the closing summary on standard output, and errors on standard error."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from rich.text import Text
 from modelkiln.reports.overview import HEADINGS, overview_rows
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.reports.summary import facts
+from modelkiln.repository.variants import FAULTS, variant_table
 
 _COLOURS = {"passed": "green", "failed": "bold red", "deferred": "yellow", "skipped": "dim"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -33,9 +34,14 @@ def print_report(report: Report) -> None:
         console.print()
         for text in _artifact_lines(artifact):
             console.print(text)
+    if report.variants:
+        rows, notes = variant_table(report.variants)
+        _print_table(rows)
+        console.print(plain("".join(f"\n{note}" for note in notes), "dim"), end="\n" * bool(notes))
     if report.table:
         _print_table(report.table)
-    if report.lines and (report.table or (report.artifacts and not report.brief)):
+    has_tables = report.variants or report.table
+    if report.lines and (has_tables or (report.artifacts and not report.brief)):
         console.print()
     for line in report.lines:
         console.print(plain(line))
@@ -46,13 +52,13 @@ def print_overview(report: Report) -> None:
 
 
 def _print_table(rows: list[list[str]]) -> None:
-    """Padded by hand, since a table that is fitted to a CI log's 80 columns cuts the names."""
+    """Prints a table at its full width: one fitted to a CI log's 80 columns cuts the names."""
     console = new_console()
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     console.print()
     for row in rows:
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        style = "bold" if row is rows[0] else "red" if row[-1].startswith("failed") else ""
+        style = "bold" if row is rows[0] else "red" if row[-1].startswith(FAULTS) else ""
         console.print(plain(line.rstrip(), style))
 
 

@@ -35,6 +35,7 @@ for command in (
     deploy.deploy,
     manage.list_artifacts,
     manage.compare,
+    manage.recommend,
     manage.rollback,
     manage.keep,
     manage.remove,

@@ -21,14 +21,28 @@ def list_artifacts(progress: Progress, **options: Any) -> "modelkiln.Report":
 
 @verb("compare")
 @click.argument("first", metavar="A", type=PATH)
-@click.argument("second", metavar="B")
-@click.option("--cases", type=PATH, metavar="FILE", help="Serve both, and ask them these cases.")
-def compare(**options: Any) -> "modelkiln.Report":
-    """Put two artifacts side by side.
+@click.argument("others", metavar="[B]...", nargs=-1)
+@click.option("--cases", type=PATH, metavar="FILE", help="Serve each, and ask it these cases.")
+def compare(first: Path, others: tuple[str, ...], **options: Any) -> "modelkiln.Report":
+    """Put artifacts side by side.
 
-    A and B are artifact folders, or a repository and a name, for a version and the one before it.
+    Give their folders, or a repository for all its variants. After a repository, one name gives
+    that variant and its version before, and several names give those variants.
     """
-    return modelkiln.compare(**options)
+    return modelkiln.compare(first, *others, **options)
+
+
+@verb("recommend")
+@click.argument("path", type=PATH, default="models")
+@click.option(
+    "--memory",
+    metavar="SIZE",
+    help="What the server may take, such as 8GB. [default: what this machine has]",
+)
+@click.option("--context", type=int, help="Tokens that a request must hold. [default: as proven]")
+def recommend(progress: Progress, **options: Any) -> "modelkiln.Report":
+    """Name the best proven variant that fits a memory budget, and say why."""
+    return modelkiln.recommend(**options)
 
 
 @verb("rollback")

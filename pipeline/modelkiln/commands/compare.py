@@ -1,44 +1,70 @@
-"""`compare`: two artifacts, or a version and the one before it, side by side."""
+"""`compare` puts artifacts side by side: any number of them, or a version and the one before it."""
 
 from os import fspath
 from pathlib import Path
+from string import ascii_uppercase
 
 from modelkiln.commands.arguments import Place
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.ask_cases import ask_cases
-from modelkiln.reports.comparison import with_comparison
-from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.reports.comparison import compared
+from modelkiln.reports.describe import describe_folder
+from modelkiln.reports.report import ArtifactReport, Report, short_names
 from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.store import Repository
+from modelkiln.repository.store import Repository, find_artifact_folders
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.model.layout import is_artifact
 
 
 def compare(
-    first: Place, second: Place, *, cases: Place | None = None, progress: Progress = SILENT
+    first: Place,
+    second: Place | None = None,
+    *more: Place,
+    cases: Place | None = None,
+    progress: Progress = SILENT,
 ) -> Report:
-    """Takes two artifact folders, or a repository and a name, and goes by what the gates recorded.
+    """Compares artifacts by what their gates recorded. The first is the baseline.
 
-    With `cases`, both are served in turn and asked those. Nothing is changed.
+    It takes artifact folders, or a repository for all its variants, the largest first. After a
+    repository, one name gives that variant's last two versions, and several give those variants.
+    With `cases`, each is served in turn and asked those. Nothing is changed.
     """
-    if is_artifact(Path(first)):
-        if not is_artifact(Path(second)):
-            raise InputError(f"{second} is not an artifact's folder, as {first} is")
-        folders, marks = [Path(first), Path(second)], ["A", "B"]
-    elif is_artifact(Path(second)) and not Repository(Path(first)).locations():
+    others = [fspath(place) for place in (second, *more) if place is not None]
+    reports, columns = _named(Path(first), others) if others else _all_variants(Path(first))
+    for report in reports:
+        if cases and report.path:
+            report.cases = ask_cases(Artifact.open(report.path), Path(cases), progress)
+    return compared(reports, columns)
+
+
+def _all_variants(path: Path) -> tuple[list[ArtifactReport], list[str]]:
+    """Describes what a repository holds. A damaged artifact gets a row that says so."""
+    if not (reports := [*map(describe_folder, find_artifact_folders(path))]):
+        raise InputError(f"{path} holds no artifact; give a repository, or artifacts' folders")
+    reports.sort(key=lambda report: (report.name, -report.bytes))
+    return reports, short_names(reports)
+
+
+def _named(first: Path, others: list[str]) -> tuple[list[ArtifactReport], list[str]]:
+    """Describes the artifacts that several arguments name, and gives each a column's heading."""
+    repository, letters = Repository(first), ascii_uppercase
+    marks = [letters[n] if n < len(letters) else str(n + 1) for n in range(1 + len(others))]
+    folder = next((other for other in others if is_artifact(Path(other))), None)
+    if is_artifact(first):
+        if wrong := [other for other in others if not is_artifact(Path(other))]:
+            raise InputError(f"{wrong[0]} is not an artifact's folder, as {first} is")
+        folders = [first, *map(Path, others)]
+    elif folder and not repository.locations():
         raise InputError(
-            f"{first} is not an artifact's folder, as {second} is. To measure an artifact against "
-            f"a checkpoint, run `modelkiln validate {second} --source {first}`"
+            f"{first} is not an artifact's folder, as {folder} is. To measure an artifact against "
+            f"a checkpoint, run `modelkiln validate {folder} --source {first}`"
         )
+    elif len(others) > 1:
+        folders = [repository.root / repository.locate(name) for name in others]
     else:
-        repository = Repository(Path(first))
-        location = repository.locate(fspath(second))
+        location = repository.locate(others[0])
         folders = [repository.versions(location).earlier(), repository.root / location]
         marks = ["before", "current"]
     artifacts = [Artifact.open(folder.absolute()) for folder in folders]
     reports = [ArtifactReport.of(artifact.manifest, artifact.folder) for artifact in artifacts]
-    if cases:
-        for report, artifact in zip(reports, artifacts, strict=True):
-            report.cases = ask_cases(artifact, Path(cases), progress)
-    columns = [f"{r.served_name} ({mark})" for r, mark in zip(reports, marks, strict=True)]
-    return with_comparison(Report(artifacts=reports, brief=True), columns, replies=True)
+    return reports, [f"{r.served_name} ({mark})" for r, mark in zip(reports, marks, strict=False)]

@@ -1,4 +1,4 @@
-"""`plan`: what an export would need."""
+"""`plan` says what an export would need."""
 
 from collections.abc import Sequence
 from os import fspath
@@ -15,9 +15,12 @@ from modelkiln.flow.resources import check_resources
 from modelkiln.formats import BACKENDS
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Target
-from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.reports.report import ArtifactReport, Report, rows_of
+from modelkiln.repository.artifact import readable
+from modelkiln.repository.variants import Variant, largest_first
 from modelkiln.stages.run import Run, compute_choice, start_run
 from modelkiln_serve.common.sizes import format_size
+from modelkiln_serve.model.layout import is_artifact
 
 
 def plan(
@@ -40,9 +43,21 @@ def plan(
         report = Report(
             artifacts=[_describe(plan, target, Path(out), run) for target in plan.targets]
         )
+        stored = _stored_variants(Path(out) / plan.name)
+        report.variants = largest_first([*rows_of(report.artifacts), *stored])
         with report.kept_on_failure():
             check_resources(plan, Path(out), deferred=False)
         return report
+
+
+def _stored_variants(folder: Path) -> list[Variant]:
+    """Gives the rows of the model's variants that the repository holds already.
+
+    They stand beside the estimates, since they may come from another source or effort.
+    """
+    stored = readable(filter(is_artifact, sorted(folder.glob("*"))))
+    reports = (ArtifactReport.of(artifact.manifest, artifact.folder) for artifact in stored)
+    return [report.row(f"{report.variant} (stored)") for report in reports]
 
 
 def _describe(plan: Plan, target: Target, out: Path, run: Run) -> ArtifactReport:

@@ -15,7 +15,7 @@ from modelkiln.destinations.base import (
     SyncPlan,
     refuse_another_model,
 )
-from modelkiln.destinations.hub_card import merged_card
+from modelkiln.destinations.hub_card import PLOT_FILE, card_plot, merged_card
 from modelkiln.destinations.hub_repo import HubRepo, Snapshot
 from modelkiln.destinations.visibility import Visibility
 from modelkiln.repository.artifact import CARD_FILE, LICENCE_FILE
@@ -140,7 +140,7 @@ class HubDestination(Destination):
         return places | {f"/{at}": at for at in stale}
 
     def _root_files(self, syncs: Sequence[SyncPlan]) -> dict[str, LocalFile | bytes | None]:
-        """Returns the shared root files that need writing: the merged card and the licence."""
+        """Returns the shared files that need writing: the card, its plot and the licence."""
         files = self._seen.files
         lacking: dict[str, LocalFile | bytes | None] = {
             part.path: part
@@ -153,6 +153,9 @@ class HubDestination(Destination):
         before = [*self._staying, *self._replaced.values()]
         if (card := merged_card(old, self._repo.id, manifests, before, files)) != old:
             lacking[CARD_FILE] = card
+        drawn = files[PLOT_FILE].content(PLOT_FILE) if PLOT_FILE in files else None
+        if (plot := card_plot(manifests)) != drawn:
+            lacking[PLOT_FILE] = plot
         return lacking
 
     def _may_write_licence(self, part: LocalFile) -> bool:

@@ -9,17 +9,24 @@ from typing import Any
 from modelkiln.common.markdown import code_block, text
 from modelkiln.destinations import hub_layout as layout
 from modelkiln.destinations.registry import json_object
+from modelkiln.reports.plots import render_plot, size_against_loss
 from modelkiln.repository import card
 from modelkiln.repository.card_keys import front_matter, split_card
 from modelkiln.repository.consumers import left_out_lines
 from modelkiln.repository.consumers.llama_server import llama_server_flags
+from modelkiln.repository.variants import Variant
 from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.task import TASKS
 
+PLOT_FILE = f"{layout.RECORDS}/size-against-loss.svg"
 _BEGIN = "<!-- modelkiln rewrites what follows, up to its end mark, at each publish. -->"
 _END = "<!-- End of modelkiln's part. -->"
 _OUR_KEYS = re.compile(r"<!-- Keys that modelkiln set: (.*) -->")
+_HOW_TO_CHOOSE = (
+    "To choose, take the variant that is closest to the source among those whose memory your "
+    "device can spare. A smaller one is usually faster, and leaves room for a longer context."
+)
 # Keys that make one statement together, so that a person who sets one owns the others too.
 _GROUPS = (
     ("license", "license_name", "license_link"),
@@ -54,6 +61,16 @@ def merged_card(
     return f"{front_matter(keys)}\n{body}\n".encode()
 
 
+def card_plot(manifests: Sequence[Manifest]) -> bytes | None:
+    """Draws the card's plot as an SVG file, if at least two variants have a point in it."""
+    plot = size_against_loss([Variant.of(manifest) for manifest in _largest_first(manifests)])
+    return render_plot(plot).encode() if len(plot.series) > 1 else None
+
+
+def _largest_first(manifests: Sequence[Manifest]) -> list[Manifest]:
+    return sorted(manifests, key=lambda m: (-(Variant.of(m).bytes or 0), m.variant))
+
+
 def _keys_we_set(generated: str, earlier: Sequence[Manifest]) -> dict[str, Any]:
     if record := _OUR_KEYS.search(generated):
         return json_object(record[1].encode())
@@ -77,18 +94,26 @@ def _update_keys(
 
 
 def _generated(repo_id: str, manifests: Sequence[Manifest]) -> str:
-    blocks = [f"# {text(repo_id)}", card.introduction(manifests), card.overview(manifests)]
-    for manifest in manifests:
+    ordered = _largest_first(manifests)
+    blocks = [f"# {text(repo_id)}", card.introduction(manifests)]
+    blocks += card.overview([Variant.of(manifest) for manifest in ordered])
+    if card_plot(manifests):
+        blocks.append(f"![Each variant's size against its distance from the source]({PLOT_FILE})")
+    if len(manifests) > 1:
+        blocks.append(_HOW_TO_CHOOSE)
+    for manifest in ordered:
         pull = f"modelkiln pull hf://{repo_id} models --variant {shlex.quote(manifest.variant)}"
         blocks += [
             f"## {text(manifest.served_name)}",
+            *card.losses(manifest),
             code_block(f"{pull}\nmodelkiln serve models", "sh"),
         ]
         if manifest.left_out:
             blocks += (f"{text(line)}." for line in left_out_lines(manifest))
         else:
             blocks += _COMMANDS[manifest.format](repo_id, manifest, manifests)
-        blocks += card.results(manifest, heading="###")
+        folded = "<details><summary>How it was proven</summary>"
+        blocks += [folded, *card.evidence(manifest), "</details>"]
     return "\n\n".join([*blocks, "## Licence", card.licence(manifests)])
 
 

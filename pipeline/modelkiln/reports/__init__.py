@@ -1,1 +1,1 @@
-"""What a command returns, and its forms for people and for CI."""
+"""Holds the report that a command returns, and renders it for people and for CI."""

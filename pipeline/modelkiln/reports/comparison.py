@@ -1,4 +1,4 @@
-"""Artifacts side by side, from what their gates recorded. The first is the baseline."""
+"""Compares artifacts by what their gates recorded. The first is the baseline."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 from modelkiln.common.wording import shown, truncated_list
 from modelkiln.reports.report import ArtifactReport, Comparison, Report
 from modelkiln.repository.figures import date_of, measured_on, source_name
-from modelkiln_serve.common.sizes import format_size
+from modelkiln.repository.variants import largest_first
 from modelkiln_serve.model.digest import short_digest
 
-_SHOWN_REPLIES = 5
+_SHOWN_REPLIES = 10
 
 
 class _Row(NamedTuple):
     key: str
     label: str
+    """Empty for a figure that the table of variants shows already."""
     read: Callable[[Any], Any]
     show: Callable[[Any], str] = str
 
 
-def _figure(gate: str, key: str, label: str, show: Callable[[Any], str]) -> _Row:
+def _figure(gate: str, key: str, label: str = "", show: Callable[[Any], str] = str) -> _Row:
     return _Row(key, label, lambda artifact: artifact.figures(gate)[key], show)
 
 
@@ -31,43 +32,60 @@ _ROWS = [
     _Row("source_fingerprint", "Source's files", lambda a: a.source.fingerprint, short_digest),
     _Row("created", "Exported", lambda a: a.created, date_of),
     _Row("digest", "Digest", lambda a: a.digest, short_digest),
-    _Row("format", "Format", lambda a: f"{a.format} {a.quant}"),
-    _Row("verified", "Proven", lambda a: a.verified, lambda proven: "yes" if proven else "no"),
-    _Row("bytes", "Size", lambda a: a.bytes or None, format_size),
-    _figure("quality", "kl", "KL from its source", "{:.4f}".format),
-    _figure("quality", "cosine", "Least cosine with its source", "{:.4f}".format),
-    _figure("quality", "rank_agreement", "Pairs in its source's order", _PERCENT),
+    _Row("format", "Format", lambda a: a.format and f"{a.format} {a.quant}"),
+    _Row("verified", "", lambda a: a.verified),
+    _Row("bytes", "", lambda a: a.bytes or None),
+    *(_figure("quality", key) for key in ("kl", "kl_p99", "cosine", "rank_agreement")),
+    *(_figure("tasks", key) for key in ("recovery", "recovery_interval")),
     _figure("behaviour", "loop_rate", "Replies that loop", _PERCENT),
     _figure("behaviour", "unended_rate", "Replies that run on", _PERCENT),
-    _figure("smoke", "tokens_per_second", "Tokens a second", _SPEED),
-    _figure("smoke", "prefill_tokens_per_second", "The same in prefill", _SPEED),
-    _figure("smoke", "batch_tokens_per_second", "The same in a batch", _SPEED),
-    _Row("measured_on", "Speed measured on", lambda a: measured_on(a.figures("smoke"))),
-    _Row("memory_bytes", "Memory to serve", lambda a: a.figures("fit")["total_bytes"], format_size),
+    _figure("smoke", "tokens_per_second"),
+    _figure("smoke", "prefill_tokens_per_second", "Tokens/s in prefill", _SPEED),
+    _figure("smoke", "batch_tokens_per_second", "Tokens/s in a batch", _SPEED),
+    _Row("measured_on", "", lambda a: measured_on(a.figures("smoke"))),
+    _Row("memory_bytes", "", lambda a: a.figures("fit")["total_bytes"]),
 ]
+# These tell two versions of a variant apart, and only widen a table of different variants.
+_OF_VERSIONS = ("created", "digest")
 
 
-def with_comparison(report: Report, columns: list[str], *, replies: bool = False) -> Report:
-    """With `replies`, its lines also show some that differ."""
-    artifacts, figures, table = report.artifacts, {}, [["", *columns]]
+def with_comparison(report: Report, columns: list[str]) -> Report:
+    """Adds the artifacts' figures and the table of variants. `columns` names the artifacts."""
+    artifacts = report.artifacts
+    rows = [*_ROWS, *_case_rows(artifacts[0])]
+    figures = {row.key: [_cell(row, artifact)[0] for artifact in artifacts] for row in rows}
+    report.comparison = Comparison(columns=columns, figures=figures, differing=[])
+    report.variants = largest_first(map(ArtifactReport.row, artifacts, columns))
+    return report
+
+
+def compared(artifacts: list[ArtifactReport], columns: list[str]) -> Report:
+    """Makes the report of `compare`: both tables, and the replies that differ."""
+    report = with_comparison(Report(artifacts=artifacts, brief=True), columns)
+    report.variants = list(map(ArtifactReport.row, artifacts, columns))
+    has_versions = len({artifact.served_name for artifact in artifacts}) < len(artifacts)
+    rows = []
     for row in [*_ROWS, *_case_rows(artifacts[0])]:
-        cells = [_cell(row, artifact) for artifact in artifacts]
-        figures[row.key] = [value for value, _ in cells]
-        if any(value is not None for value, _ in cells):
-            table.append([row.label, *(text for _, text in cells)])
-    differing = _differing(artifacts) if replies else []
-    report.comparison = Comparison(columns=columns, figures=figures, differing=differing)
-    report.table = table
-    if differing:
-        report.lines += [f"Replies that differ: {len(differing)}"]
-    for item in differing[:_SHOWN_REPLIES]:
-        said = zip(columns, item["replies"], strict=True)
-        report.lines += ["", shown(item["prompt"]), *(f"  {who}: {shown(r)}" for who, r in said)]
+        if not row.label or (row.key in _OF_VERSIONS and not has_versions):
+            continue
+        texts = [_cell(row, artifact)[1] for artifact in artifacts]
+        if len(set(texts)) > 1:
+            rows.append([row.label, *texts])
+        elif texts[0] != "-":
+            report.lines.append(f"{row.label}{', in each' * (len(texts) > 1)}: {texts[0]}")
+    report.table = [["", *columns], *rows] if rows else []
+    if report.comparison and (differing := _differing(artifacts)):
+        report.comparison.differing = differing
+        report.lines.append(f"Replies that differ: {len(differing)}")
+        for item in differing[: max(1, _SHOWN_REPLIES // len(artifacts))]:
+            pairs = zip(columns, item["replies"], strict=True)
+            said = (f"  {who}: {shown(reply)}" for who, reply in pairs if reply is not None)
+            report.lines += ["", shown(item["prompt"]), *said]
     return report
 
 
 def _cell(row: _Row, artifact: ArtifactReport) -> tuple[Any, str]:
-    """A gate that did not run, or that another release ran, may lack any figure."""
+    """Returns a figure and its text, or None and a dash if the artifact's gates lack it."""
     with suppress(LookupError, TypeError, ValueError, AttributeError):
         if (value := row.read(artifact)) is not None:
             return value, row.show(value)
@@ -82,7 +100,7 @@ def _verdicts(artifact: ArtifactReport) -> dict[str, dict[str, Any]]:
 
 def _case_rows(baseline: ArtifactReport) -> list[_Row]:
     def changed(artifact: ArtifactReport, passes: bool) -> list[int] | None:
-        """The lines of the cases that both were asked, and that now go the other way."""
+        """Lists the lines of the cases that both were asked, and that now go the other way."""
         before, now = _verdicts(baseline), _verdicts(artifact)
         both = (now[key] for key in now if key in before and before[key]["passed"] != passes)
         lines = [case["line"] for case in both if case["passed"] == passes]
@@ -96,14 +114,14 @@ def _case_rows(baseline: ArtifactReport) -> list[_Row]:
         return [sum(case["passed"] for case in verdicts), len(verdicts)]
 
     return [
-        _Row("cases_passed", "Cases that pass", tally, lambda pair: f"{pair[0]} of {pair[1]}"),
+        _Row("cases_passed", "", tally),
         _Row("cases_won", "Cases won", lambda artifact: changed(artifact, True), listed),
         _Row("cases_lost", "Cases lost", lambda artifact: changed(artifact, False), listed),
     ]
 
 
 def _replies(artifact: ArtifactReport) -> dict[str, str]:
-    """By prompt: the user's cases first, and of those the failures."""
+    """Maps each prompt to its reply: the user's cases first, and of those the failures."""
     replies = {c.prompt: c.reply for c in sorted(artifact.cases, key=lambda c: not c.fault)}
     with suppress(LookupError, TypeError):
         replies |= {c["prompt"]: c["reply"] for c in artifact.figures("cases")["cases"]}
@@ -115,7 +133,8 @@ def _replies(artifact: ArtifactReport) -> dict[str, str]:
 
 
 def _differing(artifacts: Sequence[ArtifactReport]) -> list[dict[str, Any]]:
+    """Lists the prompts that got different replies. One that was not asked has None as its own."""
     each = list(map(_replies, artifacts))
-    shared = (prompt for prompt in each[-1] if all(prompt in replies for replies in each))
-    items = ({"prompt": prompt, "replies": [one[prompt] for one in each]} for prompt in shared)
-    return [item for item in items if len(set(item["replies"])) > 1]
+    prompts = dict.fromkeys(prompt for replies in reversed(each) for prompt in replies)
+    replies = {prompt: [one.get(prompt) for one in each] for prompt in prompts}
+    return [{"prompt": p, "replies": r} for p, r in replies.items() if len(set(r) - {None}) > 1]

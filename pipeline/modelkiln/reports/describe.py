@@ -1,4 +1,4 @@
-"""The report of an artifact that is on disk."""
+"""Makes the report of an artifact that is on disk."""
 
 import shlex
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from modelkiln_serve.model.manifest import DAMAGE_REMEDY, GateResult, Manifest, 
 
 
 def describe(artifact: Artifact) -> ArtifactReport:
-    """The artifact's report, with the commands that serve it."""
+    """Makes the artifact's report, with the commands that serve it."""
     manifest, repository = artifact.manifest, Repository.holding(artifact)
     report = ArtifactReport.of(manifest, artifact.folder)
     report.lines += left_out_lines(manifest)
@@ -98,7 +98,10 @@ def describe_deletions(location: str, deleted: list[Deleted], line: str) -> Arti
 
 
 def describe_folder(folder: Path) -> ArtifactReport:
-    """Damage that shows without reading the weights stands as a failed `layout` gate."""
+    """Describes the artifact in a folder, even if it is damaged.
+
+    Damage that shows without reading the weights stands as a failed `layout` gate.
+    """
     try:
         artifact = Artifact.open(folder)
     except NewerFormatError:
@@ -115,6 +118,7 @@ def describe_folder(folder: Path) -> ArtifactReport:
 
 
 def describe_abandoned(root: Path) -> list[str]:
+    """Names each folder that an unfinished change left in the repository."""
     return [
         f"{folder} is left from a change that could not be finished. Check `list --versions`, "
         "run `modelkiln repair`, and delete that folder"

@@ -1,4 +1,4 @@
-"""A command's report as files for CI: JUnit XML, a Markdown summary, and one HTML page."""
+"""Writes a command's report to files for CI: JUnit XML, a Markdown summary, and one HTML page."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +9,15 @@ from modelkiln_serve.common.errors import InputError, MachineError
 
 @dataclass(frozen=True)
 class ReportFiles:
+    """Holds the paths of the report files that were asked for."""
+
     junit: Path | None = None
     html: Path | None = None
     summary: Path | None = None
     """Appended to, as GitHub's step summary must be."""
 
     def prepare(self) -> None:
-        """So that a wrong path is refused before the work, not after it."""
+        """Creates the files, so that a wrong path is refused before the work and not after it."""
         for file in filter(None, (self.junit, self.html, self.summary)):
             try:
                 file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""JUnit XML: a suite for each artifact, a test for each gate and each of the user's cases."""
+"""Renders a report as JUnit XML: a suite for each artifact, and a test for each gate and case."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
@@ -6,7 +6,6 @@ from modelkiln.common.markdown import printable
 from modelkiln.common.wording import shown
 from modelkiln.reports.report import ArtifactReport, Report
 
-_OUTCOMES = {"failed": "failure", "skipped": "skipped", "deferred": "skipped"}
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
@@ -31,20 +30,23 @@ def render_junit(command: str, report: Report) -> str:
 
 
 def _artifact_suite(artifact: ArtifactReport) -> Element:
+    # A ladder leaves out a rung that fails, and still succeeds. CI must not turn red for it.
+    failure, prefix = ("skipped", "left out: ") if artifact.dropped else ("failure", "")
     name = printable(artifact.served_name)
     suite = Element("testsuite", name=name)
     for gate in artifact.gates:
         case = SubElement(suite, "testcase", classname=name, name=printable(gate.gate))
-        if gate.status in _OUTCOMES:
-            deferred = "deferred: " if gate.status == "deferred" else ""
-            _outcome(case, _OUTCOMES[gate.status], deferred + gate.message)
+        if gate.status == "failed":
+            _outcome(case, failure, prefix + gate.message)
+        elif gate.status != "passed":
+            _outcome(case, "skipped", "deferred: " * (gate.status == "deferred") + gate.message)
         lines = [gate.message, *(f"warning: {warning}" for warning in gate.warnings)]
         SubElement(case, "system-out").text = printable("\n".join(lines))
     for result in artifact.cases:
         title = printable(result.name or f"line {result.line}: {shown(result.prompt, 80)}")
         case = SubElement(suite, "testcase", classname=f"{name}.cases", name=title)
         if result.fault:
-            _outcome(case, "failure", result.in_words())
+            _outcome(case, failure, prefix + result.in_words())
     for address in artifact.published:
         SubElement(suite, "testcase", classname=name, name=printable(f"published to {address}"))
     return suite

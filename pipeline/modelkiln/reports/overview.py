@@ -1,4 +1,4 @@
-"""The one table that ends an export of many recipes."""
+"""Builds the table that ends an export of many recipes."""
 
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln_serve.common.sizes import format_size
@@ -15,14 +15,14 @@ def overview_rows(report: Report) -> list[list[str]]:
             size = format_size(made.bytes) if made.path else ""
             rows.append([recipe.source, made.served_name, size, _result(made)])
         # The recipe itself was refused, or publishing failed.
-        if recipe.error and all(made.path for made in own):
+        if recipe.error and all(made.path or made.dropped for made in own):
             rows.append([recipe.source, "", "", _failed(recipe.error)])
     return rows
 
 
 def _result(artifact: ArtifactReport) -> str:
     if failed := [gate.gate for gate in artifact.gates if gate.status == "failed"]:
-        return f"failed the {failed[0]} gate"
+        return f"{'left out: ' * artifact.dropped}failed the {failed[0]} gate"
     if artifact.error:
         return _failed(artifact.error)
     return "published" if artifact.published else "proven" if artifact.verified else "deferred"

@@ -1,37 +1,46 @@
-"""One HTML page that needs no network and runs no script."""
+"""Renders a report as one HTML page, which needs no network and runs no script."""
 
 from typing import Any
 
-from jinja2 import Environment, PackageLoader
-
 from modelkiln.common.markdown import printable
-from modelkiln.reports import plots
-from modelkiln.reports.report import ArtifactReport, Report
+from modelkiln.reports.plots import plots, render_plot, templates
+from modelkiln.reports.report import ArtifactReport, Report, rows_of
 from modelkiln.reports.summary import facts
 from modelkiln.repository.figures import measurements
+from modelkiln.repository.variants import FAULTS, Variant, largest_first, variant_table
 
 
 def render_page(command: str, report: Report) -> str:
-    templates = Environment(
-        loader=PackageLoader("modelkiln.reports", ""),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("page.html").render(
+    variants = report.variants or _measured_variants(report)
+    template = templates().get_template("page.html")
+    page = template.render(
         command=command,
         report=report,
-        plots=plots.plots(
-            report.artifacts, report.comparison.columns if report.comparison else None
-        ),
-        frame=plots,
+        variants=variant_table(variants) if variants else None,
+        plots=plots(variants),
+        render_plot=render_plot,
+        faults=FAULTS,
         facts=facts,
         measurements=measurements,
-        samples=_samples,
+        records=_records,
     )
     return printable(page)
 
 
-def _samples(artifact: ArtifactReport) -> list[dict[str, Any]]:
-    found = next((g.figures.get("samples") for g in artifact.gates if g.gate == "smoke"), None)
-    return [s for s in found if isinstance(s, dict)] if isinstance(found, list) else []
+def _measured_variants(report: Report) -> list[Variant]:
+    """Makes the table's rows for a command that prints none, if its gates measured anything."""
+    rows = rows_of(report.artifacts)
+    for row, artifact in zip(rows, report.artifacts, strict=True):
+        if artifact.version or artifact.waiting:
+            row.label += " (waiting)" if artifact.waiting else f" (version {artifact.version})"
+        # `validate` reports only the gates that it ran, which say nothing against the proof.
+        if artifact.verified and row.result == "not proven yet":
+            row.result = "proven"
+    is_measured = any(row.memory_bytes or row.kl is not None for row in rows)
+    return largest_first(rows) if is_measured else []
+
+
+def _records(artifact: ArtifactReport, gate: str, key: str) -> list[dict[str, Any]]:
+    """Returns a figure that is a list of mappings, such as sample replies, or else nothing."""
+    found = artifact.figures(gate).get(key)
+    return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []

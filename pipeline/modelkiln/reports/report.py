@@ -1,6 +1,6 @@
-"""What every command returns, and prints with `--json`."""
+"""Defines the report that every command returns, and prints with `--json`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +12,7 @@ from modelkiln.common.case_result import CaseResult
 from modelkiln.common.wording import truncated_list
 from modelkiln.repository.figures import in_words, provenance
 from modelkiln.repository.replacing import Deleted, Replaced
+from modelkiln.repository.variants import Variant
 from modelkiln_serve.common.errors import GateError, KilnError
 from modelkiln_serve.model.layout import root_of, served_name_at
 from modelkiln_serve.model.manifest import GateResult, Manifest, Quantization, SourceRecord
@@ -20,7 +21,7 @@ _SHOWN_CASES = 10
 
 
 class Comparison(BaseModel):
-    """Each list has an item for each artifact."""
+    """Holds artifacts' figures side by side. Each list has an item for each artifact."""
 
     columns: list[str]
     figures: dict[str, list[Any]]
@@ -28,7 +29,22 @@ class Comparison(BaseModel):
     """A `prompt` and its `replies`."""
 
 
+class Recommendation(BaseModel):
+    """Says why `recommend` chose the report's first artifact, and how to serve it in the budget."""
+
+    reason: str
+    budget_bytes: int
+    memory_bytes: int
+    """The memory to serve `parallel` requests of `context` tokens each."""
+    context: int
+    parallel: int
+    passed_over: dict[str, str]
+    """For each other variant, by its served name, why it was not chosen."""
+
+
 class ArtifactReport(BaseModel):
+    """Describes one artifact, or one target that did not become an artifact."""
+
     name: str
     variant: str
     served_name: str
@@ -96,7 +112,7 @@ class ArtifactReport(BaseModel):
 
     @classmethod
     def of_damaged(cls, folder: Path, gate: str, error: KilnError) -> Self:
-        """Named after its place, as `remove` takes it."""
+        """Describes a damaged artifact, which is named after its folder, as `remove` takes it."""
         root = root_of(folder := folder.absolute())
         served = (
             served_name_at(folder.relative_to(root).as_posix()) if root else folder.resolve().name
@@ -109,7 +125,7 @@ class ArtifactReport(BaseModel):
         return next((result.figures for result in self.gates if result.gate == gate), {})
 
     def with_cases(self, cases: list[CaseResult]) -> Self:
-        """Its `cases` gate then shows the failures, which the manifest's must not."""
+        """Returns a copy whose `cases` gate quotes the failures, which a manifest must not."""
         failures = truncated_list([c.in_words() for c in cases if c.fault], _SHOWN_CASES, "\n")
         gates = [gate.model_copy(deep=True) for gate in self.gates]
         for gate in (gate for gate in gates if gate.gate == "cases" and failures):
@@ -119,13 +135,45 @@ class ArtifactReport(BaseModel):
                 gate.warnings.append(failures)
         return self.model_copy(update={"gates": gates, "cases": cases})
 
+    def row(self, label: str) -> Variant:
+        """Makes its row of the table of variants."""
+        row = Variant.of_gates(
+            label,
+            self.gates,
+            bytes=self.bytes,
+            bits_per_weight=self.bits_per_weight,
+            source_fingerprint=self.source and self.source.fingerprint,
+        )
+        if self.plan and "total_bytes" in self.plan:
+            row.result = "estimate"
+            row.take_figures("fit", self.plan)
+        if self.cases:  # `compare --cases` asks others than the gate recorded.
+            row.cases_passed, row.cases = sum(not c.fault for c in self.cases), len(self.cases)
+        if self.dropped:
+            row.result = f"left out: {row.result}"
+        if self.error and not row.fault:
+            row.result, row.fault = "not made", self.error
+        return row
+
     def in_words(self) -> list[str]:
         made = [provenance(self.source, self.created)] if self.source and self.created else []
         gone = [*(old.in_words() for old in self.replaced), *(d.in_words() for d in self.deleted)]
         return [*made, *in_words(self.gates, self.quantization), *gone]
 
 
+def short_names(artifacts: Sequence[ArtifactReport]) -> list[str]:
+    """Names each artifact by its variant if all are of one model, and else by its served name."""
+    is_one_model = len({artifact.name for artifact in artifacts}) == 1
+    return [(is_one_model and a.variant) or a.served_name for a in artifacts]
+
+
+def rows_of(artifacts: Sequence[ArtifactReport]) -> list[Variant]:
+    return list(map(ArtifactReport.row, artifacts, short_names(artifacts)))
+
+
 class RecipeOutcome(BaseModel):
+    """Says how one recipe of many went."""
+
     source: str
     ok: bool
     error: str | None
@@ -134,13 +182,15 @@ class RecipeOutcome(BaseModel):
 
 
 def combined(errors: list[KilnError]) -> KilnError:
-    """One error with every message, and the highest exit code among them."""
+    """Makes one error with every message, and the highest exit code among them."""
     if len(errors) == 1:
         return errors[0]
     return type(max(errors, key=lambda error: error.exit_code))("\n".join(map(str, errors)))
 
 
 class Report(BaseModel):
+    """Holds the outcome of a command. Its `exclude` fields are left out of `--json`."""
+
     ok: bool = True
     error: str | None = None
     artifacts: list[ArtifactReport] = []
@@ -150,10 +200,13 @@ class Report(BaseModel):
     """For `cache`: what it holds."""
     comparison: Comparison | None = None
     """For `compare`, and an export of several targets."""
+    variants: list[Variant] = []
+    """The table of variants: for those two, `plan` and `recommend`."""
+    recommendation: Recommendation | None = None
     table: list[list[str]] = Field(default=[], exclude=True)
     """For the summary only. Its first row has the headings."""
     brief: bool = Field(default=False, exclude=True)
-    """The table stands in for each artifact's own summary."""
+    """The tables stand in for each artifact's own summary."""
     lines: list[str] = Field(default=[], exclude=True)
     """For the summary only: the same facts in words."""
 
@@ -165,7 +218,7 @@ class Report(BaseModel):
 
     @contextmanager
     def kept_on_failure(self) -> Iterator[None]:
-        """An error in the block carries what this report holds by then."""
+        """Attaches this report, as it is by then, to an error that the block raises."""
         try:
             yield
         except KilnError as error:
@@ -185,7 +238,7 @@ class Report(BaseModel):
         ]
 
     def checked(self) -> Self:
-        """This report, unless a gate in it failed."""
+        """Returns this report, or raises if a gate in it failed."""
         if failures := self.gate_failures():
             raise self.failed_with(combined(failures))
         return self

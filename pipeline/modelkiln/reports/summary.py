@@ -1,15 +1,17 @@
-"""The Markdown that GitHub shows on a job's page."""
+"""Renders a report as Markdown, which GitHub shows on a job's page."""
 
 from modelkiln.common.markdown import code_block, table, text
 from modelkiln.reports.overview import HEADINGS, overview_rows
 from modelkiln.reports.report import ArtifactReport, Report
-from modelkiln.repository.card import gate_table
+from modelkiln.repository.card import gate_table, overview
 from modelkiln.repository.figures import measurements
 from modelkiln_serve.common.sizes import format_size
 
 
 def render_summary(command: str, report: Report) -> str:
     blocks = [f"## modelkiln {command}: {'done' if report.ok else 'failed'}"]
+    if report.variants:
+        blocks += overview(report.variants)
     if report.table:
         blocks.append(table(report.table[0], report.table[1:]))
     if notes := [*report.lines, *filter(None, [report.error])]:
@@ -30,6 +32,7 @@ def render_summary(command: str, report: Report) -> str:
 
 
 def facts(artifact: ArtifactReport) -> str:
+    """Describes an artifact in one line: its format, device and size."""
     known = [
         " ".join(filter(None, [artifact.format, artifact.quant])),
         artifact.device,

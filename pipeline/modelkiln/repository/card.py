@@ -1,4 +1,8 @@
-"""The model card: an artifact's README.md, made from its manifest alone."""
+"""Writes the model card, an artifact's README.md, for the one who downloads it.
+
+It is made from that artifact's manifest alone. Its digest is sealed into the manifest, so it could
+not follow the other variants as they come and go. A Hub repo's shared card shows them all.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +11,7 @@ from modelkiln.common.markdown import code_block, table, text
 from modelkiln.repository.card_keys import front_matter, licence_keys
 from modelkiln.repository.consumers import consumers_of, left_out_lines
 from modelkiln.repository.figures import hub_id, in_words, measurements, provenance
-from modelkiln_serve.common.sizes import format_size
+from modelkiln.repository.variants import Variant, variant_table
 from modelkiln_serve.model.manifest import GateResult, Manifest, SourceRecord
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.task import TASKS
@@ -19,10 +23,12 @@ def render_card(manifest: Manifest) -> str:
     blocks = [
         f"# {text(manifest.served_name)}",
         introduction([manifest]),
-        overview([manifest]),
+        *overview([Variant.of(manifest)]),
+        *losses(manifest),
         "## Run it",
         *_commands(manifest),
-        *results(manifest, heading="##"),
+        "## How it was proven",
+        *evidence(manifest),
         "## Licence",
         licence([manifest]),
     ]
@@ -30,7 +36,7 @@ def render_card(manifest: Manifest) -> str:
 
 
 def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
-    """The Hub's keys. The Hub refuses a commit whose card breaks its rules for them."""
+    """Gives the card's keys. The Hub refuses a commit whose card breaks its rules for them."""
     formats = {manifest.format for manifest in manifests}
     keys = licence_keys([terms for manifest in manifests for terms in manifest.source.licences])
     if bases := sorted(filter(None, {hub_id(manifest.source) for manifest in manifests})):
@@ -48,7 +54,8 @@ def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
 def introduction(manifests: Sequence[Manifest]) -> str:
     origins = " and ".join(sorted({_origin(manifest.source) for manifest in manifests}))
     if all(manifest.verified for manifest in manifests):
-        proof = "Each variant below has answered real requests on the device that is named for it."
+        which = "Each variant" if len(manifests) > 1 else "It"
+        proof = f"{which} has answered real requests on the device that the table names."
     else:
         proof = "**Not proven yet:** run `modelkiln smoke` on a machine that has its device."
     for kind in sorted({m.source.dequantized for m in manifests if m.source.dequantized}):
@@ -56,20 +63,25 @@ def introduction(manifests: Sequence[Manifest]) -> str:
     return f"Made by modelkiln from {origins}. {proof}"
 
 
-def overview(manifests: Sequence[Manifest]) -> str:
-    header = ["Variant", "Format", "Weights", "Bits per weight", "KL from source", "Proven on"]
-    return table(header, map(_overview_row, manifests))
+def overview(variants: Sequence[Variant]) -> list[str]:
+    """Gives the table of variants, and the list of its notes if it has any."""
+    (headings, *rows), notes = variant_table(variants)
+    listed = "\n".join(f"- {text(note)}" for note in notes)
+    return list(filter(None, [table(headings, rows), listed]))
 
 
-def results(manifest: Manifest, heading: str) -> list[str]:
-    blocks = [
-        text(provenance(manifest.source, manifest.created)),
-        *map(text, in_words(manifest.gates, manifest.quantization, advise=False)),
-        f"{heading} Gates",
-        gate_table(manifest.gates),
-    ]
+def losses(manifest: Manifest) -> list[str]:
+    """Says in plain words how it was quantized, and what that cost."""
+    return list(map(text, in_words(manifest.gates, manifest.quantization, advise=False)))
+
+
+def evidence(manifest: Manifest) -> list[str]:
+    """Gives its origin, each gate's result, and every figure."""
+    made_as = f"It is {FORMAT_TITLES[manifest.format]} {manifest.quant}."
+    blocks = [text(f"{provenance(manifest.source, manifest.created)} {made_as}")]
+    blocks.append(gate_table(manifest.gates))
     if measured := measurements(manifest.gates):
-        blocks += [f"{heading} Measured", table(["Figure", "Value"], measured)]
+        blocks.append(table(["Figure", "Value"], measured))
     if tools := ", ".join(f"{name} {version}" for name, version in manifest.tools.items()):
         blocks.append(f"Built with {text(tools)}.")
     return blocks
@@ -104,23 +116,6 @@ def _commands(manifest: Manifest) -> list[str]:
         code_block("modelkiln serve .", "sh"),
         *(block for each in consumers_of(manifest) for block in each.card_blocks(manifest)),
         *(f"{text(line)}." for line in left_out_lines(manifest)),
-    ]
-
-
-def _overview_row(manifest: Manifest) -> list[str]:
-    quality, smoke = manifest.gate("quality"), manifest.gate("smoke")
-    kl = quality.figures.get("kl") if quality else None
-    # Encoders are scored by other measures.
-    no_kl = "see the gates" if quality and quality.status == "passed" else "not measured"
-    # The card is one of the artifact's files, so it cannot state their total.
-    size = manifest.weight_bytes or max((entry.size for entry in manifest.files), default=0)
-    return [
-        manifest.variant,
-        f"{FORMAT_TITLES[manifest.format]} {manifest.quant}",
-        format_size(size),
-        f"{manifest.bits_per_weight:.2f}" if manifest.bits_per_weight else "not measured",
-        f"{kl:.3g}" if isinstance(kl, int | float) else no_kl,
-        (smoke.device or manifest.device) if smoke and smoke.status == "passed" else "not yet",
     ]
 
 

@@ -1,4 +1,4 @@
-"""What the gates measured, in words, for the card and the reports."""
+"""Puts what the gates measured into words, for the card and the reports."""
 
 import math
 import re
@@ -41,12 +41,38 @@ def measured_on(figures: dict[str, Any]) -> str:
     return place + (load if figures.get("under_load") else "")
 
 
+def recovery_with_interval(recovery: float, interval: Sequence[float] | None) -> str:
+    bounds = f" ({interval[0] * 100:.0f} to {interval[1]:.0%})" if interval else ""
+    return f"{recovery:.0%}{bounds}"
+
+
+def _scores(figures: dict[str, Any]) -> str:
+    return (
+        f"{figures['score']:.0%} of {figures['items']} right; "
+        f"the source {figures['source_score']:.0%}"
+    )
+
+
+def _scores_by_task(figures: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {task['score']:.0%} ({task['source_score']:.0%})"
+        for name, task in figures["by_task"].items()
+    )
+
+
+def _cases(figures: dict[str, Any]) -> str:
+    source = figures.get("source_passed")
+    passed = f"{figures['passed']} of {figures['total']}"
+    return passed if source is None else f"{passed}; the source {source}"
+
+
 _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
     (
         "quality",
         "KL divergence from the source",
         lambda f: f"{f['kl']:.3g} a token, over {f['tokens']} tokens (limit {f['max_kl']:.3g})",
     ),
+    ("quality", "KL at the 99th percentile", lambda f: f"{f['kl_p99']:.3g}"),
     ("quality", "KL by kind of text", lambda f: _each(f["by_kind"], ".3g")),
     ("quality", "Same most likely token", lambda f: f"{f['top1']:.1%}"),
     ("quality", "Perplexity against the source's", lambda f: f"{f['perplexity_ratio']:.3f} times"),
@@ -58,7 +84,15 @@ _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
             f"{f['loop_rate']:.0%} of {f['replies']}; the source's {f['source_loop_rate']:.0%}"
         ),
     ),
-    ("cases", "Your cases that pass", lambda f: f"{f['passed']} of {f['total']}"),
+    (
+        "tasks",
+        "Task recovery (95% interval)",
+        lambda f: recovery_with_interval(f["recovery"], f["recovery_interval"]),
+    ),
+    ("tasks", "Tasks", _scores),
+    ("tasks", "Score by task (the source's)", _scores_by_task),
+    ("tasks", "Left out, since the source lacks them", lambda f: ", ".join(f["left_out"])),
+    ("cases", "Cases that pass", _cases),
     ("smoke", "Speed", _speed),
     ("smoke", "Proven with", lambda f: f["runtime"]),
     ("tensors", "Weights by type", lambda f: _each(f["types"], ".1%")),
@@ -74,10 +108,10 @@ _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
 
 
 def measurements(gates: Sequence[GateResult]) -> list[tuple[str, str]]:
-    """A gate that did not run, or that another release ran, may lack any figure."""
+    """Lists the recorded figures with their labels. Those that a gate lacks are left out."""
     figures, rows = {gate.gate: gate.figures for gate in gates}, []
     for gate, label, describe in _ROWS:
-        with suppress(KeyError, TypeError, ValueError, AttributeError):
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
             rows.append((label, describe(figures[gate])))
     return [(label, value) for label, value in rows if value]
 
@@ -104,6 +138,8 @@ def in_words(
         lines.append(
             f"{line} {remedy(quantization)}" if advise and kl >= _WORTH_IMPROVING else line
         )
+    with suppress(LookupError, TypeError, ValueError):
+        lines.append(_tasks_in_words(figures["tasks"]))
     for kind, fault in REPLY_FAULTS.items():
         with suppress(KeyError, TypeError, ValueError):
             keys = f"max_{kind}_rate", f"{kind}_rate", f"source_{kind}_rate"
@@ -113,6 +149,19 @@ def in_words(
                 f"accepts up to {limit:.0%} (gates.{keys[0]})."
             )
     return lines + [f"{name}: {value}." for name, value in measurements(gates) if name == "Speed"]
+
+
+def _tasks_in_words(figures: dict[str, Any]) -> str:
+    if (recovery := figures["recovery"]) is None:
+        return "Tasks: the source can do none of them, so they tell nothing about this file."
+    low, high = figures["recovery_interval"]
+    line = (
+        f"Tasks: it gets {recovery:.0%} of what the source gets right (95% interval: "
+        f"{low * 100:.0f} to {high:.0%}, on {figures['items']} items)."
+    )
+    if (limit := figures.get("min_recovery")) is not None:
+        line += f" Its maker accepts as little as {limit:.0%} (gates.min_recovery)."
+    return line
 
 
 def date_of(moment: datetime) -> str:

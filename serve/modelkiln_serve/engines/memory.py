@@ -123,6 +123,7 @@ class Fit:
             "irreversible_bytes": self.estimate.irreversible_cache(self.context, self.parallel),
             "working_bytes": self.estimate.working(self.context, self.parallel),
             "total_bytes": self.total_bytes,
+            "one_request_bytes": self.estimate.total(self.context, 1),
             "budget_bytes": self.estimate.budget,
             "model_context": self.estimate.shape.max_context,
             "largest_context": self.estimate.largest_context(self.parallel),
