@@ -87,6 +87,13 @@ def test_figures_that_do_not_compare_are_called_so():
     assert "512 tokens for Q4_K_M; 1024 tokens for Q8_0" in notes(*longer)
 
 
+def test_the_gpus_part_of_a_split_is_named():
+    gates = measured(0.1, 1)
+    gates[0].figures["gpu_bytes"] = 2 * 10**8
+    notes = variant_table([made("Q8_0", 1, gates).row("Q8_0")]).notes
+    assert "the GPU's own part is 200.0 MB for Q8_0" in " ".join(notes)
+
+
 def test_the_names_of_close_points_do_not_cover_each_other():
     close = [Variant(label="IQ4_XS", result="", bytes=n * 10**6, kl=0.05) for n in (200, 201, 202)]
     plot = size_against_loss([*close, Variant(label="F16", result="", bytes=10**9, kl=0)])

@@ -115,7 +115,7 @@ def _sized(report: ArtifactReport, row: Variant, asked: ServeOptions) -> _Sized:
     _check_context(context, manifest, facts.shape)
     as_proven = served.model_dump(include=set(ServeOptions.model_fields))
     options = asked.model_copy(update=as_proven | {"context": context, "parallel": 1})
-    alone = fit_model(format, device, facts.shape, facts.weight_bytes, options)
+    alone = fit_model(format, device, facts.shape, facts.weight_bytes, options, asked.memory)
     # It keeps the concurrency that it was proven with, as far as the budget allows.
     room = alone.estimate.largest_parallel(context)
     fit = replace(alone, parallel=max(1, min(served.parallel, room)))

@@ -169,7 +169,7 @@ def _memory_against_context(variants: Sequence[Variant]) -> Plot:
         Series(
             variant.label,
             COLOURS[n % len(COLOURS)],
-            (variant.context, variant.memory_bytes / 1e6),
+            (variant.context, (variant.gpu_bytes or variant.memory_bytes) / 1e6),
             [(context, size / 1e6) for context, size in variant.memory_by_context],
             variant.budget_bytes and variant.budget_bytes / 1e6,
         )

@@ -28,7 +28,7 @@ _FIGURES = {
     "kl_by_kind": ("quality", "by_kind"),
     "tokens_per_second": ("smoke", "tokens_per_second"),
     **{key: ("fit", key) for key in ("one_request_bytes", "context", "parallel")},
-    **{key: ("fit", key) for key in ("budget_bytes", "memory_by_context")},
+    **{key: ("fit", key) for key in ("gpu_bytes", "budget_bytes", "memory_by_context")},
     **{key: ("quality", key) for key in ("kl", "kl_p99", "text_digest")},
     **{key: ("quality", key) for key in ("cosine", "rank_agreement")},
     **{key: ("tasks", key) for key in ("recovery", "recovery_interval")},
@@ -49,6 +49,8 @@ class Variant(BaseModel, validate_assignment=True):
     memory_bytes: _Count | None = None
     """The memory to serve `parallel` requests of `context` tokens each."""
     one_request_bytes: _Count | None = None
+    gpu_bytes: _Count | None = None
+    """For a GGUF on a GPU, what `parallel` requests take there. The host holds the rest."""
     context: _Count | None = None
     parallel: _Count | None = None
     kl: _Amount | None = None
@@ -200,8 +202,10 @@ def _faults(variants: Sequence[Variant]) -> Iterator[str]:
 def _legend(variants: Sequence[Variant]) -> Iterator[str]:
     if context := _each_value(variants, lambda v: v.context and f"{v.context} tokens"):
         several = any((variant.parallel or 1) > 1 for variant in variants)
-        more = ' "For N" is with N such requests at once, as its configs allow.' * several
+        more = ' "For N" is with N such requests at once.' * several
         yield f"Memory is for one request of {context}.{more}"
+    if on_gpu := [f"{format_size(v.gpu_bytes)} for {v.label}" for v in variants if v.gpu_bytes]:
+        yield f"With all its requests at once, the GPU's own part is {', '.join(on_gpu)}."
     if scored := [variant for variant in variants if variant.kl is not None]:
         yield (
             "KL is how far its predictions are from the source's; under 0.05 is close. "
