@@ -7,6 +7,8 @@ from contextlib import contextmanager
 TELEMETRY_OFF = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # `datasets` reports each load to a server, even that of a local file.
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "HF_XET_TELEMETRY_ENABLED": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
