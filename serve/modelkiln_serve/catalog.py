@@ -29,6 +29,7 @@ from modelkiln_serve.model.manifest import (
 from modelkiln_serve.model.names import name_from
 from modelkiln_serve.model.settings import MAX_PARALLEL, ServeOptions, Serving
 from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.model.split import why_no_split
 
 log = logging.getLogger("modelkiln")
 
@@ -207,9 +208,10 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
     facts = read_facts(entry.format, entry.path)
     device = device or entry.device or (manifest.device if manifest else "CPU")
     device = resolve_device(entry.format, device)
-    chosen = options.model_dump(exclude_none=True)
+    if refusal := why_no_split(entry.format, device, options):
+        raise InputError(f"serve.{refusal[0]} cannot be set for {entry.names[0]}: {refusal[1]}")
     if manifest:
-        proven = manifest.serving.model_dump(include={"context", "parallel", "max_tokens"})
+        proven = manifest.serving.pinned() | {"max_tokens": manifest.serving.max_tokens}
         settings = proven | entry.limits
         settings["kv_cache"] = entry.kv_cache or manifest.serving.kv_cache
     else:
@@ -223,7 +225,7 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
     if parallel := settings.get("parallel"):
         settings["parallel"] = min(parallel, MAX_PARALLEL)
     settings["context"] = settings.get("context") or facts.task_config.max_input
-    options = options.model_copy(update=settings | chosen)
+    options = options.with_defaults(settings | (entry.split._asdict() if entry.split else {}))
     fit = fit_model(entry.format, device, facts.shape, facts.weight_bytes, options)
     if not fit.fits:
         raise MachineError(f"{entry.names[0]} does not fit: {fit.describe()}")
@@ -238,10 +240,12 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         max_tokens=options.max_tokens,
         kv_cache=options.kv_cache or "f16",
         kv_cache_bytes=fit.kv_cache_bytes,
+        **fit.split_settings,
         state=facts.shape.caches.state_kind,
         stop_token_ids=manifest.serving.stop_token_ids if manifest else [],
         sampling=manifest.serving.sampling if manifest else facts.sampling,
     )
+    own_memory = device_memory(entry.format, device)
     return ModelSpec(
         names=entry.names,
         format=entry.format,
@@ -254,6 +258,7 @@ def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None
         artifact=folder if manifest else None,
         listed=[f.path for f in manifest.files if is_model_file(f.path)] if manifest else None,
         proven=bool(manifest and manifest.verified),
-        memory_bytes=fit.total_bytes,
-        device_bytes=device_memory(entry.format, device),
+        memory_bytes=fit.device_bytes if own_memory else fit.total_bytes,
+        host_bytes=fit.host_bytes if own_memory else 0,
+        device_bytes=own_memory,
     )

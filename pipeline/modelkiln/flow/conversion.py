@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from modelkiln.common.devices import fit_here
 from modelkiln.common.findings import Findings
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.stand_in import runtime_device
@@ -26,6 +27,7 @@ from modelkiln.stages.children import LibraryError, blaming_input
 from modelkiln.stages.run import Run
 from modelkiln_serve.common.errors import GateError, InputError, KilnError, MachineError
 from modelkiln_serve.model.settings import ServeOptions
+from modelkiln_serve.model.split import WHOLE
 
 # Any rounding sends a few tokens of a mixture to another expert, and those would decide the mean.
 _REROUTED = 1 / 8
@@ -97,16 +99,27 @@ def _figures(
         (source.identity, layers, source.spec(run).compute.device),
         (backend.converter_identity(), target.quant if is_float else None, target.pre_tokenizer),
         runtime_identity(target.format, device),
-        (serve.context, target.serve.context, target.gates.text, target.gates.max_conversion_kl),
+        (
+            serve.model_dump(),
+            target.serve.context,
+            target.gates.text,
+            target.gates.max_conversion_kl,
+        ),
     )
     return ConversionFigures(**run.cached_json(inputs, measure))
 
 
 def _scored_settings(plan: Plan, target: Target) -> ServeOptions:
     """Returns one request's settings, as deep as the source is scored and the target is served."""
-    served = max(plan.fit(target).context, _FEWEST_TOKENS)
+    served = max((fit := plan.fit(target)).context, _FEWEST_TOKENS)
     context = min(served, scored_depth(plan.info, served))
-    return ServeOptions(context=context, parallel=1, kv_cache="f16")
+    serve = ServeOptions(context=context, parallel=1, kv_cache="f16", **fit.split_settings)
+    if fit.estimate.split in (None, WHOLE):
+        return serve
+    # The unquantized file is larger, so more of it may have to leave the GPU.
+    weights = max(2 * plan.info.parameters, plan.checkpoint_bytes)
+    fits = fit_here(target.format, target.device, plan.info.shape, weights, serve).fits
+    return serve if fits else ServeOptions(gpu_layers="auto").with_defaults(dict(serve))
 
 
 def _layers_that_fit(plan: Plan, target: Target, serve: ServeOptions) -> tuple[int, str]:

@@ -122,7 +122,8 @@ def sized_for(
     if limit and not options.context:
         shape = shape.model_copy(update={"max_context": min(shape.max_context, limit.tokens)})
     fit = fit_here(format, device, shape, facts.weight_bytes, options)
-    return {"context": fit.context, "parallel": fit.parallel, "kv_cache_bytes": fit.kv_cache_bytes}
+    sizes = {"context": fit.context, "parallel": fit.parallel, "kv_cache_bytes": fit.kv_cache_bytes}
+    return sizes | fit.split_settings
 
 
 def serving_files(manifest: Manifest) -> dict[str, bytes]:

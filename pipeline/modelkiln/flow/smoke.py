@@ -34,6 +34,7 @@ from modelkiln_serve.common.errors import GateError, InputError, MachineError
 from modelkiln_serve.model.layout import is_artifact, root_of, waiting_folder
 from modelkiln_serve.model.manifest import GateResult, Manifest, read_manifest
 from modelkiln_serve.model.settings import Serving
+from modelkiln_serve.model.split import Split
 
 _WITHOUT_SOURCE: list[GateName] = [name for name, gate in GATES.items() if gate.foreign]
 
@@ -147,9 +148,9 @@ def _latest(earlier: GateResult | None, result: GateResult) -> GateResult:
 
 def _serving(ctx: GateContext, manifest: Manifest) -> Serving:
     """What was proven stays; what was deferred is sized now, for the real device."""
-    proven = manifest.serving.model_dump(include={"context", "parallel"})
+    proven = manifest.serving.model_dump(include={"context", "parallel", *Split._fields})
     settings = {} if _is_open(manifest.gate("fit")) else proven
-    options = ctx.serve.model_copy(update=settings | ctx.serve.model_dump(exclude_none=True))
+    options = ctx.serve.with_defaults(settings)
     sizes = sized_for(ctx.format, ctx.device, ctx.path, options, manifest.context_limit)
     max_tokens = options.max_tokens or manifest.serving.max_tokens
     return manifest.serving.model_copy(update=sizes | {"max_tokens": max_tokens})

@@ -8,6 +8,8 @@ from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.consumers import consumers_of, is_listed, left_out_lines
 from modelkiln_serve.configs.entry import ConfigEntry
 from modelkiln_serve.configs.repository import REPAIR_REMEDY, configured_entries
+from modelkiln_serve.model.settings import Serving
+from modelkiln_serve.model.split import WHOLE, Split
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
@@ -69,9 +71,19 @@ def _check_listing(
         for key, value in entry.limits.items():
             if value != (proven := getattr(manifest.serving, key)):
                 findings.fail(f"the config gives each request {key} {value}, not {proven}")
+        _check_split(entry.split or WHOLE, manifest.serving, findings)
     # The message is stored and travels, while who has the plain name depends on the repository.
     findings.summary = "the configs parse back, list it, and give it the proven settings"
     return names
+
+
+def _check_split(split: Split, proven: Serving, findings: Findings) -> None:
+    for key, value in split._asdict().items():
+        if value != (wanted := getattr(proven, key)):
+            given, wanted = ("all" if number is None else number for number in (value, wanted))
+            # Experts that a user moves by hand only free the GPU, and a repair keeps that line.
+            report = findings.warn if wanted == 0 else findings.fail
+            report(f"the config has {key} {given}, and it was proven with {wanted}")
 
 
 def _check_foreign(entry: ConfigEntry, root: Path | None, findings: Findings) -> list[str]:

@@ -9,6 +9,7 @@ from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.catalog import resolve
 from modelkiln_serve.configs.entry import ConfigEntry
 from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.model.split import Split
 
 # The least cosine and rank agreement, with 8 bits or more, and with fewer.
 _WIDE_LIMITS, _NARROW_LIMITS = (0.99, 0.98), (0.85, 0.9)
@@ -17,7 +18,9 @@ _LENGTH_TOLERANCE = 0.2
 
 def encoder_spec(ctx: GateContext, info: ModelInfo, device: str) -> ModelSpec:
     """As it is served, but with room for every passage that the source scored."""
-    spec = resolve(ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path), ctx.serve, device)
+    # An artifact's split is the one in its manifest, whatever `auto` would choose here.
+    options = ctx.serve.model_copy(update=dict.fromkeys(Split._fields if ctx.manifest else ()))
+    spec = resolve(ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path), options, device)
     longest = {"context": info.shape.max_context}
     return spec.model_copy(update={"serving": spec.serving.model_copy(update=longest)})
 

@@ -27,6 +27,7 @@ from modelkiln_serve.configs.repository import configured_entries, has_configs
 from modelkiln_serve.model.files import recognise
 from modelkiln_serve.model.manifest import MANIFEST_FILE, REFERENCE_FILE, GateResult
 from modelkiln_serve.model.settings import ServeOptions
+from modelkiln_serve.model.split import why_no_split
 
 # What a manifest may say about its gates. It never gets to name a file or a command.
 _RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - UNRECORDED_GATE_KEYS
@@ -74,6 +75,9 @@ def find_models(path: Path, asked: CheckOptions, run: Run) -> Found:
     found = [_own_model(folder, asked, run) for folder in folders]
     if not folders or has_configs(path):
         found += _foreign_models(path, folders, asked, run)
+    for ctx in (item for item in found if isinstance(item, GateContext)):
+        if refusal := why_no_split(ctx.format, ctx.device, asked.serve({})):
+            raise InputError(f"serve.{refusal[0]} cannot be set for {ctx.names[0]}: {refusal[1]}")
     if not found:
         raise InputError(f"{path} holds no model")
     if asked.name:

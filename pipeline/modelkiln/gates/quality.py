@@ -40,11 +40,11 @@ def check(ctx: GateContext, findings: Findings) -> None:
 def served_options(ctx: GateContext) -> ServeOptions:
     """Returns the manifest's settings; for another tool's model, the user's over its config's."""
     if ctx.manifest:
-        settings = ctx.manifest.serving.model_dump(include={"context", "parallel", "kv_cache"})
-    else:
-        settings = {**ctx.entry.limits, "kv_cache": ctx.entry.kv_cache} if ctx.entry else {}
-        settings |= ctx.serve.model_dump(exclude_none=True)
-    return ServeOptions().model_copy(update=settings)
+        return ServeOptions().model_copy(update=ctx.manifest.serving.pinned())
+    if not (entry := ctx.entry):
+        return ctx.serve
+    split = entry.split._asdict() if entry.split else {}
+    return ctx.serve.with_defaults({**entry.limits, "kv_cache": entry.kv_cache, **split})
 
 
 def _judge_recorded(ctx: GateContext, findings: Findings) -> None:

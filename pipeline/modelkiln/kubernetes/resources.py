@@ -43,12 +43,14 @@ def _memory(manifest: Manifest, options: DeployOptions) -> float:
     if options.server == "llama-server" and fit:
         figures = fit.figures
         needed += CHECKPOINTS * figures.get("irreversible_bytes", figures.get("state_bytes", 0))
-    if options.memory and options.memory < needed and manifest.device == "CPU":
+    # Only a GGUF's figures tell what part of a GPU's model the host must hold.
+    least = needed if manifest.device == "CPU" else fit.figures.get("host_bytes", 0) if fit else 0
+    if options.memory and options.memory < least:
         raise InputError(
             f"--memory is {format_size(options.memory)}, and {manifest.served_name} needs "
-            f"{format_size(needed)}; give more, or export it with a smaller serve.context"
+            f"{format_size(least)}; give more, or export it with a smaller serve.context"
         )
-    return options.memory or needed * (1 + _MARGIN_SHARE) + _MARGIN_BYTES
+    return options.memory or max(needed, least) * (1 + _MARGIN_SHARE) + _MARGIN_BYTES
 
 
 def _devices(manifest: Manifest, options: DeployOptions) -> dict[str, str]:

@@ -16,6 +16,7 @@ from modelkiln_serve.engines.memory import fit_model
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.settings import Format, ServeOptions, Serving
 from modelkiln_serve.model.spec import ModelSpec
+from modelkiln_serve.model.split import Split, can_split
 
 # Rounding leaves two attention paths far closer than this, in the median of so many places.
 PATHS_AGREE, _COMPARED_PLACES = 0.2, 32
@@ -33,6 +34,7 @@ def scoring_spec(format: Format, path: Path, device: str, options: ServeOptions)
         parallel=max(1, min(fit.parallel, fit.estimate.largest_parallel(fit.context))),
         kv_cache="q8" if fit.estimate.narrow else "f16",
         state=facts.shape.caches.state_kind,
+        **fit.split_settings,
     )
     task = facts.task_config.task
     return ModelSpec(
@@ -42,7 +44,8 @@ def scoring_spec(format: Format, path: Path, device: str, options: ServeOptions)
 
 def settings_of(spec: ModelSpec) -> dict[str, Any]:
     """The figures that say what a score was taken with."""
-    return spec.serving.model_dump(include={"context", "parallel", "kv_cache"})
+    keys = Split._fields if can_split(spec.format, spec.device) else ()
+    return spec.serving.model_dump(include={"context", "parallel", "kv_cache", *keys})
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:

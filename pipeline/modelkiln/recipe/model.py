@@ -24,6 +24,7 @@ from modelkiln.recipe.keys import (
 from modelkiln_serve.common.documents import read_text
 from modelkiln_serve.model.names import Name, name_from
 from modelkiln_serve.model.settings import ServeOptions
+from modelkiln_serve.model.split import why_no_split
 
 
 def is_inline_template(text: str) -> bool:
@@ -105,6 +106,18 @@ class Recipe(Strict):
             if target.quant == AUTO and not (target.max_size or target.max_kl):
                 problem = "`auto` needs a budget: set max_size (such as 92MB) or max_kl"
                 raise OptionError(("targets", index, "quant"), problem)
+        return self
+
+    @model_validator(mode="after")
+    def _splits_have_a_gpu(self) -> Self:
+        for index, target in enumerate(self.merged_targets()):
+            if refusal := why_no_split(target.format, target.device, target.serve):
+                key, reason = refusal
+                is_own = key in self.targets[index].serve.model_fields_set
+                place = ("targets", index, "serve", key) if is_own else ("serve", key)
+                others = not is_own and len(self.targets) > 1
+                remedy = "set it only in the `serve` of such a target" if others else "leave it out"
+                raise OptionError(place, f"{reason}; {remedy}")
         return self
 
     def template_text(self) -> str | None:

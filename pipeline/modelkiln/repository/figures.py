@@ -104,6 +104,15 @@ _ROWS: list[tuple[str, str, Callable[[dict[str, Any]], str]]] = [
             f"tokens, of which {format_size(f['kv_cache_bytes'])} is KV cache"
         ),
     ),
+    (
+        "fit",
+        "On the GPU",
+        lambda f: (
+            f"{format_size(f['gpu_bytes'])}, with {f['gpu_layers']} of {f['layers']} layers"
+            + f" and without the experts of {f['cpu_expert_layers']}" * bool(f["cpu_expert_layers"])
+            + f"; the host holds {format_size(f['host_bytes'])}"
+        ),
+    ),
 ]
 
 

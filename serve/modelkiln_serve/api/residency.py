@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ from modelkiln_serve.model.spec import ModelSpec
 from modelkiln_serve.worker.pinning import where_it_is_now
 
 log = logging.getLogger("modelkiln.serve")
+_HOST = "host"
 
 
 class Version:
@@ -87,23 +89,26 @@ class Version:
                 self.idle.set()
 
 
-def budget_of(spec: ModelSpec, total_memory: int | None) -> int:
-    return spec.device_bytes or total_memory or host_memory()
+def _needs(spec: ModelSpec) -> Counter[str]:
+    """Returns the bytes that it takes of each memory that it uses: the host's, and a GPU's own."""
+    own = spec.device.removesuffix(".0") if spec.device_bytes else _HOST
+    return Counter({own: spec.memory_bytes}) + Counter({_HOST: spec.host_bytes})
+
+
+def _budget(spec: ModelSpec, memory: str, total_memory: int | None) -> int:
+    return (total_memory if memory == _HOST else spec.device_bytes) or host_memory()
 
 
 def over_budget(spec: ModelSpec, total_memory: int | None) -> str | None:
     """Says why a model does not fit the memory budget even alone, or returns None."""
-    if spec.memory_bytes <= (budget := budget_of(spec, total_memory)):
-        return None
-    return (
-        f"{spec.names[0]} needs {format_size(spec.memory_bytes)}, over the budget of "
-        f"{format_size(budget)}; raise serve.total_memory, or lower serve.context or serve.parallel"
-    )
-
-
-def _memory_of(spec: ModelSpec) -> str:
-    """Names the memory that a model occupies: a device's own, or the host's."""
-    return spec.device.removesuffix(".0") if spec.device_bytes else "host"
+    for memory, needed in _needs(spec).items():
+        if needed > (budget := _budget(spec, memory, total_memory)):
+            return (
+                f"{spec.names[0]} needs {format_size(needed)}, over the budget of "
+                f"{format_size(budget)}; raise serve.total_memory, or lower serve.context or "
+                "serve.parallel"
+            )
+    return None
 
 
 class Residency:
@@ -114,9 +119,13 @@ class Residency:
         self.loaded: dict[Version, asyncio.Task[None]] = {}
 
     def fit_together(self, first: Version, *others: Version) -> bool:
-        sharing = (v for v in (first, *others) if _memory_of(v.spec) == _memory_of(first.spec))
-        needed = sum(version.spec.memory_bytes for version in sharing)
-        return needed <= budget_of(first.spec, self._total_memory)
+        return not self._overfull(first, *others)
+
+    def _overfull(self, first: Version, *others: Version) -> set[str]:
+        """Returns those of the first one's memories that cannot hold it beside the others."""
+        needed = sum((_needs(version.spec) for version in others), _needs(first.spec))
+        budgets = {m: _budget(first.spec, m, self._total_memory) for m in _needs(first.spec)}
+        return {memory for memory, budget in budgets.items() if needed[memory] > budget}
 
     def start(self, version: Version) -> None:
         version.last_used = time.monotonic()
@@ -143,10 +152,9 @@ class Residency:
 
         Idle versions go first, and among those the least recently used.
         """
-        if self.fit_together(version, *self.loaded):
+        if not (full := self._overfull(version, *self.loaded)):
             return None
-        memory = _memory_of(version.spec)
-        rivals = [v for v in self.loaded if v is not sparing and _memory_of(v.spec) == memory]
+        rivals = [v for v in self.loaded if v is not sparing and full & _needs(v.spec).keys()]
         return min(rivals, key=lambda v: (not v.idle.is_set(), v.last_used))
 
     async def unload(self, version: Version, reason: str) -> None:

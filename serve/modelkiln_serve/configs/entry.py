@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from modelkiln_serve.model.settings import Format, KvCache, Pooling
+from modelkiln_serve.model.split import Split
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class ConfigEntry:
     projector: Path | None = None
     pooling: Pooling | None = None
     kv_cache: KvCache | None = None
+    split: Split | None = None
+    """How it divides a GGUF between the GPU and the CPU, if it names a GPU."""
 
 
 def pooling_named(word: str) -> Pooling | None:

@@ -7,8 +7,11 @@ from pathlib import Path
 from modelkiln_serve.common.documents import read_text
 from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.configs.entry import ConfigEntry, pooling_named
+from modelkiln_serve.model.split import Split
 
 PRESETS_FILE = "llama-server.ini"
+ALL_LAYERS = 999
+"""More layers than any model has. Every release takes it, unlike the word `all`."""
 
 _HEADER = re.compile(r"\[\s*([^\]]+?)\s*\]\s*(?:[;#].*)?")
 _SETTING = re.compile(r"([A-Za-z_][\w.-]*)\s*=([^;#]*)(?:[;#].*)?")
@@ -16,7 +19,7 @@ _NOTHING = re.compile(r"\s*(?:[;#].*)?")
 _LONG_KEYS = {"m": "model", "a": "alias", "c": "ctx-size", "np": "parallel", "n": "n-predict"}
 _LONG_KEYS |= {"ngl": "n-gpu-layers", "gpu-layers": "n-gpu-layers", "kvu": "kv-unified"}
 _LONG_KEYS |= {"mm": "mmproj", "ctk": "cache-type-k", "ctv": "cache-type-v", "dev": "device"}
-_LONG_KEYS |= {"cram": "cache-ram", "temperature": "temp"}
+_LONG_KEYS |= {"cram": "cache-ram", "temperature": "temp", "ncmoe": "n-cpu-moe", "cmoe": "cpu-moe"}
 _LONG_KEYS |= dict.fromkeys(("ctxcp", "swa-checkpoints"), "ctx-checkpoints")
 CACHE_TYPE_KEYS = ("cache-type-k", "cache-type-v")
 
@@ -85,6 +88,7 @@ def read_presets(path: Path) -> list[ConfigEntry]:
                 projector,
                 pooling_named(settings.get("pooling", "")),
                 "q8" if all(settings.get(key) == "q8_0" for key in CACHE_TYPE_KEYS) else None,
+                _split(settings),
             )
         )
     return entries
@@ -97,13 +101,24 @@ def _device(settings: dict[str, str]) -> str | None:
     return f"GPU.{settings['main-gpu']}" if "main-gpu" in settings else "GPU"
 
 
+def _split(settings: dict[str, str]) -> Split | None:
+    if _device(settings) in (None, "CPU"):
+        return None
+    layers, experts = (_number(settings.get(key, "")) for key in ("n-gpu-layers", "n-cpu-moe"))
+    all_experts = settings.get("cpu-moe") in ("true", "on", "enabled", "1")
+    return Split(
+        layers if 0 < layers < ALL_LAYERS else None, ALL_LAYERS if all_experts else experts
+    )
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
+
+
 def _limits(settings: dict[str, str]) -> dict[str, int]:
     keys = {"ctx-size": "context", "parallel": "parallel", "n-predict": "max_tokens"}
-    limits = {
-        option: int(settings[key])
-        for key, option in keys.items()
-        if settings.get(key, "").isdecimal() and int(settings[key])
-    }
+    numbers = {option: _number(settings.get(key, "")) for key, option in keys.items()}
+    limits = {option: number for option, number in numbers.items() if number}
     # ctx-size is the total, which llama-server divides among its slots.
     if "context" in limits and settings.get("kv-unified") != "true":
         limits["context"] //= limits.get("parallel", 1)

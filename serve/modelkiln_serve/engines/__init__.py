@@ -1,4 +1,4 @@
-"""The only place that knows which runtime serves which format. Runtimes load on first use."""
+"""Passes each call to the runtime that serves a format. A runtime loads on its first use."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Runtime(Protocol):
-    """The functions of each engine's `runtime` module."""
+    """Lists the functions that each engine's `runtime` module must have."""
 
     def list_devices(self) -> dict[str, str]: ...
     def require_device(self, device: str) -> str: ...
@@ -64,33 +64,33 @@ def _runtime(format: Format) -> Runtime:
 
 
 def list_devices(format: Format) -> dict[str, str]:
-    """The description of each device that the format's runtime can use here, by name."""
+    """Describes each device that the format's runtime can use here, by name."""
     return _runtime(format).list_devices()
 
 
 def require_device(format: Format, device: str) -> str:
-    """The device's description. Raises MachineError if it is absent: nothing falls back."""
+    """Describes the device, or raises MachineError if it is absent: nothing falls back."""
     return _runtime(format).require_device(device)
 
 
 def resolve_device(format: Format, device: str) -> str:
-    """The device that would really run, so never AUTO. Raises MachineError if it is absent."""
+    """Returns the device that would really run, so never AUTO. Raises MachineError if absent."""
     return device if device == "CPU" else _runtime(format).resolve_device(device)
 
 
 def memory_limit(format: Format, device: str) -> int | None:
-    """The most that its driver gives out. For an integrated GPU, that is a part of the host's."""
+    """Returns the most that its driver gives out: for an integrated GPU, a part of the host's."""
     return None if device == "CPU" else _runtime(format).memory_limit(device)
 
 
 def device_memory(format: Format, device: str) -> int | None:
-    """Bytes of the device's own memory; None if it uses the host's."""
+    """Returns the bytes of the device's own memory, or None if it uses the host's."""
     # The answer for a CPU is known, and asking would load the runtime into the server's front.
     return None if device == "CPU" else _runtime(format).device_memory(device)
 
 
 def load_tokenizer(format: Format, path: Path) -> Tokenizer:
-    """The tokenizer that the server uses for this GGUF file or IR folder."""
+    """Loads the tokenizer that the server uses for this GGUF file or IR folder."""
     return _runtime(format).load_tokenizer(path)
 
 
@@ -101,19 +101,19 @@ def load_engine(spec: ModelSpec, threads: int | None = None) -> Engine:
 
 
 def load_scorer(spec: ModelSpec) -> "Scorer":
-    """What gives the logits of a prompt's places, as it does for a request with `echo`."""
+    """Loads what gives the logits of a prompt's places, as it does for a request with `echo`."""
     runtime = _runtime(spec.format)
     runtime.require_device(spec.device)
     return runtime.load_scorer(spec)
 
 
 def served_logprobs(spec: ModelSpec, tokens: list[int]) -> list[float] | None:
-    """Where replies take another path than the scorer, its figure for each token but the first."""
+    """Scores each token but the first as replies do, or returns None if the scorer does so too."""
     return _runtime(spec.format).served_logprobs(spec, tokens)
 
 
 def load_encoder(spec: ModelSpec, threads: int | None = None) -> "Encoder":
-    """For the tasks `embeddings` and `rerank`."""
+    """Loads a model for the task `embeddings` or `rerank`."""
     runtime = _runtime(spec.format)
     runtime.require_device(spec.device)
     return runtime.load_encoder(spec, threads)

@@ -1,4 +1,4 @@
-"""What each engine holds in memory. The constants are measured by benchmarks/memory.py."""
+"""Counts what each engine holds in memory. benchmarks/memory.py measures the constants."""
 
 from typing import Protocol
 
@@ -16,16 +16,16 @@ def _rounded_up(number: int, step: int) -> int:
 
 class Footprint(Protocol):
     def token_bytes(self, layer: KvLayer, narrow: bool) -> int:
-        """KV bytes for one token in one layer, in 16 bits or, if `narrow`, in 8."""
+        """Returns one token's KV bytes in one layer, in 16 bits or, if `narrow`, in 8."""
 
     def cache_slots(self, window: int, context: int) -> int:
-        """The tokens that one request takes in a layer with this sliding window, or with 0."""
+        """Returns the tokens that a request takes in a layer with this sliding window, or none."""
 
     def state_bytes(self, shape: ModelShape, context: int) -> int:
-        """One request's recurrent state."""
+        """Returns the bytes of one request's recurrent state."""
 
     def working_bytes(self, shape: ModelShape, weights: int, context: int, parallel: int) -> int:
-        """The processes themselves, scratch buffers, and weights repacked for the device."""
+        """Returns the bytes of the processes, their scratch buffers and any repacked weights."""
 
 
 class LlamaCppFootprint:

@@ -12,6 +12,7 @@ from modelkiln_serve.model.encoder_steps import STEPS_KEY, read_steps
 from modelkiln_serve.model.gguf_header import GgufHeader, gguf_parts, read_gguf
 from modelkiln_serve.model.settings import Format, Pooling
 from modelkiln_serve.model.shape import ModelShape, shape_from_config, shape_from_gguf
+from modelkiln_serve.model.split import parts_of_gguf
 from modelkiln_serve.model.task import TaskConfig, detect_task
 
 IR_FILE = "openvino_model.xml"
@@ -124,9 +125,12 @@ def _gguf_facts(path: Path) -> ModelFacts:
     projector = projector if task_config.task == "vision" else None
     extra = projector.stat().st_size if projector else 0
     values = (header.metadata.get(f"general.sampling.{key}") for key in _GGUF_SAMPLING_KEYS)
+    size = sum(part.stat().st_size for part in gguf_parts(path)) + extra
+    shape = shape_from_gguf(header, task_config.task)
+    shape.parts = parts_of_gguf(header, shape.layers, size, extra)
     return ModelFacts(
-        shape_from_gguf(header, task_config.task),
-        sum(part.stat().st_size for part in gguf_parts(path)) + extra,
+        shape,
+        size,
         sum(tensor.size for tensor in header.tensors) + extra,
         sampling_defaults(dict(zip(_SAMPLING_KEYS, values, strict=True))),
         task_config,

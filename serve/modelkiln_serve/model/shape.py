@@ -16,6 +16,7 @@ from modelkiln_serve.model.caches import (
 )
 from modelkiln_serve.model.gguf_header import GgufHeader
 from modelkiln_serve.model.settings import Task
+from modelkiln_serve.model.split import WeightParts
 from modelkiln_serve.model.task import TASKS
 
 ROPE_SWITCH_KEY = "rope.scaling.original_context_length"
@@ -43,6 +44,8 @@ class ModelShape(BaseModel):
     task: Task = "chat"
     narrow_cache: bool = False
     """Whether the runtime may keep its KV cache in 8 bits. Our exports ask for 16."""
+    parts: WeightParts = WeightParts()
+    """What a split can move. It is exact for a GGUF's files, and estimated from a config."""
 
 
 def _first(config: Mapping[str, Any], *keys: str) -> Any:
@@ -93,6 +96,19 @@ def gguf_rope_switch(header: GgufHeader) -> int | None:
     return switch
 
 
+def _estimated_parts(config: Mapping[str, Any], shape: ModelShape) -> WeightParts:
+    """Counts parameters as if all layers were alike, each with attention and a gated MLP."""
+    count = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+    width = _first(config, "moe_intermediate_size") or shape.feed_forward
+    is_mixture = isinstance(count, int) and isinstance(width, int) and count > 1
+    experts = 3 * shape.hidden * width * count if is_mixture else 0
+    attention = 2 * shape.hidden * shape.head_dim * (shape.heads + shape.kv_heads)
+    layer = attention + (experts or 3 * shape.hidden * shape.feed_forward)
+    table = shape.vocabulary * shape.hidden
+    heads = (0, table) if config.get("tie_word_embeddings") else (table, 0)
+    return WeightParts(table, *heads, (layer,) * shape.layers, (experts,) * shape.layers)
+
+
 def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelShape:
     """From a Hugging Face `config.json`."""
     config = config.get("text_config") or config
@@ -104,7 +120,7 @@ def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelSh
     kinds = first_of(config, "layers_block_type", "hybrid_override_pattern") or ()
     attention = config.get("attn_config") or {}
     one_head = config.get("multi_query") and not config.get("new_decoder_architecture")
-    return _checked(
+    shape = _checked(
         "config.json",
         partial(caches_from_config, config),
         task=task,
@@ -133,6 +149,8 @@ def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelSh
         window=_first(config, "sliding_window") or 0,
         rope_switch=_rope_switch(config, positions),
     )
+    shape.parts = _estimated_parts(config, shape)
+    return shape
 
 
 def shape_from_gguf(header: GgufHeader, task: Task) -> ModelShape:

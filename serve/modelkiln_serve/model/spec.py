@@ -32,7 +32,9 @@ class ModelSpec(BaseModel):
     repeatable: bool = False
     """Each request runs alone, with no drafts and from an empty cache."""
     memory_bytes: int = 0
-    """What it takes once it is loaded."""
+    """What it takes of its device's memory once it is loaded."""
+    host_bytes: int = 0
+    """What it takes of the host's memory besides, if its device has memory of its own."""
     device_bytes: int | None = None
     """All of its device's memory, if that is not the host's."""
 

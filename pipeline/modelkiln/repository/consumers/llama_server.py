@@ -7,6 +7,7 @@ from modelkiln.common.markdown import code_block
 from modelkiln.repository.consumers.base import Consumer
 from modelkiln.repository.consumers.ownership import is_derived, plain_name_holders, refuse_clashes
 from modelkiln_serve.configs.llama_server import (
+    ALL_LAYERS,
     CACHE_TYPE_KEYS,
     PRESETS_FILE,
     Section,
@@ -39,8 +40,9 @@ _SAMPLING_FLAGS = {
     "min_p": "min-p",
     "repetition_penalty": "repeat-penalty",
 }
-# It tells our line from the user's, whatever value an earlier export gave it.
-_MODELS_DEFAULT = " ; the model's default"
+# These tell our lines from the user's, whatever values an earlier export gave them.
+_MARKS = dict.fromkeys(_SAMPLING_FLAGS.values(), " ; the model's default")
+_MARKS["n-cpu-moe"] = " ; as it was proven"
 
 
 def _device_settings(manifest: Manifest) -> dict[str, object]:
@@ -50,7 +52,9 @@ def _device_settings(manifest: Manifest) -> dict[str, object]:
         projector = {"no-mmproj-offload": "true"} if manifest.projector else {}
         return {"n-gpu-layers": 0, "device": "none", **projector}
     index = {"main-gpu": device.index} if device.index else {}
-    return {"n-gpu-layers": 999, **index, "split-mode": "none"}
+    layers, cpu_moe = manifest.serving.gpu_layers, manifest.serving.cpu_expert_layers
+    experts = {"n-cpu-moe": cpu_moe} if cpu_moe else {}
+    return {"n-gpu-layers": layers or ALL_LAYERS, **experts, **index, "split-mode": "none"}
 
 
 def preset_settings(manifest: Manifest) -> dict[str, object]:
@@ -104,8 +108,8 @@ def _section(
     keys = {line: (setting_of(line) or [""])[0] for line in added_by_hand}
     for key in {*_TUNING, *_SAMPLING_FLAGS.values()} & {*keys.values(), *shared}:
         settings.pop(key, None)
-    for key in settings.keys() & _SAMPLING_FLAGS.values():
-        settings[key] = f"{settings[key]}{_MODELS_DEFAULT}"
+    for key in settings.keys() & _MARKS:
+        settings[key] = f"{settings[key]}{_MARKS[key]}"
     lines = [f"[{header}]", *(f"{key} = {value}" for key, value in settings.items())]
     kept = [line for line in added_by_hand if keys[line] not in settings]
     return Section(header, lines + kept)
@@ -120,7 +124,7 @@ def _added_by_hand(section: Section) -> list[str]:
     if section.settings.get("n-gpu-layers") == "0" and section.settings.get("device") == "none":
         derived |= {"device", "no-mmproj-offload"}
     derived |= {key for key, _ in _TUNING.items() & section.settings.items()}
-    lines = (line for line in section.lines[1:] if not line.endswith(_MODELS_DEFAULT))
+    lines = (line for line in section.lines[1:] if not line.endswith(tuple(_MARKS.values())))
     keyed = ((line, setting_of(line)) for line in lines if line.strip())
     return [line for line, setting in keyed if not setting or setting[0] not in derived]
 

@@ -18,17 +18,31 @@ _NARROW_CACHE = (
     "For an 8-bit KV cache, start Ollama with OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q8_0."
 )
 
+_OWN_GPU = f"Remove `num_gpu` from the {MODELFILE} to let Ollama fit the model to your own GPU."
+# `num_gpu` is llama.cpp's count of layers, and setting it switches off Ollama's own fitting.
+_EXPERTS_ON_THE_CPU = (
+    "It was proven with experts on the CPU. Ollama has no setting for that, so it fits the model "
+    "to the GPU itself."
+)
+
+
+def _num_gpu(manifest: Manifest) -> int | None:
+    return None if manifest.serving.cpu_expert_layers else manifest.serving.gpu_layers
+
 
 def render_modelfile(manifest: Manifest) -> bytes:
     serving = manifest.serving
     parameters: dict[str, float] = {"num_ctx": serving.context}
     if serving.max_tokens:
         parameters["num_predict"] = serving.max_tokens
+    if layers := _num_gpu(manifest):
+        parameters["num_gpu"] = layers
     parameters |= {_SAMPLING_NAMES.get(key, key): value for key, value in serving.sampling.items()}
     lines = [
         # A TEMPLATE is Go, not Jinja, and a REQUIRES line would stop older releases outright.
         "# Written by modelkiln. Ollama 0.30 and later render the GGUF's own chat template.",
         *([f"# {_NARROW_CACHE}"] if serving.kv_cache == "q8" else []),
+        *([f"# {_EXPERTS_ON_THE_CPU}"] if serving.cpu_expert_layers else []),
         *(f"FROM ./{part.name}" for part in gguf_parts(Path(manifest.entrypoint))),
         *([f"FROM ./{manifest.projector}"] if manifest.projector else []),
         *(f"PARAMETER {key} {value:.10g}" for key, value in parameters.items()),
@@ -60,6 +74,7 @@ class Ollama(Consumer):
             "With Ollama; releases before 0.30 may put a chat template of their own in its place:",
             code_block(f"ollama create {name} -f {MODELFILE}\nollama run {name}", "sh"),
             *([_NARROW_CACHE] if manifest.serving.kv_cache == "q8" else []),
+            *([_OWN_GPU] if _num_gpu(manifest) else []),
         ]
 
     def artifact_files(self, manifest: Manifest) -> dict[str, bytes]:
@@ -75,5 +90,6 @@ class Ollama(Consumer):
         for part in gguf_parts(folder / manifest.entrypoint) + projectors:
             if part not in (folder / name for name in named):
                 findings.fail(f"the {MODELFILE} has no FROM line for {part.name}")
-        if ["PARAMETER", "num_ctx", str(manifest.serving.context)] not in lines:
-            findings.fail(f"the {MODELFILE} does not set num_ctx {manifest.serving.context}")
+        for key, value in (("num_ctx", manifest.serving.context), ("num_gpu", _num_gpu(manifest))):
+            if value and ["PARAMETER", key, str(value)] not in lines:
+                findings.fail(f"the {MODELFILE} does not set {key} {value}")

@@ -1,1 +1,1 @@
-"""GGUF models, through the C API of llama.cpp."""
+"""Runs GGUF models through the C API of llama.cpp."""

@@ -1,4 +1,4 @@
-"""A copy of one sequence's recurrent state. Its attention layers keep their cells meanwhile."""
+"""Saves and restores a sequence's recurrent state. Its attention layers keep their cells."""
 
 import ctypes
 from typing import Any, NamedTuple

@@ -1,6 +1,7 @@
-"""The devices that this build of llama.cpp can use, read from ggml's registry."""
+"""Lists the devices that this build of llama.cpp can use, from ggml's registry."""
 
 import ctypes
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -31,11 +32,16 @@ _get = _bind(libggml, "ggml_backend_dev_get", _handle, ctypes.c_size_t)
 _kind = _bind(_base, "ggml_backend_dev_type", ctypes.c_int, _handle)
 _description = _bind(_base, "ggml_backend_dev_description", ctypes.c_char_p, _handle)
 _memory = _bind(_base, "ggml_backend_dev_memory", None, _handle, _size_pointer, _size_pointer)
+_load_backend = _bind(libggml, "ggml_backend_load", _handle, ctypes.c_char_p)
+_buffer_type = _bind(_base, "ggml_backend_dev_buffer_type", _handle, _handle)
 
 
 @cache
 def _devices() -> dict[str, Device]:
     llama_cpp.llama_backend_init()
+    # llama-server loads it too. llama.cpp itself does so only if no backend is built in.
+    if (backend := os.environ.get("GGML_BACKEND_PATH")) and not _load_backend(os.fsencode(backend)):
+        raise MachineError(f"llama.cpp cannot load GGML_BACKEND_PATH, {backend}, as a backend")
     found = [
         Device(handle, _kind(handle), _description(handle).decode(errors="replace").strip())
         for handle in map(_get, range(_count()))
@@ -60,6 +66,15 @@ def find_device(name: str) -> Device:
     return device
 
 
+def cpu_buffer_type() -> int:
+    """Returns the handle by which llama.cpp knows the CPU's memory.
+
+    A wheel holds ggml twice, so `ggml_backend_cpu_buffer_type` could give the other copy's handle.
+    """
+    handle: int = _buffer_type(find_device("CPU").handle)
+    return handle
+
+
 def require_device(device: str) -> str:
     return find_device(device).description
 
@@ -82,7 +97,7 @@ def device_memory(device: str) -> int | None:
 
 
 def runtime_build() -> str:
-    """llama.cpp's commit. Packaging its source leaves the tree marked as changed."""
+    """Returns llama.cpp's commit, without the mark of a change that packaging leaves on it."""
     commit: bytes = _bind(_base, "ggml_commit", ctypes.c_char_p)()
     name = commit.decode().removesuffix("-dirty")
     return f"llama.cpp {name} (llama-cpp-python {llama_cpp.__version__})"

@@ -44,12 +44,12 @@ class Guess(NamedTuple):
 
 
 def _as_text(tokens: Iterable[int]) -> str:
-    """An image's tokens are negative, and are never guessed."""
+    """Writes tokens as a string to search in. An image's are negative, and are never guessed."""
     return "".join(chr(token) if token >= 0 else _GAP for token in tokens)
 
 
 class Drafter:
-    """One sequence's. It learns from every guess, also from those that no step checked."""
+    """Guesses one sequence's next tokens, and learns from every guess, checked or not."""
 
     def __init__(self, prompt: list[int], prediction: Sequence[int], stops: frozenset[int]) -> None:
         self._text = _as_text(prediction) + _GAP + _as_text(prompt)

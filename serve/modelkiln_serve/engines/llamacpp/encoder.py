@@ -1,4 +1,4 @@
-"""Embeddings from a GGUF file. llama.cpp packs inputs end to end and pools them itself."""
+"""Computes embeddings with a GGUF. llama.cpp packs inputs end to end and pools them itself."""
 
 import weakref
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class LlamaEncoder(Encoder):
                 f"{spec.path} is a rerank model, and GGUF loses parts of those; "
                 "export it with --format openvino"
             )
-        model = load_model(spec.path, spec.device)
+        model = load_model(spec.path, spec.device, spec.serving)
         self._vocabulary = GgufTokenizer(model)
         self.vocabulary_size = self._vocabulary.size
         self.control_tokens = self._vocabulary.chat_format.control_tokens

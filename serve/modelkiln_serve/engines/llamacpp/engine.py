@@ -1,4 +1,4 @@
-"""Continuous batching over `llama_decode`."""
+"""Decodes many requests together, by continuous batching over `llama_decode`."""
 
 import time
 import weakref
@@ -25,8 +25,6 @@ from modelkiln_serve.engines.llamacpp.tiles import TiledPrompt, Tiles
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.engines.prefix_reuse import Conversation, settled_length
 from modelkiln_serve.engines.scoring import Reached, prompt_readout, rows_readout
-from modelkiln_serve.model.gguf_header import read_gguf
-from modelkiln_serve.model.shape import ROPE_SWITCH_KEY, gguf_rope_switch
 from modelkiln_serve.model.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -40,17 +38,6 @@ _WORTH_WAITING = 12
 # A pass has room for so many rows of logits beside one for each sequence: a draft's or a prompt's.
 _EXTRA_ROWS = MAX_DRAFT + 1
 _SCORED_SEQUENCE = -1
-
-
-def _rope_overrides(spec: ModelSpec) -> dict[str, int]:
-    """Keeps LongRoPE's short factors where no request can pass its switch.
-
-    llama.cpp takes the long ones if the pool of all requests is longer than the switch.
-    """
-    header = read_gguf(spec.path)
-    if spec.serving.context > (gguf_rope_switch(header) or 0):
-        return {}
-    return {f"{header.metadata['general.architecture']}.{ROPE_SWITCH_KEY}": 2**31 - 1}
 
 
 def create_context(model: Any, spec: ModelSpec, threads: int | None) -> Any:
@@ -86,7 +73,7 @@ class LlamaEngine(Engine):
     tokenizer: GgufTokenizer
 
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
-        model = load_model(spec.path, spec.device, overrides=_rope_overrides(spec))
+        model = load_model(spec.path, spec.device, spec.serving)
         self.tokenizer = GgufTokenizer(model)
         self.stop_ids = self.tokenizer.stop_ids | set(spec.serving.stop_token_ids)
         weakref.finalize(self.tokenizer, llama_cpp.llama_model_free, model)
@@ -204,7 +191,7 @@ class LlamaEngine(Engine):
     def logits(
         self, tokens: list[int], places: abc.Sequence[int], reached: Reached = lambda _: None
     ) -> Floats:
-        """Steps a request of its own, so no other may be running."""
+        """Returns a prompt's logits at these places. No other request may be running."""
         rows: list[Floats] = []
         self.start(_SCORED_SEQUENCE, tokens, Sampling(temperature=0, seed=0), 1)
         readout = rows_readout(places, rows, reached)
@@ -215,7 +202,7 @@ class LlamaEngine(Engine):
         return np.stack(rows)
 
     def _read_tile(self, projector: "Projector") -> Failure | None:
-        """One tile a step, since a tile takes a pass of its own that holds up every reply."""
+        """Reads one image tile. Its pass holds up every reply, so a step reads no more."""
         for sequence in self._sequences.values():
             slot = sequence.slot
             if sequence.cached_tokens is not None and (
@@ -231,7 +218,7 @@ class LlamaEngine(Engine):
         return None
 
     def _schedule(self) -> dict[Sequence, list[int]]:
-        """The tokens of the next pass: decoding first, then chunked prefill by age."""
+        """Chooses the tokens of the next pass: decoding first, then chunked prefill by age."""
         chunks = {}
         room, spare_rows = self._forward.capacity, _EXTRA_ROWS
         for sequence in sorted(self._sequences.values(), key=lambda one: not one.decoding):
@@ -265,7 +252,7 @@ class LlamaEngine(Engine):
         slot.conversation = Conversation.begin(scope, prompt, settled, earlier)
 
     def _awaits_its_start(self, sequence: Sequence) -> bool:
-        """Whether another prompt is being read whose start this one can then share."""
+        """Tells whether another prompt is being read whose start this one can then share."""
         prompt, scope = sequence.prompt, sequence.cache
         return self._slots.shares_cells and any(
             read.reusable(prompt, scope) >= len(other.slot.tokens) + _WORTH_WAITING

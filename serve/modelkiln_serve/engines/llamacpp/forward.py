@@ -1,4 +1,4 @@
-"""One forward pass: `llama_decode` over some tokens of each sequence."""
+"""Runs one forward pass: `llama_decode` over some tokens of each sequence."""
 
 import ctypes
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class ForwardPass:
         self._logits_type = ctypes.c_float * vocabulary
 
     def run(self, chunks: list[Chunk]) -> list[list[Floats]]:
-        """Adds each chunk to its slot. The logits are good until the next pass."""
+        """Adds each chunk to its slot, and returns logits that are good until the next pass."""
         batch, row, outputs = self._batch, 0, []
         for slot, tokens, indices in chunks:
             outputs.append(wanted := [row + index for index in indices])

@@ -1,4 +1,4 @@
-"""Constrained decoding: llguidance says which tokens keep a reply inside its JSON schema."""
+"""Keeps a reply inside its JSON schema, with llguidance saying which tokens may come next."""
 
 import json
 from functools import lru_cache
@@ -16,24 +16,24 @@ from modelkiln_serve.engines.schemas import unenforceable
 
 
 class Constraint:
-    """One reply's place in its grammar."""
+    """Follows one reply through its grammar."""
 
     def __init__(self, matcher: LLMatcher, usual: LLMatcher, tokenizer: LLTokenizer) -> None:
-        """`usual` takes only the schema's order of keys in one layout, so it foretells more."""
+        """Takes two matchers. `usual` allows one layout and order of keys, so it foretells more."""
         self._matcher, self._usual, self._tokenizer = matcher, usual, tokenizer
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._usual.deep_copy(), self._tokenizer)
 
     def mask(self, logits: Floats) -> str | None:
-        """The reason, if the grammar cannot go on."""
+        """Masks the tokens that are not allowed. Returns the reason if the grammar is stuck."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         np.putmask(logits, allowed == 0, -np.inf)
         return self._matcher.get_error() or (None if allowed.any() else "no text fits it")
 
     def forced(self) -> list[int]:
-        """The text that the schema foretells. The model may join its last token with the next."""
+        """Returns the text that the schema foretells. Its last token may join with the next."""
         matcher = self._matcher if self._usual.is_error() else self._usual
         if not (text := matcher.compute_ff_bytes()):
             return []
@@ -45,7 +45,7 @@ class Constraint:
         return tokens[: self._matcher.validate_tokens(tokens)]
 
     def advance(self, token: int) -> str | None:
-        """The reason, if the grammar cannot go on."""
+        """Takes the reply's next token. Returns the reason if the grammar cannot go on."""
         self._matcher.consume_token(token)
         self._usual.consume_token(token)
         return self._matcher.get_error() or None
@@ -59,7 +59,7 @@ class Grammars:
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
     def constraint(self, schema: dict[str, Any]) -> Constraint:
-        """Shared: a reply works on a copy."""
+        """Returns a schema's compiled constraint. It is shared, so a reply works on a copy."""
         return self._compiled(json.dumps(schema))
 
     def _compile(self, schema: str) -> Constraint:

@@ -4,16 +4,17 @@ import ctypes
 import logging
 import os
 from collections import deque
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
 from modelkiln_serve.common.errors import GateError
-from modelkiln_serve.engines.llamacpp.devices import find_device
-from modelkiln_serve.model.gguf_header import read_gguf
-from modelkiln_serve.model.settings import KvCache
+from modelkiln_serve.engines.llamacpp.devices import cpu_buffer_type, find_device
+from modelkiln_serve.model.gguf_header import GgufHeader, read_gguf
+from modelkiln_serve.model.settings import KvCache, Serving
+from modelkiln_serve.model.shape import ROPE_SWITCH_KEY, gguf_rope_switch
+from modelkiln_serve.model.split import EXPERT_TENSORS, WHOLE, Split
 
 log = logging.getLogger("modelkiln.llama")
 
@@ -35,50 +36,76 @@ log_callback = llama_cpp.llama_log_callback(_on_log)
 
 
 def take_errors() -> str:
-    """What llama.cpp has logged as errors since the last call; its functions return no reason."""
+    """Returns the errors that llama.cpp has logged since the last call, as it returns no reason."""
     text = "; ".join(_errors) or "llama.cpp gave no reason"
     _errors.clear()
     return text
 
 
 def has_amx_kernels() -> bool:
-    """They crash on any batch when GCC 12.2 or older builds them (llama.cpp issue 20824)."""
+    """Tells whether this build has AMX kernels.
+
+    They crash on any batch when GCC 12.2 or older builds them (llama.cpp issue 20824).
+    """
     return b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
 
 
-def _as_overrides(numbers: Mapping[str, int]) -> Any:
-    # The list ends with an empty key.
-    entries = (llama_cpp.llama_model_kv_override * (len(numbers) + 1))()
-    for entry, (key, number) in zip(entries, numbers.items(), strict=False):
-        entry.tag, entry.key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode()
-        entry.value.val_i64 = number
+def _rope_overrides(header: GgufHeader, context: int) -> Any:
+    """Keeps LongRoPE's short factors where no request can pass its switch.
+
+    llama.cpp takes the long ones if the pool of all requests is longer than the switch.
+    """
+    entries = (llama_cpp.llama_model_kv_override * 2)()  # The list ends with an empty key.
+    if context <= (gguf_rope_switch(header) or 0):
+        entries[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT
+        entries[0].key = f"{header.metadata['general.architecture']}.{ROPE_SWITCH_KEY}".encode()
+        entries[0].value.val_i64 = 2**31 - 1
     return entries
 
 
-def _is_quantized(path: Path) -> bool:
-    return any(tensor.type not in ("F32", "F16", "BF16") for tensor in read_gguf(path).tensors)
+class _Placement(ctypes.Structure):
+    """Binds llama.h's `llama_model_tensor_buft_override`, which llama-cpp-python does not."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _experts_on_the_cpu(layers: int) -> Any:
+    """Returns the placements that llama-server makes of `--n-cpu-moe`, ended by an empty one."""
+    patterns = (rf"blk\.{layer}{EXPERT_TENSORS}".encode() for layer in range(layers))
+    return (_Placement * (layers + 1))(*(_Placement(one, cpu_buffer_type()) for one in patterns))
+
+
+def _is_quantized(header: GgufHeader) -> bool:
+    return any(tensor.type not in ("F32", "F16", "BF16") for tensor in header.tensors)
 
 
 def load_model(
-    path: Path, device: str, *, vocab_only: bool = False, overrides: Mapping[str, int] | None = None
+    path: Path, device: str, serving: Serving | None = None, *, vocab_only: bool = False
 ) -> Any:
-    """A `llama_model` pointer, wholly on `device`. Free it with `llama_model_free`."""
+    """Loads a GGUF onto `device`, split as `serving` says, and returns its `llama_model` pointer.
+
+    Free it with `llama_model_free`.
+    """
     llama_cpp.llama_log_set(log_callback, None)
     _errors.clear()
-    handle = find_device(device).handle
-    on_gpu = device != "CPU"
+    handle, on_gpu = find_device(device).handle, device != "CPU"
+    header = None if vocab_only else read_gguf(path)
+    split = Split(serving.gpu_layers, serving.cpu_expert_layers) if serving and on_gpu else WHOLE
     # The list ends with a null. An empty one keeps a GPU build off its GPUs.
     devices = (ctypes.c_void_p * 2)(handle if on_gpu else None, None)
     params = llama_cpp.llama_model_default_params()
     params.devices = ctypes.cast(devices, ctypes.c_void_p)
-    params.n_gpu_layers = -1 if on_gpu else 0
+    params.n_gpu_layers = (split.gpu_layers or -1) if on_gpu else 0
+    placements = _experts_on_the_cpu(split.cpu_expert_layers)
+    params.tensor_buft_overrides = ctypes.cast(placements, ctypes.c_void_p)
     params.vocab_only = vocab_only
-    params.kv_overrides = _as_overrides(overrides or {})
+    if header and serving:
+        params.kv_overrides = _rope_overrides(header, serving.context)
     # One switch covers AMX and the other repacked weights. `make install` builds without AMX.
     params.use_extra_bufts = not has_amx_kernels()
     # Mapped weights that are then repacked for the CPU would be resident twice. Floats are not
     # repacked, and mapping them lets an unquantized file be larger than the memory.
-    if not on_gpu and (vocab_only or _is_quantized(path)):
+    if (not on_gpu or split != WHOLE) and (not header or _is_quantized(header)):
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not model:

@@ -1,4 +1,4 @@
-"""Images for a GGUF model, through llama.cpp's mtmd library.
+"""Gives images to a GGUF model, through llama.cpp's mtmd library.
 
 mtmd turns an image into chunks: tiles that the projector encodes, and text that frames them. In a
 prompt each token of a tile is a negative number made from the image's digest, so prefix reuse
@@ -25,7 +25,7 @@ from modelkiln_serve.model.spec import ModelSpec
 
 
 class _Chunks:
-    """Without `pixels`, they tell their sizes and cannot be encoded."""
+    """Holds an image's chunks. Without `pixels`, they tell their sizes and cannot be encoded."""
 
     def __init__(self, projector: Any, image: Image, pixels: bytes | None) -> None:
         self.image = image
@@ -64,7 +64,7 @@ class Projector:
         self._open: _Chunks | None = None
 
     def tokenize(self, prompt: ImagePrompt, tokenizer: Tokenizer) -> TiledPrompt:
-        """Needs only the images' sizes, so an overlong request is refused at no cost."""
+        """Tokenizes a prompt from its images' sizes alone, so refusing a long one costs nothing."""
         ids = TiledPrompt()
         ids += tokenizer.start_ids(prompt.texts[0])
         ids += tokenizer.encode(prompt.texts[0], add_special=False)

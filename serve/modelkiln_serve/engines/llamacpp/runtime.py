@@ -1,4 +1,4 @@
-"""The `Runtime` of GGUF models."""
+"""Implements the `Runtime` functions for GGUF models."""
 
 import weakref
 from pathlib import Path
@@ -39,7 +39,7 @@ def load_scorer(spec: ModelSpec) -> Scorer:
 
 
 def served_logprobs(spec: ModelSpec, tokens: list[int]) -> None:
-    """The scorer is the engine itself."""
+    """Returns None, since replies take the same path as scores: the scorer is the engine itself."""
 
 
 def load_engine(spec: ModelSpec, threads: int | None) -> Engine:

@@ -25,7 +25,7 @@ class Sampler:
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
 
     def pick(self, logits: Floats) -> int | None:
-        """None if the logits hold NaN or allow no token. Overwrites `logits`."""
+        """Picks a token, or None if the logits hold NaN or allow none. Overwrites `logits`."""
         self._adjust(logits)
         token = int(logits.argmax())
         if not -np.inf < logits[token] < np.inf:
@@ -65,7 +65,7 @@ class Sampler:
 
 
 def top_indices(values: Floats, count: int) -> Indices:
-    """Where the `count` largest values are, largest first."""
+    """Returns the indices of the `count` largest values, largest first."""
     block_maxima = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
     # At least `count` values reach the count-th largest of these, and usually few more.
     floor = np.sort(block_maxima)[-count] if count <= len(block_maxima) else -np.inf
@@ -80,7 +80,7 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 def _nucleus(weights: Floats, top_p: float, min_p: float) -> Indices:
-    """The indices that top-p and min-p keep. The largest weight is 1."""
+    """Returns the indices that top-p and min-p keep. The largest weight is 1."""
     total = float(weights.sum())
     # Weights below this floor add up to less than 1 - top_p, so none of them is kept.
     floor = min(1.0, max(min_p, (1 - top_p) * total / len(weights)))

@@ -1,4 +1,4 @@
-"""One sequence in the engine: what it has yet to read, and how it picks its tokens."""
+"""Tracks what one sequence in the engine has yet to read, and picks its tokens."""
 
 from collections import abc
 from dataclasses import dataclass, field
@@ -40,7 +40,7 @@ class Sequence:
     """The readout's places in the pass that is running."""
 
     def guess(self) -> list[Guess]:
-        """A step gives one token more than it accepts, and the reply must have room for that."""
+        """Guesses the next tokens, leaving room for the one that a step adds to a draft."""
         return self.drafter.guess(self.tokens_left - 1, self.constraint) if self.drafter else []
 
     def chunk(self, tokens: list[int], draft: list[int]) -> Chunk:
@@ -50,7 +50,7 @@ class Sequence:
         return Chunk(self.slot, tokens + draft, outputs)
 
     def wanted_places(self, count: int) -> abc.Sequence[int]:
-        """The readout's places among the next `count` tokens."""
+        """Returns the readout's places among the next `count` tokens."""
         return self.readout.within(len(self.slot.tokens), count) if self.readout else ()
 
     def read_out(self, rows: list[Floats]) -> list[Floats]:

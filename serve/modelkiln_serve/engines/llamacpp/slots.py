@@ -1,4 +1,4 @@
-"""Slots: llama.cpp's sequence ids, and the tokens that the KV cache holds for each.
+"""Tracks slots: llama.cpp's sequence ids, and the tokens that the KV cache holds for each.
 
 All slots share one pool of cells. No slot outgrows the context and the pool has that much for
 each running request, so it cannot run out. A released slot keeps its tokens until it is taken
@@ -44,7 +44,7 @@ def _has_state(model: Any) -> bool:
 
 
 def slot_count(model: Any, parallel: int) -> int:
-    """Adds slots that keep idle conversations, unless each needs a state or a window of its own."""
+    """Counts the slots, with some for idle conversations unless each needs a state or a window."""
     is_plain = not (_has_state(model) or llama_cpp.llama_model_n_swa(model))
     return min(MAX_PARALLEL, parallel + _SPARE_SLOTS * is_plain)
 
@@ -60,7 +60,7 @@ class Slots:
         """Longest unused first."""
 
     def take(self, prompt: list[int], scope: CacheScope) -> Slot:
-        """The free slot whose tokens are the smallest loss."""
+        """Takes the free slot whose tokens are the smallest loss."""
         shared = {slot: slot.reusable(prompt, scope) for slot in self.free}
         continued = (slot for slot in self.free if self._is_continued(slot, shared[slot]))
         # Short side requests then replace one another, and leave a long conversation alone.
@@ -83,7 +83,7 @@ class Slots:
             self.empty(slot)
 
     def roll_back(self, slot: Slot, count: int) -> bool:
-        """Forgets the last tokens of the last pass. False if the cache cannot."""
+        """Forgets the last tokens of the last pass. Returns False if the cache cannot."""
         if count == 0:
             return True
         del slot.tokens[-count:]
@@ -120,7 +120,7 @@ class Slots:
         return source.conversation
 
     def room_before_checkpoint(self, slot: Slot, room: int) -> int:
-        """How many of `room` tokens the slot may read now. Takes its checkpoint, if that is due."""
+        """Returns how many of `room` tokens the slot may read now. Takes any due checkpoint."""
         if slot.checkpoint_due == len(slot.tokens):
             slot.checkpoint = save(self._context, slot.id, len(slot.tokens))
             slot.checkpoint_due = None
@@ -131,7 +131,7 @@ class Slots:
     def _reuse_state(
         self, slot: Slot, prompt: list[int], length: int, position: Callable[[int], int]
     ) -> None:
-        """A recurrent state cannot be cut back: it goes on, or returns to its checkpoint."""
+        """Reuses a recurrent state or its checkpoint, since a state cannot be cut back."""
         checkpoint = slot.checkpoint
         if length < len(slot.tokens):
             fits = checkpoint and checkpoint.length <= length
@@ -148,7 +148,7 @@ class Slots:
         slot.checkpoint_due = due if due > length else None
 
     def _is_continued(self, slot: Slot, shared: int) -> bool:
-        """Whether a prompt that shares so many tokens is the next turn of the slot's chat."""
+        """Tells whether a prompt that shares so many tokens is the slot's next turn."""
         if self._has_state:
             return 0 < (slot.checkpoint.length if slot.checkpoint else len(slot.tokens)) <= shared
         return 2 * shared > len(slot.tokens)

@@ -18,7 +18,7 @@ _MARGIN = 1.03
 
 
 class StepCosts:
-    """Kernels take rows in tiles, so 4 can cost less than 3, and each size has its own time."""
+    """Times steps by their rows. Kernels take rows in tiles, so 4 can cost less than 3."""
 
     def __init__(self) -> None:
         self._times: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_KEPT_TIMES))
@@ -34,7 +34,7 @@ class StepCosts:
                 del self._times[size], self._last_step[size]
 
     def seconds(self, rows: int) -> float:
-        """The least of the recent times, since noise only adds."""
+        """Returns the least of the recent times, since noise only adds."""
         if rows in self._times:
             return min(self._times[rows])
         nearest = min(self._times, key=lambda size: abs(size - rows), default=None)
@@ -43,7 +43,7 @@ class StepCosts:
         return min(self._times[nearest]) * (rows + _FIXED_ROWS) / (nearest + _FIXED_ROWS)
 
     def drafts(self, guesses: Mapping[Key, list[Guess]]) -> dict[Key, list[int]]:
-        """The likeliest guesses of all sequences, as many as give the most tokens a second."""
+        """Chooses the likeliest guesses, as many as give the most tokens a second."""
         ranked = [(guess.chance, key) for key, own in guesses.items() for guess in own]
         ranked.sort(key=lambda pair: -pair[0])
         rows, count = len(guesses), 0

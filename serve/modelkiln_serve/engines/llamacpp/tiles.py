@@ -1,4 +1,4 @@
-"""Where the images of a prompt lie among its tokens."""
+"""Records where the images of a prompt lie among its tokens."""
 
 from typing import NamedTuple
 
@@ -15,14 +15,14 @@ class Tile(NamedTuple):
 
 
 class Tiles(dict[int, Tile]):
-    """By the index of their first token. An `index` below is never inside a tile."""
+    """Maps the index of each tile's first token to it. An `index` below is never inside a tile."""
 
     def position(self, index: int) -> int:
         before = (tile for start, tile in self.items() if start < index)
         return index - sum(tile.tokens - tile.positions for tile in before)
 
     def text_ahead(self, index: int, limit: int) -> int:
-        """How many tokens there are from `index` to the next tile, `limit` at most."""
+        """Counts the tokens from `index` to the next tile, up to `limit`."""
         return min([limit, *(start - index for start in self if start >= index)])
 
 

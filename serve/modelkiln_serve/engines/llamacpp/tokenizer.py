@@ -1,4 +1,4 @@
-"""The tokenizer inside a GGUF file."""
+"""Tokenizes with the vocabulary inside a GGUF file."""
 
 import ctypes
 from typing import Any
@@ -11,7 +11,7 @@ from modelkiln_serve.engines.control_tokens import encode_with_cuts, is_control_
 
 class GgufTokenizer(Tokenizer):
     def __init__(self, model: Any) -> None:
-        """`model` is a `llama_model` pointer, which must outlive this object."""
+        """Reads the vocabulary of a `llama_model` pointer, which must outlive this object."""
         self.pointer = vocab = llama_cpp.llama_model_get_vocab(model)
         self.size = llama_cpp.llama_vocab_n_tokens(vocab)
         tokens = range(self.size)
