@@ -20,6 +20,7 @@ export $(PASSED) CMAKE_ARGS
 help:
 	@echo "make export MODEL=org/model | RECIPE=file   convert, prove and store a model"
 	@echo "    also: FORMAT=gguf QUANT=... DEVICE=... OUT=... PUBLISH=..."
+	@echo "    QUANT=ladder makes the usual sizes of the format"
 	@echo "make install         everything, into $(VENV); CMAKE_ARGS builds llama.cpp for a GPU"
 	@echo "make install-serve   only what serving and smoke need, without torch"
 	@echo "make test | test-all | lint | bench"
@@ -29,7 +30,7 @@ export:
 	@test -z "$$MODEL" || test -z "$$RECIPE" || { echo "error: give MODEL or RECIPE, not both" >&2; exit 2; }
 	@$(MAKE) --silent --no-print-directory $(VENV)/.export
 	@if { echo "$$FORMAT quant: $$QUANT"; sed 's/#.*//' "$$MODEL$$RECIPE" 2>/dev/null; } \
-		| grep -aiqE 'gguf|quant: *.?([it]?q[0-9]|b?f(16|32)|mxfp4)'; \
+		| grep -aiqE 'gguf|quant:( *.?|[[:alnum:]_, ]*, *)([it]?q[0-9]|b?f(16|32)|mxfp4)'; \
 		then $(MAKE) --silent --no-print-directory llama-cpp; fi
 	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/modelkiln export $${FORMAT:+--format "$$FORMAT"} \
 		$${QUANT:+--quant "$$QUANT"} $${DEVICE:+--device "$$DEVICE"} $${OUT:+--out "$$OUT"} \
@@ -58,6 +59,7 @@ schema: install
 bench: install
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.export.depth
+	$(BIN)/python -m benchmarks.export.ladder
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.accuracy

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -31,9 +32,15 @@ def program(name: str) -> Path:
 
 
 def timed(
-    *command: object, env: dict[str, str] | None = None, watch: Callable[[int], None] | None = None
+    *command: object,
+    env: dict[str, str] | None = None,
+    watch: Callable[[int], None] | None = None,
+    allowed: int = 0,
 ) -> tuple[float, str]:
-    """Seconds, and standard output. `watch` gets the process id again and again."""
+    """Seconds, and standard output. `watch` gets the process id again and again.
+
+    Any exit status but 0 and `allowed` ends the benchmark.
+    """
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, words = time.perf_counter(), list(map(str, command))
         process = subprocess.Popen(
@@ -45,7 +52,7 @@ def timed(
         failed, seconds = process.wait(), time.perf_counter() - started
         output.seek(0)
         errors.seek(0)
-        if failed:
+        if failed not in (0, allowed):
             sys.exit(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
         return seconds, output.read()
 
@@ -74,12 +81,17 @@ class Machine:
             (cache_dir() / name).mkdir(exist_ok=True)
             (folder / "cache" / name).symlink_to(cache_dir() / name)
 
-    def run(self, verb: str, *arguments: object, **watching: Callable[[int], None]) -> tuple:
-        """Seconds, and the first artifact's report."""
+    def report(self, verb: str, *arguments: object, **options: Any) -> tuple[float, dict]:
+        """Returns a command's seconds and its report. `options` are those of `timed`."""
         command = program("modelkiln"), verb, *arguments, "--out", self.folder / "models", "--json"
         env = {"MODELKILN_CACHE": str(self.folder / "cache")}
-        seconds, output = timed(*command, env=env, **watching)
-        return seconds, json.loads(output)["artifacts"][0]
+        seconds, output = timed(*command, env=env, **options)
+        return seconds, json.loads(output)
+
+    def run(self, verb: str, *arguments: object, **options: Any) -> tuple[float, dict]:
+        """Returns a command's seconds, and the report of its first artifact."""
+        seconds, report = self.report(verb, *arguments, **options)
+        return seconds, report["artifacts"][0]
 
 
 def memory_of(pid: int) -> Counter[str]:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import modelkiln
+from modelkiln.flow import solving
 from modelkiln.flow.quantize import Quantizing
 from modelkiln.quantize import jobs
 from modelkiln.quantize.inputs import UnsolvableError
@@ -72,7 +73,7 @@ def test_a_model_that_the_solver_cannot_take_gets_the_stock_quantizers_best(
     def refuse(*_):
         raise UnsolvableError("it has no single stack of layers")
 
-    monkeypatch.setattr(Quantizing, "_solve", refuse)
+    monkeypatch.setattr(solving, "_one_pass", refuse)
     made = export(tiny_source, tmp_path, "IQ4_NL", settings=QUICK | LITTLE_TEXT).quantization
     assert made.method == "imatrix" and "the solver cannot take this model" in made.note
 

@@ -114,7 +114,7 @@ def test_an_8b_default_needs_little_disk_beside_its_conversion(quant, plan_of):
 
 def test_the_time_is_said_with_a_way_to_shorten_it_and_a_gpu_counts(plan_of, tmp_path):
     plan, target = plan_of("qwen3", QWEN3_8B, "int4")
-    assert "--effort fast" in expected_time(plan, target)
+    assert "--effort fast" in expected_time(plan)
     on_gpu = replace(plan, compute=GPU)
     assert on_gpu.calibration_cost(target).seconds < plan.calibration_cost(target).seconds / 10
     small_gpu = replace(plan, compute=GPU._replace(memory_bytes=10**9))

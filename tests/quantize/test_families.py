@@ -16,7 +16,13 @@ from modelkiln.formats.gguf.writer import GgufWriter
 from modelkiln.formats.openvino import jobs as openvino_jobs
 from modelkiln.formats.openvino.writer import OpenVinoWriter
 from modelkiln.quantize import steps
-from modelkiln.quantize.inputs import LAID_OUT, Calibration, UnsolvableError, WeightFiles
+from modelkiln.quantize.inputs import (
+    LAID_OUT,
+    Calibration,
+    SolverOutput,
+    UnsolvableError,
+    WeightFiles,
+)
 from modelkiln.quantize.matching import find_matrices
 from modelkiln.quantize.sensitivity import HessianPass
 from modelkiln.recipe.model import Target
@@ -73,7 +79,7 @@ def solve(source, writer, work, laid_out=False):
         (work / LAID_OUT).touch()
     files = WeightFiles(writer.unquantized, writer.output, writer.target)
     calibration = Calibration(spec_of(source), CALIBRATION.tolist(), 0, work)
-    return steps.solve(calibration, files, type(writer), work)
+    return steps.solve(calibration, [SolverOutput(files, type(writer), work)])[0]
 
 
 def with_stock_values(writer):

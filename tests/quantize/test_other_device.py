@@ -1,6 +1,7 @@
 """No tensor is left on the CPU when torch computes elsewhere. No real GPU has run this."""
 
 from functools import partial
+from itertools import chain
 
 import pytest
 import torch
@@ -67,7 +68,7 @@ def test_scoring_decoding_and_the_importance_matrix(spec):
 
 
 def test_hessians_and_solving_in_batches(spec, tmp_path, monkeypatch):
-    monkeypatch.setattr(solver, "_in_threads", lambda function, work, _: map(function, work))
+    monkeypatch.setattr(solver, "_in_threads", lambda tasks, _: chain(*tasks))
 
     # A tensor subclass cannot give out views in inference mode.
     monkeypatch.setattr(torch, "inference_mode", torch.no_grad)
@@ -83,7 +84,7 @@ def test_hessians_and_solving_in_batches(spec, tmp_path, monkeypatch):
             for key, values in sources.items()
         ]
         solving = LayerSolver.of(model, layer, matrices, folder)
-        for matrix, quantized in solving.solve({each.tensor: KINDS[1] for each in matrices}):
+        for matrix, quantized, _ in solving.solve({each.tensor: KINDS[1] for each in matrices}):
             errors += (quantized.dequantized() - sources[matrix.weight_id]).square().sum()
         priced = solving.losses({each.tensor: KINDS for each in matrices})
         return [float(errors), *sum(losses for _, losses in priced).tolist()]

@@ -1,13 +1,12 @@
 """Tiny models of one family that differ in one setting, and what converting each one gives."""
 
 import json
-from functools import cache, partial
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from modelkiln import KilnError, Progress
-from modelkiln.flow.conversion import convert, prove_conversion
+from modelkiln.flow.conversion import Conversions
 from modelkiln.flow.planning import planned
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.source.fetch import fetch_source
@@ -80,7 +79,6 @@ def conversion_of(source, format):
     try:
         with start_run(Progress()) as run, planned(recipe, run) as plan:
             checkpoint, (target,) = runnable(fetch_source(plan.source, run), run), plan.targets
-            converted = cache(partial(convert, plan, checkpoint, target, run))
-            return prove_conversion(plan, checkpoint, target, run, converted)
+            return Conversions(plan, checkpoint, run).prove(target)
     except KilnError as error:
         return error

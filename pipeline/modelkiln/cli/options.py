@@ -40,7 +40,8 @@ def recipe_options(function: Function) -> Function:
         click.option(
             "--quant",
             multiple=True,
-            help="Several, repeated or with commas, make a target each. "
+            help="Several, repeated or with commas, make a target each; `ladder` makes the "
+            "format's usual sizes. "
             "[default: int4, or Q4_K_M for GGUF]",
         ),
         click.option("--format", metavar="openvino|gguf", help="[default: openvino]"),

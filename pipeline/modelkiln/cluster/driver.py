@@ -21,14 +21,14 @@ from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.planning import planned
 from modelkiln.flow.preflight import check_destinations
-from modelkiln.flow.release import sign_and_publish, store
-from modelkiln.flow.resources import disk_shortages
+from modelkiln.flow.release import drop_failed_rungs, sign_and_publish, store
+from modelkiln.flow.resources import disk_shortages, split_off_unfit_rungs
 from modelkiln.recipe.model import Recipe, Target
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.store import Repository
 from modelkiln.stages.run import start_run
-from modelkiln_serve.common.errors import InputError, KilnError, MachineError
+from modelkiln_serve.common.errors import GateError, InputError, KilnError, MachineError
 from modelkiln_serve.common.telemetry import telemetry_off
 from modelkiln_serve.model.layout import WORK_FOLDER
 
@@ -63,11 +63,12 @@ class Cluster:
         with start_run(self.options.progress, compute="cpu") as run, planned(recipe, run) as plan:
             check_destinations(recipe, plan, self.options)
             self._refuse_exposure(plan)
-            requests = [self._requests(plan, target) for target in plan.targets]
+            plan, unfit = split_off_unfit_rungs(plan, partial(self._shortages, plan))
+            requests = [self._placeable_requests(plan, target) for target in plan.targets]
             if lacking := disk_shortages((self.options.out, plan.output_bytes)):
                 raise MachineError("\n".join(lacking))
-            submit = partial(self._submit, recipe, plan)
-            return partial(self._collect, recipe, list(map(submit, plan.targets, requests)))
+            pending = list(map(partial(self._submit, recipe, plan), plan.targets, requests))
+            return partial(self._collect, recipe, plan, pending, unfit)
 
     def _refuse_exposure(self, plan: Plan) -> None:
         """Raises if others might read private or gated weights while they lie in the exchange."""
@@ -81,6 +82,18 @@ class Cluster:
         requests = [ResourceRequest(plan.export_memory(target))]
         if not self.options.defer_smoke:
             requests.append(ResourceRequest.on_device(target.device, *plan.proving_memory(target)))
+        return requests
+
+    def _shortages(self, plan: Plan, target: Target) -> list[str]:
+        """Says why no node can take the target, or why it exceeds its own `serve.memory`."""
+        found = [request.unschedulable_reason() for request in self._requests(plan, target)]
+        is_judged = target.serve.memory and "fit" not in target.gates.skip
+        if is_judged and not (fit := plan.fit(target)).fits:
+            found.append(fit.describe())
+        return [reason for reason in found if reason]
+
+    def _placeable_requests(self, plan: Plan, target: Target) -> list[ResourceRequest]:
+        requests = self._requests(plan, target)
         for reason in filter(None, map(ResourceRequest.unschedulable_reason, requests)):
             raise MachineError(f"cannot place {plan.name}:{target.variant_name}: {reason}")
         return requests
@@ -98,8 +111,10 @@ class Cluster:
             pending.steps.append((request, remote.remote(args, *earlier)))
         return pending
 
-    def _collect(self, recipe: Recipe, targets: list[_Pending]) -> Report:
-        report = Report()
+    def _collect(
+        self, recipe: Recipe, plan: Plan, targets: list[_Pending], unfit: list[ArtifactReport]
+    ) -> Report:
+        report, rungs = Report(), {rung for ladder in plan.ladders for rung in ladder}
         errors: list[KilnError] = []
         for pending in targets:
             with self.options.progress.stage(f"Waiting for {pending.stub.served_name}"):
@@ -109,11 +124,19 @@ class Cluster:
                     raise result.error
                 report.artifacts.append(self._receive(result, pending.stub))
             except KilnError as error:
-                errors.append(error)
                 gates = result.report.gates if result.error and result.report else []
                 cases = result.report.cases if result.report else []
-                failed = {"gates": gates, "cases": cases, "error": str(error)}
+                failed: dict[str, object] = {"gates": gates, "cases": cases}
+                # A gate's verdict on one of several alternatives must not hold the others back.
+                is_alternative = recipe.is_list_of_quants or pending.stub.variant in rungs
+                is_verdict = isinstance(error, GateError) and any(
+                    gate.status == "failed" for gate in gates
+                )
+                if not (is_alternative and is_verdict):
+                    errors.append(error)
+                    failed["error"] = str(error)
                 report.artifacts.append(pending.stub.model_copy(update=failed))
+        drop_failed_rungs(plan, report, unfit, self.options.out)
         with report.kept_on_failure():
             sign_and_publish(recipe, report, errors, self.options)
         return report

@@ -42,6 +42,8 @@ def export(
     """Converts a recipe file, Hub id, Hub URL or model folder, and proves each artifact.
 
     Given several, or a folder of recipes, it carries on past a failure and raises at the end.
+    `quant` is one quant, several, or "ladder" for the format's usual sizes. A rung of a ladder that
+    fails a gate raises nothing: it stays in the report, as `dropped`.
     `settings` takes any recipe key by its dotted path, such as {"serve.context": 2048}.
     `publish` adds to the recipe's destinations. Without `reuse`, every stage and gate runs again.
     `public` allows places that others can read, even if the source is private or gated.

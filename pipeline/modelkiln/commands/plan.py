@@ -43,6 +43,10 @@ def plan(
         report = Report(
             artifacts=[_describe(plan, target, Path(out), run) for target in plan.targets]
         )
+        report.lines += plan.notes
+        if len(plan.targets) > 1:
+            whole = duration(sum(map(plan.seconds, plan.targets)))
+            report.lines.append(f"Time: about {whole} in all. Shared work counts for the first.")
         stored = _stored_variants(Path(out) / plan.name)
         report.variants = largest_first([*rows_of(report.artifacts), *stored])
         with report.kept_on_failure():
@@ -85,6 +89,8 @@ def _describe(plan: Plan, target: Target, out: Path, run: Run) -> ArtifactReport
         f"that fits is {largest} ({beside} parallel), and {figures['largest_parallel']} parallel "
         f"fit at {fit.context}",
     ]
+    if target.max_size:
+        lines.append(f"Budget: at most {format_size(target.max_size)} of weights")
     method, cost = plan.method(target), plan.calibration_cost(target)
     if method.tokens:
         needed = f", if the stock file's KL is over {CLOSE_KL}" * (method.solver == "if_far")

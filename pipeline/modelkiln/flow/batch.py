@@ -1,4 +1,4 @@
-"""Many recipes in one command: a failure stops only its own recipe."""
+"""Exports many recipes in one command. A failure stops only its own recipe."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,6 +40,7 @@ def export_each(sources: list[str], start: Start) -> Report:
             errors.append(type(outcome)(f"{source}: {outcome}"))
             outcome = outcome.report or Report(ok=False, error=str(outcome))
         report.artifacts += outcome.artifacts
+        report.lines += outcome.lines
         names = [artifact.served_name for artifact in outcome.artifacts]
         report.recipes.append(
             RecipeOutcome(source=source, ok=outcome.ok, error=outcome.error, artifacts=names)

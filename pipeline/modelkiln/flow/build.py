@@ -1,14 +1,13 @@
 """From a source to a target's model files, and to what the gates will compare them with."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from modelkiln.cases.model import CaseSet
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.stand_in import StandInError, artifact_author, source_author
-from modelkiln.flow.weights import Weights, make_weights
-from modelkiln.formats.base import Converted
+from modelkiln.flow.weights import Weights
 from modelkiln.gates.context import SourceOutputs
 from modelkiln.recipe.model import Target
 from modelkiln.source.describe import tokenize_own_texts
@@ -37,11 +36,10 @@ def build(
     source: Checkpoint,
     target: Target,
     run: Run,
-    converted: Callable[[], Converted],
+    weights: Callable[[], Weights],
     deferred: bool,
 ) -> Built:
     """Runs the source for the gates, and quantizes the conversion."""
-    weights = cache(partial(make_weights, plan, source, target, run, converted))
     author = source_author(plan, source, target, run, lambda: weights().model_path)
     scores = None
     if "quality" not in target.gates.skip:

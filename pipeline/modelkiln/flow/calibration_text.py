@@ -1,6 +1,8 @@
-"""The calibration text of a target: the user's, or the built-in text and what the model writes."""
+"""Makes a target's calibration text: the user's, or built-in text and what the model writes."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from modelkiln.flow.method import sampled_tokens
@@ -21,18 +23,25 @@ def calibration_windows(
     options, spec, what = target.calibration, source.spec(run), "making calibration text"
     count = max(1, tokens // window_length(source.info))
     # The built-in text is more varied than a model's own, and takes no time to write.
+    text = options.text or BUILT_IN_TEXT
+
+    def cached(inputs: object, make: Callable[[], Windows]) -> Windows:
+        def write(path: Path) -> None:
+            path.write_text(json.dumps(make()))
+
+        file = cached_result("calibration.json", source, run, (source.fingerprint, inputs), write)
+        return list(json.loads(file.read_bytes()))
+
     read = run.job(jobs.calibration.file_windows, what, paths=source.paths)
-    windows = read(spec, options.text or BUILT_IN_TEXT, count)
+    windows = cached((text, count), partial(read, spec, text, count))
     if not sampled_tokens(target, tokens) or not (lacking := count - len(windows)):
         return windows
     author = source_author(plan, source, target, run)
 
-    def write(path: Path) -> None:
+    def sample() -> Windows:
         with author.open() as stand_in:
             label = "Sampling calibration text"
-            sample = run.job(jobs.calibration.sampled_windows, what, label, paths=source.paths)
-            path.write_text(json.dumps(sample(spec, stand_in, lacking, options.seed)))
+            job = run.job(jobs.calibration.sampled_windows, what, label, paths=source.paths)
+            return job(spec, stand_in, lacking, options.seed)
 
-    inputs = source.fingerprint, lacking, options.seed, author.identity
-    sampled = cached_result("calibration.json", source, run, inputs, write)
-    return windows + list(json.loads(sampled.read_bytes()))
+    return windows + cached((lacking, options.seed, author.identity), sample)

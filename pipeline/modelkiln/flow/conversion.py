@@ -3,7 +3,8 @@
 import copy
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from modelkiln.common.devices import fit_here
@@ -39,6 +40,38 @@ _TOO_LARGE = (
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 
 
+@dataclass(frozen=True)
+class Conversions:
+    """Makes and proves the conversion of each of a plan's targets, when it is first asked for."""
+
+    plan: Plan
+    source: Checkpoint
+    run: Run
+    _made: dict[str, Converted] = field(default_factory=dict)
+    """By variant. The cache shares them among variants, and checks an entry on every use."""
+
+    def of(self, target: Target) -> Converted:
+        if target.variant_name not in self._made:
+            self._made[target.variant_name] = convert(self.plan, self.source, target, self.run)
+        return self._made[target.variant_name]
+
+    def prove(self, target: Target) -> Findings | None:
+        """Does the work of the `conversion` gate. An encoder does not have it."""
+        if not self.source.info.is_decoder:
+            return None
+        findings, converted = Findings(), partial(self.of, target)
+        if "conversion" not in target.gates.skip:
+            try:
+                figures = _figures(self.plan, self.source, target, self.run, converted)
+                judge(figures, target.gates, findings)
+            except GateError as error:
+                findings.fail(str(error))
+        return findings
+
+    def is_sound(self, target: Target) -> bool:
+        return not ((findings := self.prove(target)) and findings.problems)
+
+
 def convert(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Converted:
     """Returns the source in the target's format, unquantized."""
     make_room(plan.cache_bytes([target]) + plan.artifact_bytes(target))
@@ -47,7 +80,7 @@ def convert(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Convert
             tempfile.TemporaryDirectory(dir=run.folder) as scratch,
             blaming_input(InputError, f"cannot convert {source.origin.label}: "),
         ):
-            build = Build(source, target, plan.name, place := Path(scratch), place, place, run)
+            build = Build(source, target, plan.name, Path(scratch), Path(scratch), run)
             return BACKENDS[target.format].convert(build)
     except InputError as error:
         if not isinstance(error.__cause__, LibraryError):
@@ -61,21 +94,6 @@ def _with_unusual_settings(error: KilnError, source: Checkpoint, run: Run) -> Ki
     if not (settings := ask(source.spec(run))):
         return error
     return type(error)(f"{error}\nUnlike its family's defaults, it sets {', '.join(settings)}")
-
-
-def prove_conversion(
-    plan: Plan, source: Checkpoint, target: Target, run: Run, converted: Callable[[], Converted]
-) -> Findings | None:
-    """Does the work of the `conversion` gate. An encoder does not have it."""
-    if not source.info.is_decoder:
-        return None
-    findings = Findings()
-    if "conversion" not in target.gates.skip:
-        try:
-            judge(_figures(plan, source, target, run, converted), target.gates, findings)
-        except GateError as error:
-            findings.fail(str(error))
-    return findings
 
 
 def _figures(

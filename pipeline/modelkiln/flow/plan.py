@@ -1,11 +1,10 @@
-"""What an export will do, and the time, disk and memory that it should take."""
+"""Holds what an export will do, and estimates the time, disk and memory that it takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from modelkiln.cases.model import CaseSet
 from modelkiln.common.devices import fit_here
-from modelkiln.common.disks import free_bytes
 from modelkiln.flow.method import (
     Method,
     MethodName,
@@ -16,14 +15,13 @@ from modelkiln.flow.method import (
 from modelkiln.formats import BACKENDS
 from modelkiln.quantize.cost import Cost, Workload
 from modelkiln.recipe.accuracy import FULL_BITS
-from modelkiln.recipe.keys import AUTO, DEFAULT_TOKENS
+from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
 from modelkiln.reports.report import ArtifactReport
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.source.spec import Compute
 from modelkiln.source.stages import scored_depth
-from modelkiln.stages.cache import cache_dir
 from modelkiln_serve.engines.memory import Fit
 from modelkiln_serve.model.manifest import ArtifactId
 
@@ -34,9 +32,10 @@ _LIBRARIES_BYTES = 1100 * 10**6
 _WORKING_BYTES_A_WEIGHT = 10
 # Converting, stock quantizing and hashing take as long as so many of the CPU's operations.
 _STOCK_FLOPS_A_WEIGHT = 8000
-_START_UP_SECONDS = 60
-# The short windows of `quality`; and the replies of the source, of `behaviour` and of `smoke`.
-_SCORED_TOKENS, _DECODED_TOKENS = 1800, 9000
+# Starting each target's runtimes and server; and importing torch and the converters, once.
+_START_UP_SECONDS, _IMPORT_SECONDS = 25, 35
+# The short windows of `quality`; the replies of `behaviour` and `smoke`; and the source's replies.
+_SCORED_TOKENS, _DECODED_TOKENS, _SOURCE_DECODED_TOKENS = 1800, 5000, 4000
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,10 @@ class Plan:
     """By variant."""
     keep: int | None
     compute: Compute
+    ladders: list[list[str]] = field(default_factory=list)
+    """The variants of each ladder's rungs."""
+    notes: list[str] = field(default_factory=list)
+    """Why a ladder lacks one of its usual rungs."""
 
     def id_of(self, target: Target) -> ArtifactId:
         return ArtifactId(name=self.name, variant=target.variant_name, format=target.format)
@@ -87,8 +90,10 @@ class Plan:
         return Workload.of(self.info)
 
     def method(self, target: Target) -> Method:
+        """Chooses as if the target were alone, so that other targets do not change its bytes."""
+
         def seconds(name: MethodName, tokens: int) -> float:
-            return self._calibration_cost(target, name, tokens).seconds
+            return self._cost_alone(target, name, tokens).seconds
 
         best_stock = BACKENDS[target.format].best_stock_method(target, self.info)
         bits = BACKENDS[target.format].quants.get(target.quant, 0)
@@ -98,28 +103,51 @@ class Plan:
         """Whether it has 8 bits or more, and so is close to the source as it is."""
         return BACKENDS[target.format].quants.get(target.quant, 0) >= FULL_BITS
 
-    def keeps_hessians(self, target: Target) -> bool:
-        """Whether a search needs them again; or another target can use them, and there is room."""
-        efforts = {False: ("auto", "best"), True: ("best",)}
-        solving = (t for t in self.targets if t.effort in efforts[self.is_wide(t)])
-        alike = (t for t in solving if t.effort == target.effort and t is not target)
-        is_shared = any(t.calibration == target.calibration for t in alike)
-        return target.quant == AUTO or (is_shared and self._has_room_for_hessians)
+    def _calibration_key(self, target: Target) -> object:
+        """Returns all that decides a target's Hessians or its importance matrix."""
+        method, options = self.method(target), target.calibration
+        is_sampled = sampled_tokens(target, method.tokens) and self._needs_runtime()
+        author = (target.format, target.pre_tokenizer) if is_sampled else None
+        return method.name, options.text, method.tokens, options.seed, author
 
     @cached_property
-    def _has_room_for_hessians(self) -> bool:
-        kept = self.workload.solver(DEFAULT_TOKENS, self.compute, kept=True).disk_bytes
-        # The download, a conversion for each format, and scratch files; each artifact twice.
-        return free_bytes(cache_dir()) > kept + 4 * self.checkpoint_bytes + 2 * self.output_bytes
+    def _by_calibration(self) -> dict[object, list[Target]]:
+        groups: dict[object, list[Target]] = {}
+        for target in self.targets:
+            groups.setdefault(self._calibration_key(target), []).append(target)
+        return groups
+
+    def _calibrating_alike(self, target: Target) -> list[Target]:
+        return self._by_calibration.get(self._calibration_key(target), [target])
+
+    def solved_with(self, target: Target) -> list[Target]:
+        """Returns the targets that one pass of the solver serves, this one among them."""
+        if target.quant == AUTO or self.method(target).solver == "never":
+            return [target]
+        return [each for each in self._calibrating_alike(target) if each.quant != AUTO]
+
+    def keeps_hessians(self, target: Target) -> bool:
+        """Whether the search of a `quant: auto` needs this target's Hessians again."""
+        return any(each.quant == AUTO for each in self._calibrating_alike(target))
 
     def calibration_cost(self, target: Target) -> Cost:
-        method = self.method(target)
-        return self._calibration_cost(target, method.name, method.tokens)
+        """Estimates calibrating. Its time leaves out what an earlier target has done for it."""
+        method, work, compute = self.method(target), self.workload, self.compute
+        cost = self._cost_alone(target, method.name, method.tokens, self.keeps_hessians(target))
+        if self._calibrating_alike(target)[0] is target or method.name == "nncf":
+            return cost
+        if method.name != "solver":
+            return cost._replace(seconds=0)
+        shared = work.collecting_seconds(method.tokens, compute)
+        shared += self._runtime_seconds(sampled_tokens(target, method.tokens))
+        return cost._replace(seconds=cost.seconds - shared)
 
-    def _calibration_cost(self, target: Target, name: MethodName, tokens: int) -> Cost:
+    def _cost_alone(
+        self, target: Target, name: MethodName, tokens: int, kept: bool = False
+    ) -> Cost:
         work, compute = self.workload, self.compute
         if name == "solver":
-            cost = work.solver(tokens, compute, self.keeps_hessians(target), target.quant == AUTO)
+            cost = work.solver(tokens, compute, kept, target.quant == AUTO)
         else:
             cost = work.imatrix(tokens, compute) if tokens else Cost()
         sampled = self._runtime_seconds(sampled_tokens(target, tokens))
@@ -129,14 +157,22 @@ class Plan:
         return self.workload.pass_seconds(tokens, self.compute.cpu_flops)
 
     def seconds(self, target: Target) -> float:
-        """Estimates a cold export with every gate, without the download."""
+        """Estimates what a target adds to a cold export with every gate, without the download.
+
+        Work that targets share counts for the first of them, so the sum is the whole export's time.
+        """
         compute, depth = self.compute, scored_depth(self.info, target.serve.context)
+        earlier = self.targets[: self.targets.index(target)]
+        # Both `conversion` and `quality` read the deep window.
+        proven = 0 if any(each.format == target.format for each in earlier) else depth
+        gates = self._runtime_seconds(_SCORED_TOKENS + depth + proven + _DECODED_TOKENS)
         stock = _STOCK_FLOPS_A_WEIGHT * self.info.parameters / compute.cpu_flops
+        own = _START_UP_SECONDS + stock + gates + self.calibration_cost(target).seconds
+        if earlier:
+            return own
         exact_flops = compute.flops / 4 if compute.is_gpu else compute.cpu_flops
         source = self.workload.pass_seconds(_SCORED_TOKENS + depth, exact_flops)
-        # Both `conversion` and `quality` read the deep window.
-        gates = self._runtime_seconds(_SCORED_TOKENS + 2 * depth + _DECODED_TOKENS)
-        return _START_UP_SECONDS + stock + source + gates + self.calibration_cost(target).seconds
+        return own + _IMPORT_SECONDS + source + self._runtime_seconds(_SOURCE_DECODED_TOKENS)
 
     def _needs_runtime(self) -> bool:
         return self.info.is_decoder and not self.compute.can_decode(self.info)
@@ -152,8 +188,10 @@ class Plan:
 
     def _passing_bytes(self, target: Target) -> int:
         """The most that lies on disk for a while beside the target's conversion and files."""
-        # Only for cases is a stand-in made once the target's own files are there.
-        own = 0 if target.variant_name in self.cases else self.artifact_bytes(target)
+        # A stand-in comes before the target's own files, unless it is made for cases or another
+        # target's pass has written those.
+        is_late = target.variant_name in self.cases or self.solved_with(target)[0] is not target
+        own = 0 if is_late else self.artifact_bytes(target)
         return max(
             self.calibration_cost(target).disk_bytes,
             BACKENDS[target.format].scratch_bytes(target, self.info),

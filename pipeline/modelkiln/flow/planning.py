@@ -1,13 +1,16 @@
-"""Everything that can be known, and refused, before a weight is downloaded."""
+"""Makes the plan of an export, and refuses all that it can before a weight is downloaded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from modelkiln.cases.reading import cases_for, read_cases
+from modelkiln.flow.ladder import distinct_rungs
+from modelkiln.flow.memory_budget import with_memory_budget
 from modelkiln.flow.plan import Plan, stub_report
 from modelkiln.formats import BACKENDS
 from modelkiln.quantize.overlap import check_calibration_text
+from modelkiln.recipe.keys import LADDER
 from modelkiln.recipe.model import Recipe, Target
 from modelkiln.reports.report import Report
 from modelkiln.source.describe import get_model_info
@@ -41,11 +44,11 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
             info = get_model_info(source, run)
             check_headers(source.tensors, info)
             _refuse_unsupported(targets, source, info, run)
-            fitted = [_fitted(target, info) for target in targets]
-            _refuse_same_variant(fitted)
+            fitted, ladders, notes = _expanded(targets, info)
             files = {target.variant_name: _cases_file(target) for target in fitted}
             cases = {variant: cases_for(info.task, f) for variant, f in files.items() if f}
-            plan = Plan(name, source, info, fitted, cases, recipe.keep, find_compute(run))
+            compute = find_compute(run)
+            plan = Plan(name, source, info, fitted, cases, recipe.keep, compute, ladders, notes)
             for target in fitted:
                 plan.method(target)
             yield plan
@@ -62,6 +65,28 @@ def _cases_file(target: Target) -> Path | None:
     return None if "cases" in target.gates.skip else target.gates.cases
 
 
+def _expanded(
+    targets: list[Target], info: ModelInfo
+) -> tuple[list[Target], list[list[str]], list[str]]:
+    """Returns the targets fitted to the model, each ladder's variants, and notes on those.
+
+    A target that the recipe names takes the place of a rung that has its variant.
+    """
+    named = [_fitted(target, info) for target in targets if target.quant != LADDER]
+    _refuse_same_variant(named)
+    by_variant = {target.variant_name.lower(): target for target in named}
+    in_order: dict[str, Target] = {}
+    ladders, notes = [], []
+    for target in targets:
+        rungs, said = distinct_rungs(target, info) if target.quant == LADDER else ([], [])
+        fitted = [_fitted(each, info) for each in rungs or [target]]
+        in_order |= {each.variant_name.lower(): each for each in fitted}
+        if own := [r.variant_name for r in rungs if r.variant_name.lower() not in by_variant]:
+            ladders.append(own)
+        notes += said
+    return list((in_order | by_variant).values()), ladders, notes
+
+
 def _fitted(target: Target, info: ModelInfo) -> Target:
     if reason := Device.parse(target.device).why_not(info.task):
         raise InputError(reason)
@@ -72,7 +97,7 @@ def _fitted(target: Target, info: ModelInfo) -> Target:
         target = target.model_copy(
             update={"serve": target.serve.model_copy(update={"context": context})}
         )
-    return BACKENDS[target.format].resolve_defaults(target, info)
+    return with_memory_budget(BACKENDS[target.format].resolve_defaults(target, info), info)
 
 
 def _refuse_same_variant(targets: list[Target]) -> None:

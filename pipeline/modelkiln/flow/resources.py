@@ -1,6 +1,9 @@
-"""Whether this machine has the disk and memory for a plan, and how long it will take."""
+"""Checks that this machine has the disk and memory for a plan, and says how long it will take."""
 
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from modelkiln.common.devices import real_device
@@ -9,33 +12,62 @@ from modelkiln.common.progress import duration
 from modelkiln.flow.plan import Plan
 from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
+from modelkiln.reports.report import ArtifactReport
 from modelkiln.stages.cache import cache_dir, pruning
 from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.engines.support import require_support
+from modelkiln_serve.model.manifest import GateResult
 
 
-def check_resources(plan: Plan, out: Path, *, deferred: bool) -> None:
+def _memory_shortages(plan: Plan, target: Target, deferred: bool) -> list[str]:
+    if "fit" in target.gates.skip:
+        return []
+    name, found = plan.id_of(target).served_name, []
+    # A deferred target runs on another machine, whose memory only the recipe can tell.
+    if not (fit := plan.fit(target)).fits and (target.serve.memory or not deferred):
+        found.append(f"{name} will not fit: {fit.describe()}")
+    if (needed := plan.least_memory(target)) > host_memory():
+        found.append(
+            f"making {name} takes {format_size(needed)} of memory, and this machine has "
+            f"{format_size(host_memory())}; use a larger one, or --ray (with swap space, "
+            "gates.skip: fit tries anyway)"
+        )
+    return found
+
+
+def split_off_unfit_rungs(
+    plan: Plan, shortages: Callable[[Target], list[str]]
+) -> tuple[Plan, list[ArtifactReport]]:
+    """Takes the rungs that have a shortage out of the plan, each with a failed `fit` gate.
+
+    A ladder of which no rung fits stays whole, for the caller to refuse.
+    """
+    found = {target.variant_name: shortages(target) for target in plan.targets}
+    spare = {rung for rungs in plan.ladders if not all(map(found.get, rungs)) for rung in rungs}
+    fitting, unfit = [], []
+    for target in plan.targets:
+        if target.variant_name in spare and (reasons := found[target.variant_name]):
+            gates = [GateResult(gate="fit", status="failed", message=reasons[0])]
+            unfit.append(plan.stub(target, gates=gates))
+        else:
+            fitting.append(target)
+    return replace(plan, targets=fitting), unfit
+
+
+def check_resources(plan: Plan, out: Path, *, deferred: bool) -> tuple[Plan, list[ArtifactReport]]:
+    """Refuses a plan that this machine cannot carry out.
+
+    A ladder needs only one rung to fit. Returns the plan without the others, and their reports.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    shortages = partial(_memory_shortages, plan, deferred=deferred)
+    plan, unfit = split_off_unfit_rungs(plan, shortages)
     for target in () if deferred else plan.targets:
         require_support(target.format, real_device(target.format, target.device), plan.info.task)
-    found = [
-        f"{plan.name}:{target.variant_name} will not fit: {fit.describe()}"
-        for target in plan.targets
-        # A deferred target runs on another machine, whose memory only the recipe can tell.
-        if not (fit := plan.fit(target)).fits and (target.serve.memory or not deferred)
-        if "fit" not in target.gates.skip
-    ]
-    found += [
-        f"making {plan.name}:{target.variant_name} takes {format_size(needed)} of memory, and this "
-        f"machine has {format_size(host_memory())}; use a larger one, or --ray (with swap space, "
-        "gates.skip: fit tries anyway)"
-        for target in plan.targets
-        if (needed := plan.least_memory(target)) > host_memory()
-        if "fit" not in target.gates.skip
-    ]
+    found = [each for target in plan.targets for each in shortages(target)]
     found += [
         f"running {plan.name} on {plan.compute.device} takes {format_size(needed)} of its memory, "
         f"and it has {format_size(plan.compute.memory_bytes)}; use --compute cpu"
@@ -52,23 +84,28 @@ def check_resources(plan: Plan, out: Path, *, deferred: bool) -> None:
         if any(plan.method(target).solver != "never" for target in plan.targets):
             found.append("Calibrating is a part of that, and --effort fast leaves it out.")
         raise MachineError("\n".join(found))
+    return plan, unfit
 
 
-def expected_time(plan: Plan, target: Target) -> str:
-    """Says how long the target should take, and how to have it sooner."""
-    method, calibrating = plan.method(target), plan.calibration_cost(target).seconds
+def expected_time(plan: Plan) -> str:
+    """Says how long the export should take, and how to have it sooner."""
+    variants = ", ".join(target.variant_name for target in plan.targets)
     said = (
-        f"{plan.id_of(target).served_name} should take about {duration(plan.seconds(target))} "
-        f"on {plan.compute.device}, less what the cache holds"
+        f"{plan.name}:{variants} should take about "
+        f"{duration(sum(map(plan.seconds, plan.targets)))} on {plan.compute.device}, "
+        "less what the cache holds"
     )
-    if method.solver == "never":
+    if not (solved := [t for t in plan.targets if plan.method(t).solver != "never"]):
         return f"{said}."
-    unless = " unless the stock file is close to the source" if method.solver == "if_far" else ""
-    sooner = "" if target.quant == AUTO else "--effort fast (a less accurate file), "
+    calibrating = sum(plan.calibration_cost(target).seconds for target in solved)
+    may_stop = any(plan.method(target).solver == "if_far" for target in solved)
+    unless = " unless the stock file is close to the source" * may_stop
+    sooner = "--effort fast (a less accurate file), " * all(t.quant != AUTO for t in solved)
+    index = "0" if len(plan.targets) == 1 else "N"
     gpu = "" if plan.compute.is_gpu else ", or a machine with a GPU"
     return (
         f"{said}. Calibrating is {duration(calibrating)} of that{unless}. To have it sooner: "
-        f"{sooner}--set targets.{plan.targets.index(target)}.calibration.max_time=TIME{gpu}."
+        f"{sooner}--set targets.{index}.calibration.max_time=TIME{gpu}."
     )
 
 

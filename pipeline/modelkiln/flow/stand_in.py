@@ -74,7 +74,7 @@ def _eight_bit_file(plan: Plan, source: Checkpoint, target: Target, run: Run) ->
     with tempfile.TemporaryDirectory(dir=run.folder) as temporary:
         (folder := Path(temporary, "files")).mkdir()
         eight_bits = eight_bit_target(target, plan.info)
-        build = Build(source, eight_bits, plan.name, folder, folder.parent, folder.parent, run)
+        build = Build(source, eight_bits, plan.name, folder, folder.parent, run)
         with blaming_input(InputError, f"cannot convert {source.origin.label}: "):
             files = backend.prepare(build, backend.convert(build).folder)
             backend.quantize(build, replace(files, fits_memory=True))

@@ -1,9 +1,11 @@
-"""The cached stage from a source to one target's model files."""
+"""Makes each target's model files, as a cached stage."""
 
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +13,21 @@ from pydantic import BaseModel
 
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.quantize import Quantizing
+from modelkiln.flow.solving import solve
 from modelkiln.formats import BACKENDS
-from modelkiln.formats.base import IMATRIX_FILE, Build, Converted
+from modelkiln.formats.base import Build, Converted
 from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.stages.cache import code_of, key_of
 from modelkiln.stages.cache.entries import listed_digests
 from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
-from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.common.errors import InputError, KilnError
 from modelkiln_serve.model.files import engine_path
 from modelkiln_serve.model.manifest import ContextLimit, Quantization
 
 Figures = dict[str, dict[str, Any]]
-_FILES, _WORK, _RECORD = "files", "work", "record.json"
+_FILES, _WORK, _RECORD, _IMATRIX = "files", "work", "record.json", "imatrix.gguf"
 # They name an artifact or judge it, and change none of its weights.
 _LATER_KEYS = {"serve", "gates", "variant", "default", "save_imatrix"}
 
@@ -59,34 +62,88 @@ class Weights:
         shutil.copytree(self.folder / _FILES, artifact, copy_function=shutil.copyfile)
 
 
-def make_weights(
-    plan: Plan, source: Checkpoint, target: Target, run: Run, convert: Callable[[], Converted]
-) -> Weights:
-    """Quantizes the conversion, which is asked for only if these weights are not cached."""
-    backend, method = BACKENDS[target.format], plan.method(target)
-    settings = target.model_dump(exclude=_LATER_KEYS), bool(target.save_imatrix), asdict(method)
-    # These decide whether the stock file counts as close to the source.
-    judged_by = (target.gates.text, target.gates.max_kl) if method.solver == "if_far" else None
-    tools = backend.converter_identity(), code_of(type(backend).__module__)
-    device = plan.compute.device if method.tokens else None
-    inputs = source.identity, plan.name, settings, judged_by, tools, device
+@dataclass(frozen=True)
+class WeightMaker:
+    """Makes the weights of a plan's targets, each in its turn.
 
-    def fill(entry: Path) -> tuple[list[str], Figures]:
-        converted = convert()
+    The first target that needs the solver takes with it the later ones that calibrate alike. Their
+    solved files wait in the cache's `unfinished` folders.
+    """
+
+    plan: Plan
+    source: Checkpoint
+    run: Run
+    convert: Callable[[Target], Converted]
+    """Gives a target's conversion. It is called only if the weights are not cached."""
+    is_sound: Callable[[Target], bool]
+    """Tells whether a target's conversion passes its gate."""
+    _begun: dict[str, Quantizing] = field(default_factory=dict)
+    """By the key of their weights."""
+
+    def weights(self, target: Target) -> Weights:
+        inputs, result = self._inputs(target), None
+        if not (folder := self.run.lookup("weights", inputs)):
+            # Looking an entry up takes its lock, so that comes before this entry's is held.
+            later = self.plan.solved_with(target)
+            later = later[later.index(target) + 1 :]
+            partners = [t for t in later if not self.run.lookup("weights", self._inputs(t))]
+            fill = partial(self._fill, target, partners)
+            folder, _, result = self.run.stage("weights", inputs, fill)
+        if target.save_imatrix:
+            shutil.copyfile(folder / _IMATRIX, target.save_imatrix)
+        record = BuildRecord.model_validate_json((folder / _RECORD).read_bytes())
+        return Weights(folder, record, *result or (["weights"], {}))
+
+    def _inputs(self, target: Target) -> object:
+        backend, method = BACKENDS[target.format], self.plan.method(target)
+        settings = target.model_dump(exclude=_LATER_KEYS), bool(target.save_imatrix), asdict(method)
+        # These decide whether the stock file counts as close to the source.
+        judged_by = (target.gates.text, target.gates.max_kl) if method.solver == "if_far" else None
+        tools = backend.converter_identity(), code_of(type(backend).__module__)
+        device = self.plan.compute.device if method.tokens else None
+        return self.source.identity, self.plan.name, settings, judged_by, tools, device
+
+    def _key(self, target: Target) -> str:
+        return key_of(self._inputs(target), "weights")
+
+    def _begin(self, target: Target, scratch: Path) -> Quantizing:
+        """Brings a target as far as the solver, unless it is there already."""
+        if (key := self._key(target)) not in self._begun:
+            converted, method = self.convert(target), self.plan.method(target)
+            place = scratch if method.solver == "never" else self.run.unfinished.folder(key)
+            build = Build(self.source, target, self.plan.name, place / _FILES, scratch, self.run)
+            (step := Quantizing(self.plan, build, method, place / _WORK)).begin(converted.folder)
+            self._begun[key] = step
+        return self._begun[key]
+
+    def _solve(self, target: Target, partners: list[Target], scratch: Path) -> None:
+        steps = {self._key(target): self._begin(target, scratch)}
+        for partner in partners:
+            with suppress(KilnError):  # It is raised again in the partner's own turn.
+                if self.is_sound(partner) and (step := self._begin(partner, scratch)).needs_solver:
+                    steps[self._key(partner)] = step
+        solve(list(steps.values()))
+
+    def _fill(
+        self, target: Target, partners: list[Target], entry: Path
+    ) -> tuple[list[str], Figures]:
+        backend, source, converted = BACKENDS[target.format], self.source, self.convert(target)
         with (
-            tempfile.TemporaryDirectory(dir=run.folder) as scratch,
+            tempfile.TemporaryDirectory(dir=self.run.folder) as scratch,
             blaming_input(InputError, f"cannot convert {source.origin.label}: "),
         ):
-            resumes = method.solver != "never"
-            place = run.unfinished.folder(key_of(inputs, "weights")) if resumes else Path(scratch)
-            build = Build(source, target, plan.name, place / _FILES, Path(scratch), entry, run)
-            step = Quantizing(plan, build, method, place / _WORK)
-            files, quantization = step.run(converted.folder)
-            entrypoint = backend.finish(build, files)
-            limit = backend.context_limit(source.info, engine_path(build.folder, entrypoint), run)
+            if (step := self._begin(target, Path(scratch))).needs_solver:
+                self._solve(target, partners, Path(scratch))
+            del self._begun[self._key(target)]
+            build, quantization = step.build, step.finish()
+            entrypoint = backend.finish(build, step.files)
+            path = engine_path(build.folder, entrypoint)
+            limit = backend.context_limit(source.info, path, self.run)
             step.forget()
             shutil.rmtree(step.work)
             shutil.move(build.folder, entry / _FILES)
+        if target.save_imatrix and step.files.importance:
+            shutil.copyfile(step.files.importance, entry / _IMATRIX)
         if target.effort == "best" and not source.info.is_decoder:
             step.notices.append("the stock quantizer did every tensor: `best` takes decoders only")
         record = BuildRecord(
@@ -98,9 +155,3 @@ def make_weights(
         )
         (entry / _RECORD).write_bytes(record.model_dump_json().encode())
         return converted.reused, step.measured
-
-    stage = run.stage("weights", inputs, fill)
-    if target.save_imatrix:
-        shutil.copyfile(stage.folder / IMATRIX_FILE, target.save_imatrix)
-    record = BuildRecord.model_validate_json((stage.folder / _RECORD).read_bytes())
-    return Weights(stage.folder, record, *stage.result or (["weights"], {}))

@@ -19,7 +19,6 @@ from modelkiln_serve.model.manifest import ContextLimit, TensorEntry
 from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.spec import ModelSpec
 
-IMATRIX_FILE = "imatrix.gguf"
 StockMethod = Literal["stock", "imatrix", "nncf"]
 """The stock quantizer by itself, with an importance matrix, or with NNCF's calibrated methods."""
 
@@ -42,9 +41,7 @@ class Build:
     folder: Path
     """The folder of the artifact's files, which exists."""
     scratch: Path
-    """For intermediate files, on the same disk."""
-    extras: Path
-    """For what the user asked to have besides the artifact: `IMATRIX_FILE`."""
+    """For the conversion's intermediate files, on the same disk."""
     run: Run
 
     def conversion(

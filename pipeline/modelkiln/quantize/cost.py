@@ -109,6 +109,11 @@ class Workload:
         memory = self.source_memory(BATCH * WINDOW) + 12 * tokens * self.info.shape.hidden
         return Cost(self.pass_seconds(tokens, compute.flops), 0, memory)
 
+    def collecting_seconds(self, tokens: int, compute: Compute) -> float:
+        """Counts two forward passes and a backward one, then the lower triangle of each Hessian."""
+        products = self.active_hessians * tokens / (_EFFICIENCY * compute.flops)
+        return 3 * self.pass_seconds(tokens, compute.flops) + products
+
     def solver(self, tokens: int, compute: Compute, kept: bool = False, mix: bool = False) -> Cost:
         """Estimates the cost of collecting Hessians and solving.
 
@@ -116,9 +121,6 @@ class Workload:
         """
         shape, weights = self.info.shape, self.info.parameters
         widest = max([shape.hidden, *self.info.row_widths])
-        # Count two forward passes and a backward one, then the lower triangle of each Hessian.
-        collecting = 3 * self.pass_seconds(tokens, compute.flops)
-        collecting += self.active_hessians * tokens / (_EFFICIENCY * compute.flops)
         on_cpu = _GPTQ_FLOPS / compute.cpu_flops * max(1, usable_cores() / _MOST_THREADS)
         rounding = weights * (_GPU_GPTQ_SECONDS if compute.is_gpu else on_cpu)
         disk = 2 * tokens * shape.hidden * shape.layers
@@ -130,7 +132,7 @@ class Workload:
             8 * self.largest,
         )
         return Cost(
-            collecting + rounding * (2 if mix else 1),
+            self.collecting_seconds(tokens, compute) + rounding * (2 if mix else 1),
             disk + int(_SOLVED_BYTES * weights * mix),
             4 * self.outer + 12 * tokens * shape.hidden + max(steps),
         )

@@ -1,6 +1,7 @@
-"""The inputs of calibration jobs, and a reader of the user's text. The parent may import this."""
+"""Defines the inputs of calibration jobs, and reads the user's text. It loads no torch."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,17 @@ class WeightFiles:
     """Calibration text, for NNCF."""
     fits_memory: bool = False
     """Whether the output is known to fit in memory, so that it need not be spilled to disk."""
+
+
+@dataclass(frozen=True)
+class SolverOutput:
+    """A file for the solver to fill."""
+
+    files: WeightFiles
+    new_writer: Callable[[WeightFiles], Any]
+    """Makes the format's `Writer`."""
+    work: Path
+    """The folder of its marker files, which let an interrupted job resume."""
 
 
 def window_length(info: ModelInfo) -> int:

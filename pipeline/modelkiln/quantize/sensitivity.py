@@ -72,6 +72,14 @@ def _hidden_of(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple | list) else result
 
 
+def dropped_layers(model: SourceModel, folder: Path) -> list[Layer]:
+    """Lists the layers whose Hessians a pass in `folder` has collected, and no longer holds."""
+    saved, count = load_checkpoint(folder / _REACHED), len(model.layers)
+    passed: list[Layer] = list(range(int(saved["layer"]) if saved else count, count))
+    passed += [None] * (folder / _COLLECTED).exists()
+    return [layer for layer in passed if not stats_folder(folder, layer).exists()]
+
+
 class HessianPass:
     """Writes each matrix's `HessianStats` under `folder`, and resumes from the layer reached."""
 

@@ -1,11 +1,10 @@
 """Quantizes one layer's matrices by their Hessians, and estimates each possible type's loss."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -24,7 +23,6 @@ from modelkiln.quantize.matmul_hook import WeightId
 from modelkiln.source.model import SourceModel
 
 A = TypeVar("A")
-B = TypeVar("B")
 _PRICED_ROWS = 48
 
 
@@ -36,19 +34,53 @@ class TensorType(NamedTuple):
     activation_block: int = ACTIVATION_BLOCKS[0]
     """How many of its inputs share a scale when the runtime rounds them to 8 bits."""
 
+    @property
+    def spans(self) -> tuple[int, int]:
+        """Its group and block. Types with the same ones round their columns in the same order."""
+        return self.codec.group, self.codec.block
 
-def _in_threads(function: Callable[[A], B], work: list[A], count: int) -> Iterator[B]:
-    """Maps `function` over `work` in `count` threads, dividing torch's threads among them.
 
-    GPTQ's steps are too small to share among threads, so each thread takes whole matrices.
+Batch = tuple[Matrix, ...]
+"""Matrices of one shape that are rounded side by side."""
+
+
+class Solved(NamedTuple):
+    matrix: Matrix
+    quantized: QuantizedMatrix
+    files: list[int]
+    """The indexes of the files that have the matrix in this type."""
+
+
+class _Factored(NamedTuple):
+    """What solving a matrix needs of its Hessians, for any type with these spans."""
+
+    quantizer: GptqQuantizer
+    output_hessian: Tensor | None
+    spans: tuple[int, int]
+
+
+def _in_threads(tasks: list[Iterator[A]], count: int) -> Iterator[A]:
+    """Yields what the tasks yield, running `count` at once and dividing torch's threads among them.
+
+    GPTQ's steps are too small to share among threads, so each thread takes whole matrices. A task
+    goes on only as its results are taken, so they do not pile up in memory.
     """
     cores = torch.get_num_threads()
     torch.set_num_threads(max(1, cores // count))
-    pool = ThreadPoolExecutor(count)
+    waiting = deque(tasks)
+    running: dict[Future[A | None], Iterator[A]] = {}
     try:
-        yield from pool.map(function, work)
+        with ThreadPoolExecutor(count) as pool:
+            while waiting or running:
+                while waiting and len(running) < count:
+                    task = waiting.popleft()
+                    running[pool.submit(next, task, None)] = task
+                done = wait(running, return_when=FIRST_COMPLETED).done.pop()
+                task = running.pop(done)
+                if (result := done.result()) is not None:
+                    running[pool.submit(next, task, None)] = task
+                    yield result
     finally:
-        pool.shutdown(cancel_futures=True)
         torch.set_num_threads(cores)
 
 
@@ -70,31 +102,53 @@ class LayerSolver:
         own = [matrix for matrix in matrices if matrix.layer == layer]
         return cls(own, source_matrices(model, layer), stats_folder(hessians, layer), model.device)
 
-    def solve(self, types: Mapping[str, TensorType]) -> Iterator[tuple[Matrix, QuantizedMatrix]]:
-        """Quantizes the tensors that `types` names, and yields each matrix with its result."""
-        alike: defaultdict[object, list[Matrix]] = defaultdict(list)
-        for matrix in (matrix for matrix in self.matrices if matrix.tensor in types):
-            kind = types[matrix.tensor]
-            if saved := self.remembers and load_checkpoint(self._solved_file(matrix, kind)):
-                levels = saved["levels"].short() + kind.codec.lowest
-                yield matrix, QuantizedMatrix(**saved | {"levels": levels})
-            else:
-                alike[len(matrix.rows), matrix.columns, kind.name].append(matrix)
-        batches = []
-        for same in alike.values():
-            size = batch_size(len(same[0].rows), same[0].columns, self.device)
-            batches += [same[start : start + size] for start in range(0, len(same), size)]
+    def solve(self, *files: Mapping[str, TensorType]) -> Iterator[Solved]:
+        """Quantizes the layer for each file, which is given as the types of its tensors.
+
+        A result's last bits depend on its batch. So each file keeps the batches that it would
+        have alone, and a batch that several files have in one type is solved once.
+        """
+        wanted: defaultdict[Batch, defaultdict[str, list[int]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for index, types in enumerate(files):
+            unsolved = []
+            for matrix in (matrix for matrix in self.matrices if matrix.tensor in types):
+                if remembered := self._remembered(matrix, types[matrix.tensor]):
+                    yield Solved(matrix, remembered, [index])
+                else:
+                    unsolved.append(matrix)
+            for batch in self._batches(unsolved, types):
+                wanted[batch][types[batch[0].tensor].name].append(index)
+
+        def cost(batch: Batch) -> float:
+            work = len(wanted[batch]) * len(batch) * len(batch[0].rows)
+            return float(work * batch[0].columns ** 1.5)
+
+        threads, tasks = self._threads(), []
         # The slowest batches go first, so that the threads finish together.
-        batches.sort(key=lambda batch: -len(batch) * len(batch[0].rows) * batch[0].columns ** 1.5)
-        threads = self._threads()
-        solve = partial(self._solve_batch, types, threads if len(batches) == 1 else 1)
-        for solved in _in_threads(solve, batches, threads):
+        for batch in sorted(wanted, key=cost, reverse=True):
+            kinds = [(files[same[0]][batch[0].tensor], same) for same in wanted[batch].values()]
+            tasks.append(self._in_each_type(batch, kinds, threads if len(wanted) == 1 else 1))
+        for solved in _in_threads(tasks, threads):
             yield from solved
 
     def losses(self, choices: Mapping[str, list[TensorType]]) -> Iterator[tuple[Matrix, Tensor]]:
         """Yields, for each matrix, the KL that each of its tensor's choices is expected to add."""
-        price = partial(self._losses, choices)
-        return zip(self.matrices, _in_threads(price, self.matrices, self._threads()), strict=True)
+
+        def price(matrix: Matrix) -> Iterator[tuple[Matrix, Tensor]]:
+            yield matrix, self._losses(choices, matrix)
+
+        priced = dict(_in_threads(list(map(price, self.matrices)), self._threads()))
+        return ((matrix, priced[matrix]) for matrix in self.matrices)
+
+    def _batches(self, matrices: list[Matrix], types: Mapping[str, TensorType]) -> Iterator[Batch]:
+        alike: defaultdict[object, list[Matrix]] = defaultdict(list)
+        for matrix in matrices:
+            alike[len(matrix.rows), matrix.columns, types[matrix.tensor].name].append(matrix)
+        for same in alike.values():
+            size = batch_size(len(same[0].rows), same[0].columns, self.device)
+            yield from (tuple(same[start : start + size]) for start in range(0, len(same), size))
 
     def _threads(self) -> int:
         widest = max((matrix.columns for matrix in self.matrices), default=1)
@@ -112,15 +166,34 @@ class LayerSolver:
         identity = matrix.weight_id, matrix.rows.tolist(), kind.name
         return self.folder / f"solved-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
 
+    def _remembered(self, matrix: Matrix, kind: TensorType) -> QuantizedMatrix | None:
+        if not (saved := self.remembers and load_checkpoint(self._solved_file(matrix, kind))):
+            return None
+        return QuantizedMatrix(**saved | {"levels": saved["levels"].short() + kind.codec.lowest})
+
+    def _in_each_type(
+        self, batch: Batch, kinds: list[tuple[TensorType, list[int]]], threads: int
+    ) -> Iterator[list[Solved]]:
+        """Solves a batch in one type after another. Types with the same spans share its factors."""
+        factored: dict[Matrix, _Factored] = {}
+        for kind, files in sorted(kinds, key=lambda pair: pair[0].spans):
+            if any(each.spans != kind.spans for each in factored.values()):
+                factored.clear()
+            factored = factored or {matrix: self._factored(matrix, kind) for matrix in batch}
+            yield self._solve_batch(factored, kind, files, threads)
+
+    def _factored(self, matrix: Matrix, kind: TensorType) -> _Factored:
+        stats = self._stats(matrix)
+        quantizer = GptqQuantizer(stats.damped_hessian(), [kind.codec])
+        return _Factored(quantizer, stats.output_hessian(matrix.rows), kind.spans)
+
     def _solve_batch(
-        self, types: Mapping[str, TensorType], threads: int, batch: list[Matrix]
-    ) -> list[tuple[Matrix, QuantizedMatrix]]:
-        kind, solved, together = types[batch[0].tensor], {}, {}
-        for matrix in batch:
-            stats = self._stats(matrix)
-            quantizer = GptqQuantizer(stats.damped_hessian(), [kind.codec])
+        self, batch: dict[Matrix, _Factored], kind: TensorType, files: list[int], threads: int
+    ) -> list[Solved]:
+        solved, together = {}, {}
+        for matrix, (quantizer, outputs, _) in batch.items():
             weights = self.sources[matrix.weight_id][matrix.rows].to(self.device)
-            if (outputs := stats.output_hessian(matrix.rows)) is None:
+            if outputs is None:
                 together[matrix] = quantizer, weights
             else:
                 solved[matrix] = quantizer.quantize(weights, kind.codec, outputs)
@@ -130,7 +203,7 @@ class LayerSolver:
         for matrix, each in solved.items() if self.remembers else ():
             levels = (each.levels - kind.codec.lowest).byte()
             save_checkpoint(self._solved_file(matrix, kind), vars(each) | {"levels": levels})
-        return [(matrix, each.to("cpu")) for matrix, each in solved.items()]
+        return [Solved(matrix, each.to("cpu"), files) for matrix, each in solved.items()]
 
     def _losses(self, choices: Mapping[str, list[TensorType]], matrix: Matrix) -> Tensor:
         """Estimates a matrix's loss in each type, by quantizing a sample of its rows.

@@ -1,4 +1,6 @@
-"""A target's accuracy keys: the checks that both formats make, and which key to change next."""
+"""Checks the accuracy keys that both formats have, and names the one to change next."""
+
+from typing import Any, NamedTuple
 
 from modelkiln.recipe.errors import OptionError
 from modelkiln.recipe.keys import AUTO, TargetKeys
@@ -12,6 +14,13 @@ _WIDER_QUANTS: dict[Format, dict[str, int]] = {
     "openvino": {"int8": 8},
     "gguf": {"Q4_K_M": 4, "Q6_K": 6, "Q8_0": 8},
 }
+
+
+class Rung(NamedTuple):
+    """One size of a format's ladder."""
+
+    bits: float
+    keys: dict[str, Any]
 
 
 def check_budget_keys(target: TargetKeys) -> None:
@@ -45,7 +54,8 @@ def cheapest_remedy(target: TargetKeys, bits: float, can_calibrate: bool) -> str
     `effort: best` is never named, since it gains far less over `auto` than more bits do.
     """
     if target.quant == AUTO:
-        return f"Export with a {'larger max_size' if target.max_size else 'smaller max_kl'}."
+        size = "max_size or serve.memory" if target.serve.memory else "max_size"
+        return f"Export with a {'smaller max_kl' if not target.max_size else f'larger {size}'}."
     wider = next((q for q, least in _WIDER_QUANTS[target.format].items() if least > bits), None)
     if not wider:
         return "Quantizing is an unlikely cause with so many bits; try the other --format."

@@ -1,19 +1,27 @@
-"""Which of a target's keys GGUF can honour."""
+"""Checks a GGUF target's keys, and lists the rungs of its ladder."""
 
 import re
 
 from modelkiln.common.gguf_types import ALIASES, FILE_TYPES, FLOAT_TYPES, bits_of
 from modelkiln.recipe.accuracy import (
     FULL_BITS,
+    Rung,
     check_budget_keys,
     check_calibration_is_used,
     settle_effort,
 )
 from modelkiln.recipe.errors import OptionError, nearest
-from modelkiln.recipe.keys import AUTO, TargetKeys
+from modelkiln.recipe.keys import AUTO, LADDER, TargetKeys
 
 DEFAULT_QUANT = "Q4_K_M"
 OWN_KEYS = ("pre_tokenizer", "imatrix", "save_imatrix", "split_size")
+_LADDER = (DEFAULT_QUANT, "Q5_K_M", "Q6_K", "Q8_0", "Q3_K_M")
+_ENCODER_LADDER = ("Q8_0", "F16")
+
+
+def ladder(target: TargetKeys, is_decoder: bool) -> list[Rung]:
+    quants = _LADDER if is_decoder else _ENCODER_LADDER
+    return [Rung(bits_of(FILE_TYPES[quant].main), {"quant": quant}) for quant in quants]
 
 
 def quant_named(text: str) -> str | None:
@@ -24,7 +32,7 @@ def quant_named(text: str) -> str | None:
 def settle(target: TargetKeys) -> None:
     quant = AUTO if target.quant.lower() == AUTO else quant_named(target.quant or DEFAULT_QUANT)
     if not quant:
-        remedy = nearest(target.quant, [*FILE_TYPES, AUTO])
+        remedy = nearest(target.quant, [*FILE_TYPES, AUTO, LADDER])
         raise OptionError("quant", f"{target.quant!r} is not a GGUF type; {remedy}")
     if not re.fullmatch(r"CPU|GPU(\.\d{1,3})?", target.device):
         raise OptionError("device", f"GGUF runs on CPU, GPU or GPU.<n>, not {target.device!r}")

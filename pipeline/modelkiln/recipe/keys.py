@@ -21,6 +21,8 @@ from modelkiln_serve.model.settings import Format, ServeOptions
 
 AUTO = "auto"
 """The quant whose tensors get their precisions from a budget."""
+LADDER = "ladder"
+"""The quant that stands for a target in each of the format's usual sizes."""
 DEFAULT_TOKENS = 32768
 WINDOW = 256
 DEFAULT_FORMAT: Format = "openvino"
@@ -169,13 +171,13 @@ class TargetKeys(Strict):
     format: Annotated[Format, Lower] = DEFAULT_FORMAT
     """Unset: the format that has this quant, else openvino."""
     quant: str = ""
-    """int4, int8, fp16, a GGUF type, or auto. Unset: int4 or Q4_K_M; for an encoder, 8 bits."""
+    """int4, int8, fp16, a GGUF type, auto or ladder. Unset: int4 or Q4_K_M; an encoder, 8 bits."""
     device: str = "CPU"
     """An OpenVINO device string; for GGUF, CPU, GPU or GPU.<n>."""
     effort: Annotated[Literal["auto", "fast", "best"], Lower] = "auto"
     """`auto` calibrates if the model needs it, `fast` never does, `best` does on more text."""
     max_size: Size | None = None
-    """With `quant: auto`: the most that the weight files may take."""
+    """With `quant: auto`: the most that the weight files may take. Unset: by serve.memory."""
     max_kl: float | None = Field(default=None, gt=0)
     """With `quant: auto`: find the smallest mix of precisions that stays within this KL."""
     calibration: CalibrationOptions = CalibrationOptions()

@@ -63,9 +63,10 @@ def load_recipe(source: str | Path, overrides: Overrides | None = None) -> Recip
         return document.place(key) if document and not flagged else "command line"
 
     try:
-        return Recipe.model_validate(data)
+        recipe = Recipe.model_validate(data)
     except ValidationError as error:
         raise InputError(explain(error, Recipe, place)) from error
+    return recipe.as_list_of_quants() if overrides and len(_quants(overrides.quant)) > 1 else recipe
 
 
 def recipe_schema() -> str:
@@ -183,7 +184,11 @@ def _targets_for(
     # A target that was written for this quant wins over another that would get its variant.
     own = [t for t in written if str(t.get("quant")).lower() == quant.lower()]
     kept = (t for t in written if t in own or _variant(t) not in map(_variant, own))
-    return [deepcopy(target) | {"quant": quant} for target in kept]
+    # `auto` and `ladder` do not imply the format that a target's own quant did.
+    made = [
+        deepcopy(t) | {"quant": quant} | ({} if wanted else {"format": _format(t)}) for t in kept
+    ]
+    return [target for index, target in enumerate(made) if target not in made[:index]]
 
 
 def _variant(target: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""A recipe and its targets, with the checks that span several keys."""
+"""Defines a recipe and its targets, with the checks that span several keys."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -14,6 +14,7 @@ from modelkiln.recipe.errors import OptionError
 from modelkiln.recipe.formats import format_of_quant, settle_target
 from modelkiln.recipe.keys import (
     AUTO,
+    LADDER,
     GateOptions,
     Listed,
     SourceOptions,
@@ -51,9 +52,12 @@ class Target(TargetKeys):
         return self if is_chosen else self.model_copy(update={"quant": quant})
 
     @property
+    def device_suffix(self) -> str:
+        return "" if self.device == "CPU" else f"-{name_from(self.device.lower())}"
+
+    @property
     def variant_name(self) -> str:
-        suffix = "" if self.device == "CPU" else f"-{name_from(self.device.lower())}"
-        return self.variant or self.quant + suffix
+        return self.variant or self.quant + self.device_suffix
 
 
 class Recipe(Strict):
@@ -81,6 +85,17 @@ class Recipe(Strict):
     keep: int | None = Field(default=None, ge=0, le=100)
     """Earlier versions of each variant to keep. Unset: as many as the repository keeps now."""
 
+    _is_list_of_quants: bool = False
+
+    @property
+    def is_list_of_quants(self) -> bool:
+        """Whether `--quant A,B` made its targets. Those are alternatives, and not a set."""
+        return self._is_list_of_quants
+
+    def as_list_of_quants(self) -> Self:
+        (marked := self.model_copy())._is_list_of_quants = True
+        return marked
+
     @field_validator("source", mode="before", json_schema_input_type=str | SourceOptions)
     @classmethod
     def _bare_source(cls, value: Any) -> Any:
@@ -89,11 +104,16 @@ class Recipe(Strict):
     @model_validator(mode="after")
     def _targets_are_distinct(self) -> Self:
         # Some file systems ignore case, and llama-server does in a variant.
-        variants = [target.variant_name.lower() for target in self.targets]
+        variants = [
+            (target.variant_name.lower(), target.quant == LADDER and target.format)
+            for target in self.targets
+        ]
         defaults = [target.format if target.default else None for target in self.targets]
         for index, target in enumerate(self.targets):
             if variants[index] in variants[:index]:
                 problem = f"two targets have the variant {target.variant_name}; set `variant`"
+                if target.quant == LADDER:
+                    problem = f"two {target.format} targets are a ladder for one device; keep one"
                 raise OptionError(("targets", index), problem)
             if target.default and target.format in defaults[:index]:
                 problem = f"two {target.format} targets are the default; keep one"
@@ -103,8 +123,11 @@ class Recipe(Strict):
     @model_validator(mode="after")
     def _auto_has_a_budget(self) -> Self:
         for index, target in enumerate(self.merged_targets()):
-            if target.quant == AUTO and not (target.max_size or target.max_kl):
-                problem = "`auto` needs a budget: set max_size (such as 92MB) or max_kl"
+            budget = target.max_size or target.max_kl or target.serve.memory
+            if target.quant == AUTO and not budget:
+                problem = (
+                    "`auto` needs a budget: set max_size (such as 92MB), max_kl or serve.memory"
+                )
                 raise OptionError(("targets", index, "quant"), problem)
         return self
 

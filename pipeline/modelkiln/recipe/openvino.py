@@ -1,15 +1,16 @@
-"""Which of a target's keys OpenVINO can honour."""
+"""Checks an OpenVINO target's keys, and lists the rungs of its ladder."""
 
 import re
 
 from modelkiln.recipe.accuracy import (
     FULL_BITS,
+    Rung,
     check_budget_keys,
     check_calibration_is_used,
     settle_effort,
 )
 from modelkiln.recipe.errors import OptionError, nearest
-from modelkiln.recipe.keys import AUTO, TargetKeys
+from modelkiln.recipe.keys import AUTO, LADDER, TargetKeys
 
 QUANTS = {"int4": 4.5, "int8": 8.0, "fp16": 16.0}
 WHOLE_ROW = -1
@@ -19,6 +20,18 @@ _DEVICE = re.compile(rf"{_ONE_DEVICE}|AUTO|(AUTO|HETERO):{_ONE_DEVICE}(,{_ONE_DE
 _KEYS = {"group_size": ("int4", AUTO), "ratio": ("int4",), "symmetric": ("int4", "int8", AUTO)}
 _KEYS |= {"awq": ("int4",), "scale_estimation": ("int4",)}
 OWN_KEYS = tuple(_KEYS)
+_BETWEEN_4_AND_8_BITS = (
+    Rung(4.6, {"quant": "int4", "group_size": 32, "variant": "int4-g32"}),
+    Rung(6.3, {"quant": "int4", "group_size": 32, "ratio": 0.5, "variant": "int4-mixed"}),
+)
+
+
+def ladder(target: TargetKeys, is_decoder: bool) -> list[Rung]:
+    int4, int8, fp16 = (Rung(bits, {"quant": quant}) for quant, bits in QUANTS.items())
+    if not is_decoder:
+        return [int8, fp16]
+    # An NPU takes neither small groups nor a mix.
+    return [int4, *(() if target.on_npu else _BETWEEN_4_AND_8_BITS), int8]
 
 
 def quant_named(text: str) -> str | None:
@@ -28,7 +41,7 @@ def quant_named(text: str) -> str | None:
 def settle(target: TargetKeys) -> None:
     quant = (target.quant or "int4").lower()
     if quant not in (*QUANTS, AUTO):
-        remedy = nearest(quant, [*QUANTS, AUTO])
+        remedy = nearest(quant, [*QUANTS, AUTO, LADDER])
         raise OptionError("quant", f"{target.quant!r} is not an OpenVINO precision; {remedy}")
     if not _DEVICE.fullmatch(target.device):
         forms = "CPU, GPU, GPU.<n>, NPU, AUTO, AUTO:<list> or HETERO:<list>"

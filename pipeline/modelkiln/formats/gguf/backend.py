@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, bits_of
-from modelkiln.formats.base import IMATRIX_FILE, Backend, Build, Converted, RuntimeJobs, StockMethod
+from modelkiln.formats.base import Backend, Build, Converted, RuntimeJobs, StockMethod
 from modelkiln.formats.gguf import comparison, jobs, options, precision, speed, toolchain
 from modelkiln.quantize.inputs import WeightFiles, Windows
 from modelkiln.recipe.keys import AUTO
@@ -16,13 +16,13 @@ from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.source.sentence_files import leaves_prompt_unpooled
 from modelkiln.source.stages import encoder_steps
-from modelkiln.stages.cache import installed
+from modelkiln.stages.cache import code_of, installed
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import PROJECTOR_PREFIX
 from modelkiln_serve.model.manifest import ContextLimit
 
 _CONVERTER = "llama.cpp's converter"
-_UNQUANTIZED = "floats.gguf"
+_UNQUANTIZED, _IMATRIX = "floats.gguf", "imatrix.gguf"
 # The converter lists these, and reads other tensors than transformers saves.
 _FIRST_RELEASES_ONLY = {"bitnet": "BitNet", "deepseek_v4": "DeepSeek V4"}
 
@@ -94,27 +94,18 @@ class GgufBackend(Backend):
         quant, source = build.target.quant, build.source
         kind = FILE_TYPES[quant].number if quant in FLOAT_TYPES else None
 
-        def write(path: Path, copies_head: bool) -> None:
+        def fill(folder: Path) -> None:
             build.run.job(
                 jobs.converter.convert, _CONVERTER, "Converting to GGUF", paths=source.paths
             )(
                 toolchain.converter_folder(),
                 source.folder,
-                path,
+                folder / _UNQUANTIZED,
                 build.source.info,
                 file_type=kind,
                 pre_tokenizer=build.target.pre_tokenizer,
                 steps=encoder_steps(source, build.run),
-                copies_head=copies_head,
             )
-
-        def fill(folder: Path) -> None:
-            write(path := folder / _UNQUANTIZED, copies_head=False)
-            # llama.cpp ties the head only for architectures whose first release did.
-            needs_head = build.run.job(jobs.inspection.needs_own_head, "llama.cpp", fresh=True)
-            if source.info.tied and source.info.is_decoder and needs_head(path):
-                path.unlink()
-                write(path, copies_head=True)
 
         inputs = kind, build.target.pre_tokenizer, self.converter_identity()
         return build.conversion(inputs, _UNQUANTIZED, fill)
@@ -138,10 +129,15 @@ class GgufBackend(Backend):
     def calibrate_stock(self, build: Build, files: WeightFiles, windows: Windows) -> WeightFiles:
         names, source = ("calibrating", "Computing an importance matrix"), build.source
         compute = build.run.job(jobs.compute_imatrix.compute, *names, paths=source.paths)
-        text, path = build.target.calibration.text, build.extras / IMATRIX_FILE
+        spec, text = source.spec(build.run), build.target.calibration.text
         dataset = text.name if text else "built-in and sampled text"
-        compute(source.spec(build.run), windows, dataset, files.unquantized, path)
-        return replace(files, importance=path)
+
+        def fill(folder: Path) -> None:
+            compute(spec, windows, dataset, files.unquantized, folder / _IMATRIX)
+
+        tools = self.converter_identity(), code_of(__name__), spec.compute.device
+        stage = build.run.stage("imatrix", (source.identity, windows, dataset, tools), fill)
+        return replace(files, importance=stage.folder / _IMATRIX)
 
     def quantize(self, build: Build, files: WeightFiles) -> None:
         if (quant := files.target.quant) in FLOAT_TYPES:

@@ -12,6 +12,7 @@ import torch
 import transformers  # noqa: F401  (imported here once, not in every forked job)
 
 from modelkiln.formats.gguf.implied_keys import as_first_released, with_implied_keys
+from modelkiln.formats.gguf.tied_head import copy_head_if_needed
 from modelkiln.formats.gguf.vocabulary import adapt_vocabulary, with_sentencepiece_files
 from modelkiln.source.reference import ModelInfo
 from modelkiln_serve.model.encoder_steps import STEPS_KEY, EncoderSteps
@@ -86,16 +87,6 @@ def _state_real_width(model: Any) -> None:
         model.set_gguf_parameters = set_with_width
 
 
-def _copy_embedding_as_head(model: Any) -> None:
-    modify = model.modify_tensors
-
-    def modify_and_copy(tensor: Any, name: str, block: int | None) -> list[Any]:
-        made = list(modify(tensor, name, block))
-        return made + [("output.weight", data) for new, data in made if new == "token_embd.weight"]
-
-    model.modify_tensors = modify_and_copy
-
-
 def _state_yarn_scale(model: Any) -> None:
     """Carries YaRN's own attention factor by the one key for it that llama.cpp reads.
 
@@ -135,7 +126,6 @@ def convert(
     file_type: int | None = None,
     pre_tokenizer: str | None = None,
     steps: EncoderSteps | None = None,
-    copies_head: bool = False,
 ) -> None:
     """Writes a GGUF of floats: of `file_type`, or else as precise as the source."""
     logging.basicConfig(level=logging.INFO, force=True)
@@ -153,8 +143,8 @@ def convert(
         _state_real_width(model)
         _state_yarn_scale(model)
         _state_absent_softcap(model)
-        if copies_head:
-            _copy_embedding_as_head(model)
+        if info.tied and info.is_decoder:
+            copy_head_if_needed(model.gguf_writer)
         # It would add a head of its own to any model with such a name, where ours is in `steps`.
         model.is_rerank = False
         if steps:

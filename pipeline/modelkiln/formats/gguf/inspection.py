@@ -45,11 +45,6 @@ def _try_loading(path: Path) -> tuple[bool, str]:
     return bool(loaded), "".join(lines)
 
 
-def needs_own_head(path: Path) -> bool:
-    """Whether the runtime refuses this file for having tied its head to the embedding."""
-    return "tensor 'output.weight' not found" in _try_loading(path)[1]
-
-
 def inspect(path: Path) -> RuntimeView:
     tensors, projector = read_gguf(path).tensors, projector_of(path)
     scanned = tensors + (read_gguf(projector).tensors if projector else [])

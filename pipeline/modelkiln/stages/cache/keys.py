@@ -18,8 +18,8 @@ MAKERS = {
     **dict.fromkeys(("reference", "scores", "replies", "steps"), "modelkiln.source.stages"),
     "calibration": "modelkiln.flow.calibration_text",
     "graphs": "modelkiln.formats.openvino.conversion",
-    # For these two, the stage's inputs hold the code digest of the format in question.
-    "conversions": "modelkiln.formats.base",
+    # For the rest, the stage's inputs hold the code digest of the format in question.
+    **dict.fromkeys(("conversions", "imatrix"), "modelkiln.formats.base"),
     "weights": "modelkiln.flow.weights",
 }
 
