@@ -127,6 +127,19 @@ def test_a_device_that_is_not_here_counts_only_for_a_given_budget(ladder, add):
     assert "On GPU.7" in modelkiln.recommend(ladder, memory="8GB").recommendation.reason
 
 
+def test_only_the_gpus_side_of_a_split_counts_against_its_budget(add):
+    whole = add(
+        "Q8_0", 20, measured(0.001, 1.0), device="GPU", serving=Serving(context=256, parallel=1)
+    )
+    budget = modelkiln.recommend(whole, memory="8GB").recommendation.memory_bytes - 1
+    split = Serving(context=256, parallel=1, gpu_layers=1)
+    add("Q6_K", 20, measured(0.01, 1.0), device="GPU", serving=split)
+    report = modelkiln.recommend(whole.parent, memory=budget)
+    assert (
+        report.artifacts[0].variant == "Q6_K" and "The host needs" in report.recommendation.reason
+    )
+
+
 def test_when_nothing_fits_it_says_what_would(ladder):
     with pytest.raises(
         modelkiln.MachineError, match=r"Q3_K_M: one request .* --context 4"

@@ -222,7 +222,8 @@ def test_rungs_that_fail_are_left_out_with_the_reason(tiny_source, tmp_path):
     assert report.ok and progress.count("Computing an importance matrix") <= 1
     assert [made.dropped for made in report.artifacts] == [False, True, True, True]
     assert gate_of(report, "tensors", -1).status == "failed"
-    assert "Q3_K_M is left out, since it failed the tensors gate: rows" in report.lines[-1]
+    row = next(row for row in report.variants if row.label == "Q3_K_M")
+    assert row.result == "left out: failed tensors" and row.fault.startswith("rows")
     assert [artifact.manifest.variant for artifact in Repository(tmp_path).artifacts()] == ["Q8_0"]
 
 

@@ -137,3 +137,14 @@ def test_plan_puts_its_estimates_beside_what_is_stored(tiny_source, tiny_reposit
     assert (planned.result, planned.kl, stored.result) == ("estimate", None, "proven on CPU")
     assert planned.one_request_bytes == pytest.approx(stored.one_request_bytes, rel=0.05)
     assert stored.kl < stored.kl_p99 and len(report.artifacts) == 2
+
+
+def test_plan_says_which_rungs_will_not_fit(tiny_source, tmp_path):
+    def rows(memory):
+        settings = {"serve.memory": memory, "serve.context": 512, "serve.parallel": 1}
+        options = {"format": "gguf", "quant": "ladder", "out": tmp_path, "settings": settings}
+        return modelkiln.plan(tiny_source, **options).variants
+
+    largest, *_, smallest = rows(rows("8GB")[-1].memory_bytes)
+    assert (largest.result, smallest.result) == ("left out: will not fit", "estimate")
+    assert "over the budget" in largest.fault

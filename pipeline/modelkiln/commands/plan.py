@@ -50,7 +50,10 @@ def plan(
         stored = _stored_variants(Path(out) / plan.name)
         report.variants = largest_first([*rows_of(report.artifacts), *stored])
         with report.kept_on_failure():
-            check_resources(plan, Path(out), deferred=False)
+            _, unfit = check_resources(plan, Path(out), deferred=False)
+        reasons = {rung.variant: rung.gates[0].message for rung in unfit}
+        for row in (row for row in report.variants if row.label in reasons):
+            row.result, row.fault = "left out: will not fit", reasons[row.label]
         return report
 
 

@@ -67,7 +67,7 @@ def recommend(
     outcome.recommendation = Recommendation(
         reason=reason,
         budget_bytes=sized.fit.estimate.budget,
-        memory_bytes=sized.fit.total_bytes,
+        memory_bytes=sized.fit.device_bytes,
         context=sized.fit.context,
         parallel=sized.fit.parallel,
         passed_over={f"{name}:{label}": why for label, why in reasons.items()},
@@ -113,21 +113,22 @@ def _sized(report: ArtifactReport, row: Variant, asked: ServeOptions) -> _Sized:
         device = real_device(format, device)
     facts, context = read_facts(format, artifact.model_path), asked.context or served.context
     _check_context(context, manifest, facts.shape)
-    as_proven = served.model_dump(include=set(ServeOptions.model_fields))
-    options = asked.model_copy(update=as_proven | {"context": context, "parallel": 1})
+    options = asked.model_copy(update=served.pinned() | {"context": context, "parallel": 1})
     alone = fit_model(format, device, facts.shape, facts.weight_bytes, options, asked.memory)
     # It keeps the concurrency that it was proven with, as far as the budget allows.
     room = alone.estimate.largest_parallel(context)
     fit = replace(alone, parallel=max(1, min(served.parallel, room)))
     row.take_figures("fit", fit.figures())
-    if not fit.fits:
+    if fit.device_bytes > fit.estimate.budget:
         shorter = fit.estimate.largest_context(1)
         raise MachineError(
-            f"one request of {context} tokens needs {format_size(fit.total_bytes)}, over the "
+            f"one request of {context} tokens needs {format_size(fit.device_bytes)}, over the "
             f"budget of {format_size(fit.estimate.budget)}"
             + f"; it fits with --context {shorter}"
             * bool(shorter)
         )
+    if not fit.fits:  # The host cannot hold its side of a split.
+        raise MachineError(fit.describe())
     return _Sized(artifact, fit)
 
 
@@ -145,11 +146,13 @@ def _check_context(context: int, manifest: Manifest, shape: ModelShape) -> None:
 
 def _why(fit: Fit, fitting: int) -> str:
     rank = f"the best of the {fitting} that are" if fitting > 1 else "the only one that is"
-    several = f", and {format_size(fit.total_bytes)} for {fit.parallel}" * (fit.parallel > 1)
+    alone = replace(fit, parallel=1)
+    several = f", and {format_size(fit.device_bytes)} for {fit.parallel}" * (fit.parallel > 1)
+    host = f" The host needs {format_size(fit.host_bytes)} besides." * bool(fit.host_bytes)
     return (
         f"It is {rank} proven and within {format_size(fit.estimate.budget)}. On "
-        f"{fit.estimate.device} it needs {format_size(fit.estimate.total(fit.context, 1))} for one "
-        f"request of {fit.context} tokens{several}."
+        f"{fit.estimate.device} it needs {format_size(alone.device_bytes)} for one request of "
+        f"{fit.context} tokens{several}.{host}"
     )
 
 

@@ -38,12 +38,8 @@ def drop_failed_rungs(plan: Plan, report: Report, unfit: list[ArtifactReport], o
         if failed and made.variant in spare and not made.error:
             # The run's folder is kept only if the command fails.
             made.dropped, made.kept = True, None
-            earlier = (out / made.name / made.variant).is_dir()
-            report.lines.append(
-                f"{made.served_name} is left out, since it failed the {failed.gate} gate: "
-                + failed.message.partition("\n")[0]
-                + " (the version of an earlier export stays)" * earlier
-            )
+            if (out / made.name / made.variant).is_dir():
+                report.lines.append(f"{made.served_name} stays as an earlier export made it.")
     report.artifacts.sort(key=lambda made: made.dropped)
 
 

@@ -35,7 +35,7 @@ class Recommendation(BaseModel):
     reason: str
     budget_bytes: int
     memory_bytes: int
-    """The memory to serve `parallel` requests of `context` tokens each."""
+    """The device's memory to serve `parallel` requests of `context` tokens each."""
     context: int
     parallel: int
     passed_over: dict[str, str]

@@ -41,7 +41,7 @@ class Variant(BaseModel, validate_assignment=True):
     label: str
     result: str
     """`proven on CPU`, `not proven yet`, `failed quality`, `left out: failed quality`, `not made`,
-    or in a plan `estimate`."""
+    or in a plan `estimate` or `left out: will not fit`."""
     fault: str | None = None
     """Why it failed, or was not made."""
     bytes: int | None = None
