@@ -69,7 +69,7 @@ def main() -> None:
         for quant in options.quants:
             machine, rows = Machine(Path(work, "machine")), []
             # The default goes first, so that it is cold.
-            for settings in ([], ["--effort=fast", "--set=gates.skip=[quality, behaviour]"]):
+            for settings in ([], ["--effort=fast", "--set=gates.skip=[quality, behaviour, tasks]"]):
                 flags = "--quant", quant, *settings
                 seconds, made = machine.run("export", options.model, *flags)
                 artifact = Artifact.open(Path(made["path"]))

@@ -45,7 +45,7 @@ def exported() -> Iterator[Path]:
     wanted = [(model, quant, "auto") for model in MODELS for quant in ("Q8_0", "int4", "Q4_K_M")]
     for model, quant, effort in [*wanted, (MODEL, "Q4_0", "fast"), (MODEL, "int4", "fast")]:
         if not (folder := _WORK / effort / model / quant).exists():
-            options = {"out": _WORK / effort, "settings": {"gates.skip": ["behaviour"]}}
+            options = {"out": _WORK / effort, "settings": {"gates.skip": ["behaviour", "tasks"]}}
             modelkiln.export(model, quant=quant, effort=effort, **options)
         yield folder
 

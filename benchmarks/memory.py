@@ -85,7 +85,7 @@ def main() -> None:
     for (size, quant), settings in CASES.items():
         model = size if "/" in size else f"HuggingFaceTB/{size}"
         if not (folder := repository / model / quant).exists():
-            skip = {"gates.skip": ["behaviour"]}
+            skip = {"gates.skip": ["behaviour", "tasks"]}
             modelkiln.export(model, quant=quant, effort="fast", out=repository, settings=skip)
         (spec,) = discover(folder)
         facts = read_facts(spec.format, spec.path)

@@ -20,7 +20,7 @@ COMPARISONS = (Q4_K_M, Q3_K_M, Q4_0, AUTO, IR, DEFAULT)
 """`default` is Q4_K_M at the default effort. All others are at `best`."""
 STOCK_TYPES = ("Q2_K", "IQ3_M", "Q3_K_S", "IQ4_XS", "IQ4_NL", "Q3_K_M", "Q4_K_S", "Q4_K_M")
 _NNCF = {"int4": (), "int4 AWQ + scale estimation": ("awq", "scale_estimation")}
-_UNTIMED = {"gates": {"skip": ["behaviour"]}}
+_UNTIMED = {"gates": {"skip": ["behaviour", "tasks"]}}
 
 
 @dataclass(frozen=True)

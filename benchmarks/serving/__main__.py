@@ -44,7 +44,7 @@ def artifact(model: str, quant: str, sizes: ServeOptions = SIZES) -> ModelSpec:
     repository = cache_dir() / "benchmarks" / "serving"
     folder = repository / model / quant
     if not folder.is_dir():
-        settings = {"gates.skip": ["behaviour", "quality"]}
+        settings = {"gates.skip": ["behaviour", "tasks", "quality"]}
         modelkiln.export(model, quant=quant, effort="fast", out=repository, settings=settings)
     return discover(folder, options=sizes)[0]
 

@@ -13,6 +13,19 @@ def calling(name, arguments):
 
 # An expectation, an answer, and words of the fault.
 TABLE = [
+    ({"answer": "Paris."}, {"text": "It is PARIS, of course"}, None),
+    ({"answer": "no"}, {"text": "I do not know."}, "lacks 'no'"),
+    ({"answer": "北京"}, {"text": "首都是北京市"}, None),
+    ({"answer": "1250.5"}, {"text": "$1,250.50 for 2 nights"}, None),
+    ({"answer": 47}, {"text": "147 or 47.5"}, "lacks '47'"),
+    ({"number": 1250}, {"text": "1000 + 250 = **1,250**."}, None),
+    ({"number": 0}, {"text": "5-5 is 0"}, None),
+    ({"number": -0.5}, {"text": "It is \u2212.5"}, None),
+    ({"number": 5}, {"text": "pages 3-5"}, None),
+    ({"number": 5}, {"text": "5, or 6"}, "last number is 6"),
+    ({"number": 5}, {"text": "five"}, "no number"),
+    ({"no_tool_call": True}, {"text": "Hello."}, None),
+    ({"no_tool_call": True}, calling("get", "{}"), "it calls get"),
     ({"equals": "Yes"}, {"text": " Yes\n"}, None),
     ({"equals": "Yes"}, {"text": "Yes."}, "another"),
     ({"contains": ["47 days", "café"]}, {"text": "47\u00a0DAYS, cafe\u0301"}, None),

@@ -15,6 +15,19 @@ LINES = [json.dumps({"prompt": prompt, "expect": expect}) for prompt, expect in 
 TOOL = {"type": "function", "function": {"name": "get", "parameters": {"maxProperties": 2}}}
 
 
+def test_questions_and_answers_need_no_other_heading(saved):
+    table = "Question;Answer;Number;No tool call;Tools\nCapital?;Paris\nSum?;;47.50\n"
+    table += 'Hi;;;TRUE;"[{""type"": ""function"", ""function"": {""name"": ""get""}}]"'
+    expected = [{"answer": "Paris"}, {"number": 47.5}, {"no_tool_call": True}]
+    assert [case.expect.kinds for case in read_cases(saved("csv", table))] == expected
+    for text, words in (
+        ("question;number\nSum?;1,250", "number"),
+        ("prompt,no_tool_call\na,yes", "tools"),
+    ):
+        with pytest.raises(InputError, match=rf"csv:2.*{words}"):
+            read_cases(saved("csv", text))
+
+
 @pytest.fixture
 def saved(tmp_path):
     def save(suffix, text):
@@ -117,7 +130,7 @@ def row(**keys):
         ("json", f"[\n{LINES[0]},\n\n7\n]", ":4: a case is a mapping"),
         ("yaml", "- prompt: a\n  regex: b\n  not_contains: null", ":3: .*put it in quotes"),
         ("csv", "prompt,regex,regex\na,b,c", ":1: .*twice"),
-        ("csv", "question,contains\na,b", ":1: found no header"),
+        ("csv", "topic,contains\na,b", ":1: found no header"),
         ("csv", "prompt,contains\n", "holds no case"),
         ("xlsx", "PK", "save the cases as"),
         ("jsonl", row()[:-3] + f"\n{LINES[1]}", ":3: not valid JSON"),

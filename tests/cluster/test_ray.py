@@ -103,7 +103,7 @@ def test_a_wrong_token_is_a_message(cluster, tiny_source, tmp_path, monkeypatch)
 def test_a_task_survives_the_loss_of_its_node(cluster, source_copy, tmp_path):
     with head_is_busy(cluster):
         # Relative paths, which mean nothing to a node.
-        options = "--quant=Q4_0", "--effort=fast", "--set=gates.skip=behaviour"
+        options = "--quant=Q4_0", "--effort=fast", "--set=gates.skip=[behaviour,tasks]"
         driver = start_export(cluster, "source/tiny", *options, cwd=tmp_path)
         running = cluster.builder.cache / "weights"
         wait_for(lambda: any(running.glob("*.partial")) or driver.poll() is not None)

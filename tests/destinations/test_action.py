@@ -133,7 +133,7 @@ def test_the_example_takes_a_gguf_through_its_three_jobs(
     """`tiny_repository` leaves these weights in the cache."""
     (tmp_path / "recipes").mkdir()
     recipe = {"source": str(tiny_source), "targets": [{"quant": "Q8_0", "effort": "fast"}]}
-    recipe["gates"] = {"skip": ["tensors", "tokenizer", "quality", "behaviour"]}
+    recipe["gates"] = {"skip": ["tensors", "tokenizer", "quality", "behaviour", "tasks"]}
     (tmp_path / "recipes/tiny.yaml").write_text(json.dumps(recipe))
     text = (ROOT / "examples/ci/github.yml").read_text().replace("${{ matrix.recipe }}", "tiny")
     jobs = YAML(typ="safe").load(text.replace("hf://", "hub/").replace("Q4_K_M", "Q8_0"))["jobs"]

@@ -126,7 +126,7 @@ def test_an_export_is_refused_before_its_download(hub, hub_cache, tiny_source, m
     files = {file.name: file.read_bytes() for file in tiny_source.iterdir() if file.is_file()}
     hub.backend.add("acme/base", files, private=True)
     options = {"quant": "Q8_0", "effort": "fast", "out": models, "publish": opened(hub).url}
-    options["settings"] = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour"]}
+    options["settings"] = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour", "tasks"]}
     with pytest.raises(modelkiln.InputError, match=r"its source is private.*--public"):
         modelkiln.export("acme/base", progress=(progress := Recorder()), **options)
     assert not any("weights" in stage for stage in progress.stages)

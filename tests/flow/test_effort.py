@@ -15,7 +15,7 @@ from tests.support.verdicts import Recorder, cli, gate_of
 
 pytestmark = pytest.mark.slow
 
-QUICK = {"gates.skip": ["behaviour"]}
+QUICK = {"gates.skip": ["behaviour", "tasks"]}
 LITTLE_TEXT = {"targets.0.calibration.tokens": 256}
 
 

@@ -111,7 +111,7 @@ def test_an_untrained_model_needs_no_switches(quant, tiny_source, tmp_path):
     assert modelkiln.export(source, quant=quant, out=tmp_path / "models").ok
 
 
-@pytest.mark.parametrize(("quant", "skip"), [("Q8_0", ["behaviour"]), ("int8", [])])
+@pytest.mark.parametrize(("quant", "skip"), [("Q8_0", ["behaviour", "tasks"]), ("int8", [])])
 def test_a_real_base_model_serves_completions(quant, skip, tmp_path):
     report = modelkiln.export(
         "distilbert/distilgpt2", quant=quant, out=tmp_path, settings={"gates.skip": skip}

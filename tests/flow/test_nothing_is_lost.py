@@ -24,7 +24,7 @@ from tests.support.verdicts import COMMAND, NO_BEHAVIOUR, snapshot
 pytestmark = pytest.mark.slow
 
 STAGES = ["Describing", "Converting", "Quantizing", "Gate tensors", "Gate quality", "Gate smoke"]
-QUICK = ["--set", "gates.skip=behaviour"]
+QUICK = ["--set", "gates.skip=[behaviour,tasks]"]
 
 
 def survivors(mark):

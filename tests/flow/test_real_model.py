@@ -79,7 +79,7 @@ def test_serve_answers_both_variants_and_batches_eight_clients(smol_repository, 
 def test_llama_server_answers_under_every_configured_name(smol_repository, tmp_path):
     llama_server = program("llama-server")
     root = shutil.copytree(smol_repository, tmp_path / "models")
-    settings = {"targets.0.variant": "my-q8", "gates.skip": ["quality", "behaviour"]}
+    settings = {"targets.0.variant": "my-q8", "gates.skip": ["quality", "behaviour", "tasks"]}
     modelkiln.export(SMOL, quant="Q8_0", out=root, settings=settings)
     command = [llama_server, "--models-preset", "llama-server.ini", "--port", "{port}"]
     with command_server(command, {}, root, tmp_path, 600) as server:

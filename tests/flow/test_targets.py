@@ -82,7 +82,7 @@ def test_a_deferred_artifact_is_proven_elsewhere_without_its_source(
 ):
     report = modelkiln.export(source_copy, quant="Q8_0", out=tmp_path / "built", defer_smoke=True)
     deferred = [gate for gate, status in statuses(report).items() if status == "deferred"]
-    assert deferred == ["fit", "quality", "smoke", "behaviour"]
+    assert deferred == ["fit", "quality", "smoke", "behaviour", "tasks"]
     root = (tmp_path / "built").rename(tmp_path / "moved")
     shutil.rmtree(source_copy)
     monkeypatch.setenv("MODELKILN_CACHE", str(tmp_path / "other-cache"))
@@ -106,7 +106,7 @@ def test_a_gate_that_is_switched_off_says_skipped_in_the_card_too(tiny_source, t
     listed = {"conversion", *STATIC_GATES} - {"ovms"}
     report = modelkiln.export(tiny_source, quant="Q8_0", out=tmp_path, settings=settings)
     assert statuses(report) == dict.fromkeys(listed, "skipped") | dict.fromkeys(
-        ("smoke", "behaviour"), "passed"
+        ("smoke", "behaviour", "tasks"), "passed"
     )
     assert "switched off" in (report.artifacts[0].path / "README.md").read_text()
 

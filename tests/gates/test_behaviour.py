@@ -148,7 +148,7 @@ def test_a_model_that_reasons_in_a_channel_passes_and_answers_with_the_other(tmp
 
 
 def test_an_artifact_from_before_the_gate_stays_proven(tiny_source, tmp_path):
-    settings = {"gates.skip": "behaviour"}
+    settings = {"gates.skip": ["behaviour", "tasks"]}
     made = modelkiln.export(tiny_source, quant="Q8_0", out=tmp_path / "a", settings=settings)
     folder = shutil.copytree(made.artifacts[0].path, tmp_path / "old")
     manifest = json.loads((folder / "modelkiln.json").read_text())

@@ -27,7 +27,7 @@ CALL = '<tool_call>\n{"name": "find", "arguments": {"id": 5521}}\n</tool_call>'
 ASKED = {"prompt": SECRET, "tools": TOOLS, "max_tokens": 60}
 RIGHT = ASKED | {"expect": {"tool_call": {"name": "find", "arguments": {"id": 5521}}}}
 WRONG = ASKED | {"name": "a <b> case", "expect": {"contains": "Qwxyz"}}
-QUICK = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour"]}
+QUICK = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour", "tasks"]}
 
 
 def write(folder, *cases):
@@ -57,7 +57,10 @@ def export(source, out, cases, *, defer_smoke=False, **gates):
 
 
 def test_a_failed_case_stops_the_export_and_blames_the_source(agent, tmp_path):
-    flags = [f"--set=gates.cases={write(tmp_path, RIGHT, WRONG)}", "--set=gates.skip=behaviour"]
+    flags = [
+        f"--set=gates.cases={write(tmp_path, RIGHT, WRONG)}",
+        "--set=gates.skip=[behaviour,tasks]",
+    ]
     out, junit = tmp_path / "models", tmp_path / "junit.xml"
     done = cli("export", agent, "--quant=Q8_0", "--out", out, "--junit", junit, *flags)
     assert done.returncode == 1 and not snapshot(out)
@@ -73,6 +76,7 @@ def test_the_cases_stay_out_of_an_artifact_unless_the_recipe_asks(agent, tmp_pat
     cases, out = write(tmp_path, RIGHT, WRONG), tmp_path / "models"
     result = gate_of(export(agent, out, cases, min_pass_rate=0.5), "cases")
     assert (result.status, result.figures["pass_rate"]) == ("passed", 0.5)
+    assert (result.figures["source_passed"], result.figures["source_pass_rate"]) == (1, 0.5)
     assert SECRET in result.warnings[0]
     assert b"Zyxwell" not in b"".join(snapshot(out).values())
     export(agent, out, cases, min_pass_rate=0.5, record_cases=True)

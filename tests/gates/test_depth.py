@@ -14,7 +14,7 @@ from tests.support.verdicts import assert_fails, gate_of, normalised, outcome, v
 
 pytestmark = pytest.mark.slow
 
-QUICK = {"gates.skip": "behaviour"}
+QUICK = {"gates.skip": ["behaviour", "tasks"]}
 
 
 @pytest.fixture(scope="module")

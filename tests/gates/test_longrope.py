@@ -47,7 +47,7 @@ def test_it_is_served_up_to_its_switch_and_a_longer_context_fails(source, quant,
     expected = model(torch.tensor(prompt)[None]).logits[0, -1].log_softmax(-1)
     assert events[0].logprob == pytest.approx(expected[events[0].id].item(), abs=0.1)
 
-    longer = {"serve.context": 2 * SWITCH, "gates.skip": ["behaviour"]}
+    longer = {"serve.context": 2 * SWITCH, "gates.skip": ["behaviour", "tasks"]}
     report = outcome(modelkiln.export, source, quant=quant, out=tmp_path, settings=longer)
     assert_fails(gate_of(report, "conversion"), "LongRoPE", f"set serve.context to {SWITCH}")
     report = outcome(modelkiln.smoke, tmp_path, settings=longer)

@@ -256,7 +256,7 @@ def test_wrong_weights_fail_on_the_npus_engine_which_gives_no_logits(repository_
 @pytest.mark.slow
 def test_a_source_that_writes_an_id_from_its_embeddings_padding_passes(tmp_path):
     source = make_model_that_writes_padding(tmp_path / "padded")
-    settings = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour"]}
+    settings = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour", "tasks"]}
     (made,) = modelkiln.export(source, quant="int8", out=tmp_path, settings=settings).artifacts
     turn = Reference.read(made.path / REFERENCE_FILE).turn
     assert turn.ends and PADDED_ID in turn.reply_ids and made.verified

@@ -181,7 +181,10 @@ def test_a_healthy_source_exports_as_the_clean_one_does(control, source_copy, ti
     CONTROLS[control](source_copy)
     settings = NO_BEHAVIOUR | {"gates.strict": True}
     report = modelkiln.export(source_copy, quant="Q8_0", out=tmp_path / "models", settings=settings)
-    assert {gate for gate, state in statuses(report).items() if state != "passed"} == {"behaviour"}
+    assert {gate for gate, state in statuses(report).items() if state != "passed"} == {
+        "behaviour",
+        "tasks",
+    }
     assert verdict(tiny_gguf, "tokenizer", source_copy).status == "passed"
 
 

@@ -31,7 +31,7 @@ TARGETS = {
 }
 
 
-def export(source, out, targets, skip=("quality", "behaviour"), **options):
+def export(source, out, targets, skip=("quality", "behaviour", "tasks"), **options):
     # A random model loses more to few bits than a trained one does.
     targets = [SMALL | {"variant": name} | keys for name, keys in targets.items()]
     targets = [t if "max_kl" in t else t | {"gates": {"max_kl": 3}} for t in targets]

@@ -144,7 +144,7 @@ def test_a_hybrid_is_solved_too(family, tmp_path):
     kl = {}
     for effort, text in {"fast": {}, "best": {"calibration": {"tokens": 2048}}}.items():
         target = {"quant": "Q4_0", "effort": effort} | text
-        settings = {"targets": [target], "gates": {"skip": ["behaviour"], "max_kl": 2}}
+        settings = {"targets": [target], "gates": {"skip": ["behaviour", "tasks"], "max_kl": 2}}
         report = modelkiln.export(source, out=tmp_path / effort, settings=settings)
         kl[effort] = gate_of(report, "quality").figures["kl"]
 

@@ -56,7 +56,7 @@ def test_a_fine_tune_has_both_licences_and_no_local_path(source_copy, tmp_path):
 def test_a_recorded_failure_quotes_no_local_path(repository_copy):
     folder = repository_copy / "tiny/Q8_0"
     command = [sys.executable, "{artifact}/absent.py", "{port}"]
-    slow = ["tensors", "tokenizer", "quality", "behaviour"]
+    slow = ["tensors", "tokenizer", "quality", "behaviour", "tasks"]
     with pytest.raises(modelkiln.GateError, match=r"absent\.py"):
         modelkiln.smoke(folder, settings={"gates.server_command": command, "gates.skip": slow})
     for name in ("modelkiln.json", "README.md"):

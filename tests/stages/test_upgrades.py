@@ -47,11 +47,14 @@ def test_only_what_an_edit_can_change_is_discarded(tmp_path):
 
 
 def test_every_job_counts_for_some_result():
-    """Those of the user's cases count for a kind that depends on all code."""
+    """Those of cases and tasks count for kinds that depend on all code."""
     makers = [*keys.MAKERS.values(), "modelkiln.flow.conversion"]
     backends = [f"modelkiln.formats.{name}.backend" for name in ("gguf", "openvino")]
     reached = set().union(*map(code.reached_from, [*makers, *backends]))
     for package in ("source", "quantize", "formats.gguf", "formats.openvino"):
         listed = code._modules()[f"modelkiln.{package}.jobs"].imports
         jobs = {name for name in listed if name.startswith(f"modelkiln.{package}.")}
-        assert jobs and jobs - reached <= {"modelkiln.source.answer_cases"}
+        assert jobs and jobs - reached <= {
+            "modelkiln.source.answer_cases",
+            "modelkiln.source.answer_tasks",
+        }

@@ -13,8 +13,8 @@ from modelkiln.source.resolve import open_source
 from modelkiln.stages.run import start_run
 
 STATIC_GATES = [name for name, gate in GATES.items() if not gate.serves and not gate.export_only]
-# For a test of something else, since this gate is slow.
-NO_BEHAVIOUR = {"gates.skip": ["behaviour"]}
+# For a test of something else, since the gates that judge whole replies are slow.
+NO_BEHAVIOUR = {"gates.skip": ["behaviour", "tasks"]}
 COMMAND = [sys.executable, "-m", "modelkiln"]
 
 
@@ -84,7 +84,7 @@ def snapshot(root):
 
 def converted(source, quant="Q8_0", **settings):
     """The report of an export with only the quick gates, for a test of what it takes in."""
-    settings = {"gates.skip": ["behaviour", "quality"]} | settings
+    settings = {"gates.skip": ["behaviour", "tasks", "quality"]} | settings
     options = {"quant": quant, "effort": "fast", "out": source.parent / "models"}
     return modelkiln.export(source, settings=settings, defer_smoke=True, **options)
 

@@ -14,10 +14,38 @@ from typing import Any, NoReturn
 from modelkiln.cases.model import Answer, Case, Json, ToolCall
 
 CPU_SECONDS = 1
+# A sign counts only where it cannot be a hyphen, and a comma only before groups of three digits.
+_SIGN, _WHOLE = r"(?<![\w)])-", r"\d{1,3}(?:,\d{3})+(?!\d)|\d+"
+_NUMBER = re.compile(rf"(?:{_SIGN})?(?:(?:{_WHOLE})(?:\.\d+)?|(?<![\w.])\.\d+)")
+# A letter or digit of a script that parts its words by spaces: not Thai, Chinese and the like.
+_WORD_SIGN = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff]"
 
 
 def _folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def _numbers(text: str) -> list[float]:
+    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
+    return [float(number.replace(",", "")) for number in found]
+
+
+def _number(wanted: float, answer: Answer) -> str | None:
+    if not (numbers := _numbers(answer.text)):
+        return "the reply has no number"
+    return None if numbers[-1] == wanted else f"the reply's last number is {numbers[-1]:.15g}"
+
+
+def _answer(wanted: str, answer: Answer) -> str | None:
+    """Looks for a number by its value, and for other text as whole words."""
+    words = _folded(wanted).removesuffix(".") or wanted
+    if _NUMBER.fullmatch(words):
+        is_there = _numbers(words)[0] in _numbers(answer.text)
+    else:
+        start = f"(?<!{_WORD_SIGN})" if re.match(_WORD_SIGN, words) else ""
+        end = f"(?!{_WORD_SIGN})" if re.match(_WORD_SIGN, words[-1]) else ""
+        is_there = bool(re.search(start + re.escape(words) + end, _folded(answer.text)))
+    return None if is_there else f"the reply lacks {wanted!r}"
 
 
 def _equals(wanted: str, answer: Answer) -> str | None:
@@ -69,23 +97,31 @@ def _tool_call(wanted: ToolCall, answer: Answer) -> str | None:
     return f"it calls {wanted.name} with other arguments"
 
 
+def _no_tool_call(_: bool, answer: Answer) -> str | None:
+    return f"it calls {answer.calls[0]['name']}" if answer.calls else None
+
+
 def _first(wanted: int, answer: Answer) -> str | None:
     return None if answer.best == wanted else f"document {answer.best} comes before {wanted}"
 
 
 _CHECKS: dict[str, Callable[[Any, Answer], str | None]] = {
+    "answer": _answer,
+    "number": _number,
     "equals": _equals,
     "contains": _contains,
     "not_contains": _not_contains,
     "regex": _regex,
     "json_schema": _json_schema,
     "tool_call": _tool_call,
+    "no_tool_call": _no_tool_call,
     "top": _first,
     "nearest": _first,
 }
 
 
-def _fault(case: Case, answer: Answer) -> str | None:
+def fault_of(case: Case, answer: Answer) -> str | None:
+    """Says why the answer fails its case, or returns None if it passes."""
     if answer.refusal:
         return answer.refusal
     if answer.cut and not answer.text.strip() and not answer.calls:
@@ -109,7 +145,7 @@ def judge(pairs: list[tuple[Case, Answer]]) -> list[str | None]:
     for case, answer in pairs:
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
         try:
-            faults.append(_fault(case, answer))
+            faults.append(fault_of(case, answer))
         except TimeoutError:
             faults.append(f"matching took over {CPU_SECONDS} s; simplify the regex or schema")
         finally:

@@ -7,6 +7,8 @@ JSON_KEYS = frozenset({"tools", "json_schema", "arguments", "chat_template_kwarg
 
 _ALIASES = {
     "query": "prompt",
+    "question": "prompt",
+    "expected_answer": "answer",
     "id": "name",
     "image": "images",
     "document": "documents",

@@ -44,12 +44,15 @@ class ToolCall(_Part):
 class Expect(_Part):
     """What an answer must satisfy. Every expectation that is set must hold."""
 
+    answer: Text | None = None
+    number: float | None = Field(None, allow_inf_nan=False)
     equals: str | None = None
     contains: Annotated[list[Text], Listed] = []
     not_contains: Annotated[list[Text], Listed] = []
     regex: str | None = Field(None, min_length=1, max_length=_LONGEST_REGEX)
     json_schema: Json | None = None
     tool_call: ToolCall | None = None
+    no_tool_call: bool = False
     top: int | str | None = None
     nearest: int | str | None = None
 
@@ -126,6 +129,8 @@ class Case(_Part):
         if expect.tool_call and expect.tool_call.name not in names:
             problem = f"the expected call, {expect.tool_call.name}, is not among the case's tools"
             raise OptionError("tools", problem)
+        if expect.no_tool_call and (expect.tool_call or not names):
+            raise OptionError("no_tool_call", "it needs `tools`, and no `tool_call` beside it")
         for key in ("top", "nearest"):
             if (wanted := getattr(expect, key)) is not None:
                 setattr(expect, key, self._index_of(wanted, key))
@@ -180,7 +185,13 @@ class Answer(BaseModel):
     scores: list[float] = []
     """For each document, its relevance or its cosine with the prompt."""
     cut: bool = False
+    reasoned: bool = False
     refusal: str | None = None
+
+    @property
+    def ran_out_reasoning(self) -> bool:
+        """Whether it reasoned, and then had too few tokens left to finish."""
+        return self.cut and self.reasoned
 
     @property
     def best(self) -> int:

@@ -32,8 +32,10 @@ _READERS: dict[str, Callable[[str, str], Rows]] = {
     **dict.fromkeys((".yaml", ".yml"), yaml_rows),
     **dict.fromkeys((".csv", ".tsv", ".txt"), table_rows),
 }
-_OF_TEXT = {"prompt", "max_tokens", "equals", "contains", "not_contains", "regex", "json_schema"}
-_OF_CHAT = _OF_TEXT | {"system", "messages", "tools", "tool_call", "chat_template_kwargs"}
+_OF_REPLIES = {"answer", "number", "equals", "contains", "not_contains", "regex", "json_schema"}
+_OF_TOOLS = {"tools", "tool_call", "no_tool_call"}
+_OF_TEXT = _OF_REPLIES | {"prompt", "max_tokens"}
+_OF_CHAT = _OF_TEXT | _OF_TOOLS | {"system", "messages", "chat_template_kwargs"}
 _KEYS: dict[Task, set[str]] = {
     "completion": _OF_TEXT,
     "chat": _OF_CHAT,

@@ -37,8 +37,8 @@ def _header_index(lines: list[str], origin: str) -> int:
             found.append((_EXPECTATIONS.isdisjoint(columns), index))
     if not found:
         raise InputError(
-            f"{origin}:1: found no header with the column `prompt` and an expectation, such as "
-            "`prompt,contains`"
+            f"{origin}:1: found no header with a prompt and an expectation, such as "
+            "`question,answer` or `prompt,contains`"
         )
     return min(found)[1]
 

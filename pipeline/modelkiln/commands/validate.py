@@ -77,7 +77,7 @@ def _with_source(found: Found, recipe: Recipe, run: Run) -> Found:
                 scores = scores_for(source, ctx.options.text, context, run)
             changes = source.normalised.changes
             own = tokenize_own_texts(source, ctx.options.text, (), run)
-            outputs = SourceOutputs(reference, scores, source.notices, None, changes, own_texts=own)
+            outputs = SourceOutputs(reference, scores, source.notices, changes, own_texts=own)
             return replace(ctx, source=outputs)
 
         return [compared(model) if isinstance(model, GateContext) else model for model in found]

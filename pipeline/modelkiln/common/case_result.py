@@ -21,7 +21,7 @@ class CaseResult(BaseModel):
     fault: str | None
     source_reply: str | None = None
     source_passes: bool | None = None
-    """Whether the source passes the case. It is asked only about cases that failed."""
+    """Whether the source passes the case, or None if it has not answered it."""
 
     def in_words(self) -> str:
         return "\n".join(

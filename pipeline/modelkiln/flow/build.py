@@ -1,7 +1,6 @@
 """From a source to a target's model files, and to what the gates will compare them with."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from modelkiln.cases.model import CaseSet
@@ -19,9 +18,11 @@ from modelkiln.source.stages import (
     compute_answers,
     compute_reference,
     compute_replies,
+    compute_tasks,
     scores_for,
 )
 from modelkiln.stages.run import Run
+from modelkiln.tasks.items import USUAL_DEPTH, Selection
 
 
 class Built(NamedTuple):
@@ -37,44 +38,43 @@ def build(
     target: Target,
     run: Run,
     weights: Callable[[], Weights],
-    deferred: bool,
 ) -> Built:
     """Runs the source for the gates, and quantizes the conversion."""
     author = source_author(plan, source, target, run, lambda: weights().model_path)
     scores = None
     if "quality" not in target.gates.skip:
         scores = scores_for(source, target.gates.text, target.serve.context, run)
-    reference, made = _reference(plan, source, target, run, author, weights), weights()
-    answer_cases = partial(compute_answers, source, run, author)
     cases = plan.cases.get(target.variant_name)
-    if cases and deferred:  # The device's machine will not have the source.
-        cases = CaseSet(cases=cases.cases, source_answers=answer_cases(cases.cases))
+    try:
+        reference, cases = _ask_source(source, target, run, author, cases)
+    except StandInError as error:
+        run.progress.note(f"The source will score the artifact's own replies, since {error}")
+        author = artifact_author(plan, target, weights().model_path, weights().digests)
+        reference, _ = _ask_source(source, target, run, author, None)
     changes = source.normalised.changes
     own = []
     if "tokenizer" not in target.gates.skip:
         own = tokenize_own_texts(source, target.gates.text, cases.cases if cases else (), run)
-    outputs = SourceOutputs(reference, scores, source.notices, answer_cases, changes, own_texts=own)
-    return Built(made, outputs, cases, source.fingerprint)
+    outputs = SourceOutputs(reference, scores, source.notices, changes, own_texts=own)
+    return Built(weights(), outputs, cases, source.fingerprint)
 
 
-def _reference(
-    plan: Plan,
-    source: Checkpoint,
-    target: Target,
-    run: Run,
-    author: Author,
-    weights: Callable[[], Weights],
-) -> Reference:
-    """Adds the source's replies to its reference, and its turn if it could not take that itself."""
-    reference = compute_reference(source, run)
-    questions = [] if "behaviour" in target.gates.skip else built_in_questions()
-    if not source.info.is_decoder or (reference.turn and not questions):
-        return reference
-    try:
-        written = compute_replies(source, run, questions, author)
-    except StandInError as error:
-        run.progress.note(f"The source will score the artifact's own replies, since {error}")
-        author = artifact_author(plan, target, weights().model_path, weights().digests)
-        written = compute_replies(source, run, questions, author)
-    turn = reference.turn or written.turn
-    return reference.model_copy(update={"turn": turn, "replies": written.replies})
+def _ask_source(
+    source: Checkpoint, target: Target, run: Run, author: Author, cases: CaseSet | None
+) -> tuple[Reference, CaseSet | None]:
+    """Adds the source's replies and answers to its reference, and to the user's cases."""
+    reference, skip = compute_reference(source, run), target.gates.skip
+    questions = [] if "behaviour" in skip else built_in_questions()
+    with author.kept_open() as author:
+        # A large source cannot take its turn for `smoke` itself.
+        if source.info.is_decoder and (questions or not reference.turn):
+            written = compute_replies(source, run, questions, author)
+            reference.turn, reference.replies = reference.turn or written.turn, written.replies
+        if source.info.is_decoder and "tasks" not in skip:
+            depth = min(USUAL_DEPTH, target.serve.context or source.info.shape.max_context)
+            selection = Selection(target.gates.seed, depth)
+            reference.tasks = compute_tasks(source, run, author, selection)
+        if cases and "cases" not in skip:
+            answers = compute_answers(source, run, author, cases.cases)
+            cases = CaseSet(cases=cases.cases, source_answers=answers)
+    return reference, cases

@@ -65,7 +65,7 @@ def _export_target(
     if (conversion := conversions.prove(target)) and conversion.problems:
         gates = [as_result("conversion", conversion, target.gates.strict)]
         return plan.stub(target, gates=gates, kept=run.folder)
-    built = build(plan, maker.source, target, run, cache(partial(maker.weights, target)), deferred)
+    built = build(plan, maker.source, target, run, cache(partial(maker.weights, target)))
     with (repository := Repository(options.out)).staging() as root:
         packaged = package(plan, target, built, root, deferred)
         artifact, verdicts = prove(packaged, target, built, conversion, run, deferred)

@@ -93,6 +93,8 @@ def with_cases(ctx: GateContext) -> GateContext:
 
 def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     ctx = with_cases(ctx)
+    if "seed" in ctx.asked:
+        raise InputError("gates.seed needs the source's answers; export again, or run eval --seed")
     if not (stored := ctx.artifact):
         refuse_unused_keys(ctx.asked, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported")
         verdicts = run_gates(ctx, _WITHOUT_SOURCE)
@@ -124,9 +126,10 @@ def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
 
 
 def _can_run(name: GateName, ctx: GateContext, manifest: Manifest) -> bool:
-    if name == "behaviour":
-        has_replies = bool(ctx.reference and ctx.reference.replies)
-        return has_replies or _is_open(manifest.gate(name))
+    reference = ctx.reference
+    held = {"behaviour": reference and reference.replies, "tasks": reference and reference.tasks}
+    if name in held:
+        return bool(held[name]) or _is_open(manifest.gate(name))
     if GATES[name].compares:
         return ctx.can_judge_quality or _is_open(manifest.gate(name))
     return name not in ("source", "layout") and not GATES[name].export_only

@@ -8,10 +8,11 @@ from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.common.wording import shown
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.client import ProbeError, Prompt
-from modelkiln.gates.smoke import start_server
+from modelkiln.gates.smoke import REPEATABLE, start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.figures import REPLY_FAULTS, remedy
 from modelkiln.source.replies import FEWEST_TOKENS, Question, SourceReplies, WholeReply, loops
+from modelkiln.tasks.recovery import chance_of_split
 from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.task import TASKS
 
@@ -51,10 +52,8 @@ class Tally(NamedTuple):
     @property
     def is_clear_excess(self) -> bool:
         """Applies McNemar's exact test, one-sided, and leaves a small excess aside."""
-        differing = self.only_ours + self.only_theirs
-        ways = sum(math.comb(differing, k) for k in range(self.only_theirs + 1))
         is_large = self.only_ours - self.only_theirs >= _LEAST_EXCESS
-        return is_large and bool(ways / 2**differing < _SIGNIFICANCE)
+        return is_large and chance_of_split(self.only_ours, self.only_theirs) < _SIGNIFICANCE
 
     def in_words(self, kind: str, total: int) -> str:
         ours, theirs = self.only_ours + self.both, self.only_theirs + self.both
@@ -166,7 +165,7 @@ def _remedy(manifest: Manifest) -> str:
 def ask_questions(
     ctx: GateContext, manifest: Manifest, source: SourceReplies, room: int
 ) -> list[WholeReply]:
-    server, replies = start_server(ctx, repeatable=True), []
+    server, replies = start_server(ctx, REPEATABLE), []
 
     def ask(question: Question) -> WholeReply:
         prompt: Prompt = [{"role": "user", "content": question.text}]

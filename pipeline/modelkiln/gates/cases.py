@@ -12,7 +12,7 @@ from modelkiln.common.wording import truncated_list
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.cases import ask_case
 from modelkiln.gates.probes.client import ProbeError, Server
-from modelkiln.gates.smoke import served_model, start_server
+from modelkiln.gates.smoke import REPEATABLE, served_model, start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.figures import remedy
 from modelkiln.stages.run import Run
@@ -34,18 +34,14 @@ def check(ctx: GateContext, findings: Findings) -> None:
         return
     names, spec = served_model(ctx)
     task = ctx.manifest.task if ctx.manifest else spec.task
-    findings.device, server = ctx.device, start_server(ctx, repeatable=True)
+    findings.device, server = ctx.device, start_server(ctx, REPEATABLE)
     answers = ask_all(server, names[0], task, asked, ctx.advance)
-    ctx.server.close()  # The source may need its memory.
-    results = judged(asked.cases, answers, ctx.run)
-    if failed := [case for case, one in zip(asked.cases, results, strict=True) if one.fault]:
-        ask_source = ctx.source and ctx.source.answer_cases
-        known = asked.source_answers or (ask_source(failed) if ask_source else {})
-        answered = [case for case in failed if case.id in known]
-        originals = {r.id: r for r in judged(answered, [known[c.id] for c in answered], ctx.run)}
-        for result in (result for result in results if result.id in originals):
-            original = originals[result.id]
-            result.source_reply, result.source_passes = original.reply, not original.fault
+    results, known = judged(asked.cases, answers, ctx.run), asked.source_answers
+    answered = [case for case in asked.cases if case.id in known]
+    originals = {r.id: r for r in judged(answered, [known[c.id] for c in answered], ctx.run)}
+    for result in (result for result in results if result.id in originals):
+        original = originals[result.id]
+        result.source_reply, result.source_passes = original.reply, not original.fault
     conclude(
         results, ctx.options, findings, remedy(ctx.manifest.quantization if ctx.manifest else None)
     )
@@ -93,6 +89,10 @@ def conclude(
     findings.figures = {"passed": passed, "total": total, "pass_rate": round(passed / total, 4)}
     findings.figures["cases"] = [_recorded(result, options.record_cases) for result in results]
     findings.summary = f"{passed} of {total} cases pass"
+    if None not in (verdicts := [result.source_passes for result in results]):
+        findings.figures["source_passed"] = of_source = verdicts.count(True)
+        findings.figures["source_pass_rate"] = round(of_source / total, 4)
+        findings.summary += f" (the source passes {of_source})"
     if passed / total >= options.min_pass_rate:
         return
     said = [f"{findings.summary}, under gates.min_pass_rate {options.min_pass_rate:g}."]

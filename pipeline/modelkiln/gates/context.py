@@ -1,11 +1,11 @@
 """What the gates look at: an artifact of ours, or a model that another tool made."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelkiln.cases.model import Answer, Case, CaseSet
+from modelkiln.cases.model import CaseSet
 from modelkiln.common.findings import Findings
 from modelkiln.common.progress import Advance
 from modelkiln.formats import BACKENDS
@@ -31,8 +31,6 @@ class SourceOutputs:
     reference: Reference
     scores: Path | None = None
     notices: Sequence[str] = ()
-    answer_cases: Callable[[list[Case]], dict[str, Answer]] | None = None
-    """While the source is at hand. It is slow, so only failed cases are put to it."""
     changes: Sequence[str] = ()
     """What normalising changed."""
     own_texts: Sequence[TextCase] = ()

@@ -21,6 +21,8 @@ from modelkiln_serve.engines.support import why_sequential
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.spec import ModelSpec
 
+REPEATABLE = "repeatable=true"
+
 
 def _served(ctx: GateContext) -> Path:
     if not ctx.artifact:
@@ -28,13 +30,13 @@ def _served(ctx: GateContext) -> Path:
     return ctx.root if ctx.root and is_listed(ctx.artifact.manifest) else ctx.artifact.folder
 
 
-def start_server(ctx: GateContext, *, repeatable: bool = False) -> Server:
-    """Or gives the one that an earlier gate started. Whole replies need a `repeatable` one."""
-    arguments = ["--set=repeatable=true"] if repeatable else []
+def start_server(ctx: GateContext, *settings: str) -> Server:
+    """Starts the bundled server with these `serve` settings, unless the last gate left it so."""
+    arguments = [f"--set={setting}" for setting in settings]
     if not ctx.artifact:
         # Another tool's repository can hold models that are not being asked about.
-        settings = (f"--set={k}={v}" for k, v in ctx.serve.model_dump(exclude_none=True).items())
-        arguments += [f"--name={ctx.names[0]}", f"--device={ctx.device}", *settings]
+        own = (f"--set={k}={v}" for k, v in ctx.serve.model_dump(exclude_none=True).items())
+        arguments += [f"--name={ctx.names[0]}", f"--device={ctx.device}", *own]
     return ctx.server.get(_served(ctx), arguments, ctx.run.folder, ctx.options.timeout)
 
 

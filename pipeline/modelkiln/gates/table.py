@@ -15,6 +15,7 @@ from modelkiln.gates import (
     quality,
     smoke,
     source,
+    tasks,
     tensors,
     tokenizer,
 )
@@ -88,6 +89,15 @@ GATES: dict[GateName, Gate] = {
         serves=True,
         cached=True,
         limits=behaviour.LIMITS,
+    ),
+    "tasks": Gate(
+        tasks.check,
+        ("layout", "tensors", "fit", "smoke"),
+        applies=behaviour.applies,
+        on_device=True,
+        serves=True,
+        cached=True,
+        limits=tasks.LIMITS,
     ),
     "cases": Gate(
         cases.check,

@@ -66,6 +66,7 @@ OptionalGate = Literal[
     "fit",
     "quality",
     "behaviour",
+    "tasks",
     "cases",
     "ovms",
 ]
@@ -124,6 +125,10 @@ class GateOptions(Strict):
     """The largest share of them that may be empty. Unset: a clear excess fails."""
     max_language_rate: float | None = Field(default=None, ge=0, le=1)
     """The largest share of them that may be in another language. Unset: a clear excess fails."""
+    min_recovery: float | None = Field(default=None, ge=0, le=1)
+    """The least share of the source's score on `tasks`. Unset: a clear loss fails."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """The seed that the items of `tasks` are drawn from."""
     min_tokens_per_second: float | None = Field(default=None, gt=0)
     """The least speed at which `smoke` may find one request decoded; for an encoder, read."""
     cases: Path | None = None

@@ -7,6 +7,7 @@ from modelkiln.stages.children.lazy import lazy_modules
 if TYPE_CHECKING:
     from modelkiln.source import (
         answer_cases,
+        answer_tasks,
         decoder_logprobs,
         describe_model,
         describe_tokenizer,

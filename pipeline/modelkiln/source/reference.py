@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from modelkiln.source.replies import SourceReplies
 from modelkiln.source.tensor_names import is_text_tensor, text_name
+from modelkiln.tasks.model import SourceTasks
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.settings import Task
@@ -178,6 +179,7 @@ class Reference(_Stored):
     """The source's reply to one short question. An encoder has none."""
     next_tokens: NextTokens | None = None
     replies: SourceReplies | None = None
+    tasks: SourceTasks | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -1,8 +1,9 @@
 """The cached stages that compute what the gates compare an artifact with."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,8 @@ from modelkiln.stages.cache import installed
 from modelkiln.stages.children import LibraryError
 from modelkiln.stages.run import Run
 from modelkiln.stages.transformers_versions import source_versions
+from modelkiln.tasks.items import Selection, generate
+from modelkiln.tasks.model import SourceTasks
 from modelkiln_serve.common.errors import KilnError
 from modelkiln_serve.engines.memory import DEFAULT_CONTEXT
 from modelkiln_serve.model.encoder_steps import EncoderSteps
@@ -35,6 +38,13 @@ class Author(NamedTuple):
     kind: Literal["source", "conversion", "artifact"] = "source"
     identity: object = None
     open: Callable[[], AbstractContextManager[StandIn | None]] = nullcontext
+
+    @contextmanager
+    def kept_open(self) -> Iterator["Author"]:
+        """Gives an author whose stand-in is made at most once, and lasts until the block ends."""
+        with ExitStack() as stack:
+            stand_in = cache(lambda: stack.enter_context(self.open()))
+            yield self._replace(open=lambda: nullcontext(stand_in()))
 
 
 def compute_reference(source: Checkpoint, run: Run) -> Reference:
@@ -149,10 +159,37 @@ def compute_replies(
     )
 
 
+def compute_tasks(
+    source: Checkpoint, run: Run, author: Author, selection: Selection
+) -> SourceTasks:
+    """Computes what `tasks` compares with."""
+    items = generate(selection, source.info.task)
+
+    def write(path: Path) -> None:
+        spec, paths = source.spec(run), source.paths
+        if author.kind == "artifact":  # Its own answers would prove nothing.
+            what, label = "scoring the source", "Scoring the source on the tasks"
+            answered = run.job(jobs.answer_tasks.score, what, label, paths=paths)(spec, items)
+        else:
+            what, label = f"asking the {author.kind}", f"Asking the {author.kind} the tasks"
+            with author.open() as stand_in:
+                decode = run.job(jobs.answer_tasks.decode, what, label, paths=paths)
+                answered = decode(spec, stand_in, items)
+        written_by = "scores" if author.kind == "artifact" else author.kind
+        tasks = SourceTasks.of(selection.seed, selection.abilities, answered, written_by)
+        path.write_bytes(tasks.model_dump_json().encode())
+
+    identity = None if author.kind == "artifact" else author.identity
+    asked = selection.seed, [item.id for item in items], list(selection.abilities)
+    inputs = source.fingerprint, asked, author.kind, identity, source.spec(run).compute.device
+    file = cached_result("tasks.json", source, run, inputs, write)
+    return SourceTasks.model_validate_json(file.read_bytes())
+
+
 def compute_answers(
     source: Checkpoint, run: Run, author: Author, cases: list[Case]
 ) -> dict[str, Answer]:
-    """Asks the source the user's cases. That only explains a failure, so it may fail itself."""
+    """Asks the source the user's cases. No verdict depends on that, so it may fail."""
 
     def write(path: Path) -> None:
         what, label = f"asking the {author.kind}", f"Asking the {author.kind} your cases"

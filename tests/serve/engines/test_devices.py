@@ -163,7 +163,7 @@ batching.BatchingEngine = batching.batched_logprobs = None
 def test_on_arm_auto_is_proven_on_the_cpu_one_request_at_a_time(tiny_source, tmp_path, monkeypatch):
     if any(name.startswith("GPU") for name in devices.list_devices()):
         pytest.skip("AUTO is the GPU here")
-    settings = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour"]}
+    settings = {"gates.skip": ["tensors", "tokenizer", "quality", "behaviour", "tasks"]}
     options = {"quant": "int8", "effort": "fast", "settings": settings, "out": tmp_path / "m"}
     report = modelkiln.export(tiny_source, device="AUTO", defer_smoke=True, **options)
     assert report.artifacts[0].device == "AUTO"

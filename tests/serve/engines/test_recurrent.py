@@ -18,7 +18,7 @@ def hybrid(tmp_path_factory):
     source = make_family(folder / "lfm2", "lfm2", max_position_embeddings=2048)
     settings = {
         "targets": [{"quant": "F16"}, {"quant": "int8"}],
-        "gates.skip": ["tensors", "tokenizer", "quality", "behaviour"],
+        "gates.skip": ["tensors", "tokenizer", "quality", "behaviour", "tasks"],
     }
     modelkiln.export(source, out=folder / "models", settings=settings)
     return folder / "models"

@@ -37,4 +37,5 @@ def _answer(choice: dict[str, Any]) -> Answer:
         text=message.get("content") or "",
         calls=[call["function"] for call in message.get("tool_calls") or []],
         cut=choice.get("finish_reason") == "length",
+        reasoned=bool((message.get("reasoning_content") or "").strip()),
     )

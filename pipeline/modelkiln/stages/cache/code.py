@@ -14,7 +14,7 @@ from typing import NamedTuple
 from modelkiln.common.packages import PACKAGE_FOLDERS
 from modelkiln.stages.cache.entries import cached_file
 
-# Importing these changes no result: they report, size a server, run jobs or judge the user's cases.
+# Importing these changes no result: they report, size a server, run jobs or judge cases and tasks.
 _NO_EFFECT = (
     *(
         "modelkiln.reports",
@@ -24,6 +24,7 @@ _NO_EFFECT = (
     ),
     *("modelkiln.stages.cache", "modelkiln.stages.children"),
     *("modelkiln.cases", "modelkiln.source.answer_cases", "modelkiln.common.devices"),
+    *("modelkiln.tasks", "modelkiln.source.answer_tasks"),
     *("modelkiln_serve.engines.memory", "modelkiln_serve.engines.list_devices"),
     "modelkiln_serve.engines.require_library",
     # A stand-in's tokens depend on its runtime, which is in the key, but not on our scheduling.

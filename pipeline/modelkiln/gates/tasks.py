@@ -1,0 +1,181 @@
+"""`tasks`: through the real server, the artifact has kept the abilities of its source."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from modelkiln.common.findings import CannotRunError, Findings
+from modelkiln.common.wording import shown
+from modelkiln.gates.context import GateContext
+from modelkiln.gates.probes.cases import ask_case
+from modelkiln.gates.probes.client import ProbeError
+from modelkiln.gates.smoke import served_model, start_server
+from modelkiln.repository.figures import remedy
+from modelkiln.tasks.model import AnsweredItem, Item, Outcome, SourceTasks
+from modelkiln.tasks.recovery import Recovery
+
+LIMITS = ("min_recovery", "seed")
+_IN_WORDS = {
+    "tools": "calling tools",
+    "json": "extracting JSON",
+    "format": "following a format",
+    "recall": "finding a fact in the context",
+    "languages": "other languages",
+}
+_STAND_INS = {
+    "conversion": ", as a conversion of 8 bits or more answered",
+    "scores": " at least, by its scores",
+}
+
+
+class Pair(NamedTuple):
+    """An item, with the artifact's outcome and the source's."""
+
+    task: str
+    prompt: str
+    ours: Outcome
+    source: Outcome
+
+    @property
+    def is_lost(self) -> bool:
+        return self.source.passed and not self.ours.passed
+
+
+def check(ctx: GateContext, findings: Findings) -> None:
+    if not ctx.reference or not (source := ctx.reference.tasks):
+        raise CannotRunError("it holds no answers of its source", "export it again")
+    pairs, findings.device = ask_items(ctx, source), ctx.device
+    advice = remedy(ctx.manifest.quantization if ctx.manifest else None)
+    judge(source, pairs, ctx.options.min_recovery, advice, findings)
+
+
+def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
+    """Asks the artifact the items that the source answered.
+
+    They go one at a time to a new server that guesses no tokens. So they can reuse their common
+    starts, and still round alike in every run.
+    """
+    if not source.answered:
+        return []
+    names, spec = served_model(ctx)
+    answered = _within_context(source.answered, spec.serving.context)
+    server, pairs = start_server(ctx, "speculate=off"), []
+
+    def outcome(item: Item) -> Outcome:
+        answer = ask_case(server, names[0], spec.task, item)
+        if answer.ran_out_reasoning:
+            answer = ask_case(server, names[0], spec.task, item.without_reasoning())
+        return item.outcome(answer)
+
+    for each in answered:
+        try:
+            prompt = each.item.last_request
+            pairs.append(Pair(each.item.ability, prompt, outcome(each.item), each.source))
+        except ProbeError as error:
+            raise ProbeError(f"{error}{server.exit_details()}") from error
+        if ctx.advance:
+            ctx.advance(len(pairs), len(answered))
+    return pairs
+
+
+def _within_context(answered: list[AnsweredItem], context: int) -> list[AnsweredItem]:
+    """Leaves out the abilities that a server with this context cannot be asked for."""
+    too_long = {each.item.ability for each in answered if each.tokens > context}
+    if kept := [each for each in answered if each.item.ability not in too_long]:
+        return kept
+    raise CannotRunError(
+        f"a context of {context} tokens is too short for its items",
+        f"serve it with {max(each.tokens for each in answered)} or more (serve.context)",
+    )
+
+
+def _recovery(pairs: Sequence[Pair]) -> Recovery:
+    return Recovery.of((pair.ours.passed, pair.source.passed) for pair in pairs)
+
+
+def judge(
+    source: SourceTasks, pairs: list[Pair], limit: float | None, advice: str, findings: Findings
+) -> None:
+    """Fails a clear loss in one ability. Holds the total to the limit, or else to that rule."""
+    findings.figures = {"seed": source.seed, "left_out": source.left_out}
+    if not pairs:
+        if limit:
+            raise CannotRunError(
+                "its source has none of the abilities that gates.min_recovery is a limit on",
+                "remove that limit",
+            )
+        findings.figures |= {"items": 0, "recovery": None}
+        findings.summary = "the source has none of the abilities, so none can be lost"
+        return
+    names = dict.fromkeys(pair.task for pair in pairs)
+    by_task = {name: _recovery([p for p in pairs if p.task == name]) for name in names}
+    total = _recovery(pairs)
+    _record(source, pairs, total, by_task, findings)
+    if limit is not None:
+        findings.figures["min_recovery"] = limit
+    lost = {
+        name: each
+        for name, each in by_task.items()
+        if each.is_clear_loss and (limit is None or each.ratio < limit)
+    }
+    if not lost and not (total.is_clear_loss if limit is None else total.ratio < limit):
+        return
+    said = [f"{_IN_WORDS.get(name, name)}: {_counts(each)}" for name, each in lost.items()]
+    under = "" if limit is None or total.ratio >= limit else f", under gates.min_recovery {limit:g}"
+    # Rounded down, so that the limit accepts what was measured.
+    accepting = math.floor(min(each.ratio for each in (total, *lost.values())) * 20) / 20
+    findings.fail(
+        f"{''.join(f'it has lost ability in {words}; ' for words in said)}in all, "
+        f"{findings.summary}{under}. {advice} To accept it as it is, set gates.min_recovery: "
+        f"{accepting:g}.{_example([p for p in pairs if p.task in (lost or names)])}"
+    )
+
+
+def _counts(counted: Recovery) -> str:
+    return (
+        f"it passes {counted.passed} of {counted.items} items, and the source "
+        f"{counted.source_passed}"
+    )
+
+
+def _record(
+    source: SourceTasks,
+    pairs: list[Pair],
+    total: Recovery,
+    by_task: dict[str, Recovery],
+    findings: Findings,
+) -> None:
+    low, high = total.interval
+    findings.figures |= total.figures() | {
+        "recovery_interval": [round(low, 4), round(high, 4)],
+        "compared_with": source.written_by,
+        "by_task": {name: each.figures() for name, each in by_task.items()},
+        "flipped": [
+            {
+                "task": pair.task,
+                "prompt": pair.prompt,
+                "reply": pair.ours.reply,
+                "source_reply": pair.source.reply,
+                "lost": pair.is_lost,
+            }
+            for pair in pairs
+            if pair.ours.passed != pair.source.passed
+        ],
+    }
+    findings.summary = (
+        f"{_counts(total)}{_STAND_INS.get(source.written_by, '')}: a recovery of "
+        f"{total.ratio:.0%} (95% interval {low:.0%} to {high:.0%})"
+    )
+    if source.left_out:
+        findings.summary += f"; left out, since the source fails it: {', '.join(source.left_out)}"
+    asked = dict.fromkeys(each.item.ability for each in source.answered)
+    if too_long := [name for name in asked if name not in by_task]:
+        findings.figures["beyond_context"] = too_long
+        findings.summary += f"; longer than the served context: {', '.join(too_long)}"
+
+
+def _example(pairs: list[Pair]) -> str:
+    for pair in (pair for pair in pairs if pair.is_lost):
+        ours, theirs = shown(pair.ours.reply), shown(pair.source.reply)
+        return f" Asked {shown(pair.prompt)}, it says {ours}; the source says {theirs}."
+    return ""
