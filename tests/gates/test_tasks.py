@@ -10,7 +10,7 @@ from modelkiln.source import answer_tasks
 from modelkiln.tasks.model import AnsweredItem, Item, Outcome, SourceTasks
 from modelkiln_serve.chat.history import HERMES_EXAMPLE, with_tool_listing
 from tests.support.sources import spec_of
-from tests.support.tiny import make_reasoning_model
+from tests.support.tiny import make_model_with_channels, make_reasoning_model
 from tests.support.verdicts import assert_fails, gate_of, outcome
 
 QUICK = ["conversion", "tensors", "tokenizer", "quality", "behaviour"]
@@ -72,14 +72,11 @@ def test_the_default_files_of_a_real_model_pass(smol_repository):
 
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
-    """Its prompt opens the reasoning, and no switch turns that off."""
-    folder = make_reasoning_model(tmp_path_factory.mktemp("thinker") / "thinker")
-    template = (file := folder / "chat_template.jinja").read_text()
-    file.write_text(template.replace("assistant\n{% endif", "assistant\n<think>\n{% endif"))
-    return folder
+    """It reasons before every answer, and no switch turns that off."""
+    return make_model_with_channels(tmp_path_factory.mktemp("thinker") / "thinker")
 
 
-def city(solution, max_tokens=5):
+def city(solution, max_tokens=7):
     expect = Expect(answer=solution)
     return Item(
         ability="recall", prompt="Where?", solution=solution, expect=expect, max_tokens=max_tokens
@@ -122,6 +119,9 @@ def test_where_nothing_can_decode_the_source_passes_only_what_it_would_write(tmp
         *({"expect": {"tool_call": {"name": "find", "arguments": {"id": n}}}} for n in (7, 8)),
         *({"expect": {"answer": text}, "solution": text} for text in (call, "Found.")),
     ]
-    items = [Item(ability="tools", prompt="Find 7.", tools=tools, **each) for each in wanted]
+    items = [
+        Item(ability="tools", prompt="Find 7.", tools=tools, max_tokens=9, **each)
+        for each in wanted
+    ]
     scored = answer_tasks.score(spec_of(agent), items)
     assert [each.source.passed for each in scored] == [True, False, True, False]

@@ -34,8 +34,9 @@ _WORKING_BYTES_A_WEIGHT = 10
 _STOCK_FLOPS_A_WEIGHT = 8000
 # Starting each target's runtimes and server; and importing torch and the converters, once.
 _START_UP_SECONDS, _IMPORT_SECONDS = 25, 35
-# The short windows of `quality`; the replies of `behaviour` and `smoke`; and the source's replies.
-_SCORED_TOKENS, _DECODED_TOKENS, _SOURCE_DECODED_TOKENS = 1800, 5000, 4000
+# The short windows of `quality`; the prompts and replies of `smoke`, `behaviour` and `tasks`; and
+# those of the source.
+_SCORED_TOKENS, _DECODED_TOKENS, _SOURCE_DECODED_TOKENS = 1800, 9000, 8000
 
 
 @dataclass(frozen=True)
