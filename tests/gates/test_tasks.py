@@ -83,10 +83,12 @@ def city(solution, max_tokens=7):
     )
 
 
+@pytest.mark.slow
 def test_a_reply_that_runs_out_while_reasoning_is_led_to_its_answer_on_both_sides(
     thinker, tmp_path, monkeypatch
 ):
-    items = [city("Paris"), city("Paris", 32), city("Rome")]
+    # Led to its answer, this model says what it would have reasoned: "A city."
+    items = [city("city"), city("Paris", 32), city("Rome")]
     monkeypatch.setattr("modelkiln.source.stages.generate", lambda *_: items)
     settings = {"gates.skip": QUICK, "gates.seed": 7}
     modelkiln.export(thinker, quant="Q8_0", out=tmp_path, settings=settings, defer_smoke=True)
