@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 _Z = 1.96
-# `python -m benchmarks.task_alarms` measures how often this stops a healthy file.
+# Low, since the total and each of six abilities get a test of their own.
 _SIGNIFICANCE = 0.01
 
 
