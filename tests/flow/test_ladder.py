@@ -23,7 +23,7 @@ from tests.support.verdicts import Recorder, gate_of
 
 GGUF = {"quant": "ladder", "format": "gguf"}
 LITTLE_TEXT = {"targets.0.calibration.tokens": 256}
-SLOW_GATES = ["behaviour", "tokenizer"]
+SLOW_GATES = ["behaviour", "tasks", "tokenizer"]
 FAILED = [GateResult(gate="quality", status="failed", message="too far")]
 
 
@@ -185,6 +185,15 @@ def test_what_a_failed_gate_means_for_the_others(
         assert "Q3_K_M failed the quality gate: too far" in str(error)
     assert (report.ok, failed.dropped) == (is_ok, is_ok)
     assert bool(stored.published) == (tmp_path / "published").exists() == is_published
+
+
+def test_the_earlier_version_of_a_dropped_rung_is_named(tiny_source, tmp_path):
+    plan, earlier = plan_of(tiny_source, **GGUF), describe(add_artifact(tmp_path, "Q3_K_M"))
+    failed = earlier.model_copy(update={"path": None, "gates": FAILED})
+    report = modelkiln.Report(artifacts=[failed, describe(add_artifact(tmp_path, "Q8_0"))])
+    drop_failed_rungs(plan, report, [], tmp_path)
+    assert [made.variant for made in report.artifacts] == ["Q8_0", "Q3_K_M"]
+    assert report.lines[-1] == f"{earlier.served_name} stays as an earlier export made it."
 
 
 def test_a_ladder_with_no_rung_left_has_failed(tiny_source, tmp_path):

@@ -56,7 +56,7 @@ def test_the_result_passes_fit(tiny_source, tmp_path):
     plan = plan_of(tiny_source, settings, quant="Q8_0")
     widest = plan.fit(plan.targets[0]).total_bytes
     settings |= {"serve.memory": widest, "targets.0.calibration.tokens": 256}
-    settings["gates.skip"] = ["behaviour", "quality", "tokenizer"]
+    settings["gates.skip"] = ["behaviour", "quality", "tasks", "tokenizer"]
     report = modelkiln.export(
         tiny_source, format="gguf", quant="auto", out=tmp_path, settings=settings
     )

@@ -1,4 +1,4 @@
-"""`export`: the flow of `flow/export.py` for each recipe, here or on a cluster."""
+"""`export` runs the flow of `flow/export.py` for each recipe, here or on a cluster."""
 
 from collections.abc import Sequence
 from functools import partial

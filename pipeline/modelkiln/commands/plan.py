@@ -44,13 +44,13 @@ def plan(
             artifacts=[_describe(plan, target, Path(out), run) for target in plan.targets]
         )
         report.lines += plan.notes
-        if len(plan.targets) > 1:
-            whole = duration(sum(map(plan.seconds, plan.targets)))
-            report.lines.append(f"Time: about {whole} in all. Shared work counts for the first.")
         stored = _stored_variants(Path(out) / plan.name)
         report.variants = largest_first([*rows_of(report.artifacts), *stored])
         with report.kept_on_failure():
-            _, unfit = check_resources(plan, Path(out), deferred=False)
+            fitting, unfit = check_resources(plan, Path(out), deferred=False)
+        if len(plan.targets) > 1:
+            whole = duration(sum(map(fitting.seconds, fitting.targets)))
+            report.lines.append(f"Time: about {whole} in all. Shared work counts for the first.")
         reasons = {rung.variant: rung.gates[0].message for rung in unfit}
         for row in (row for row in report.variants if row.label in reasons):
             row.result, row.fault = "left out: will not fit", reasons[row.label]

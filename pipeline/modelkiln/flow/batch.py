@@ -15,7 +15,7 @@ _MODEL_MARKS = ("config.json", ADAPTER_CONFIG)
 
 
 def expand(sources: Sequence[str]) -> list[str]:
-    """A folder that holds recipes and is no model stands for those recipes, by name."""
+    """Replaces each folder that holds recipes, and is no model, with those recipes by name."""
     if not sources:
         raise InputError("give a recipe file, a folder of them, a Hub id or a model folder")
     found: list[str] = []
@@ -30,7 +30,7 @@ def expand(sources: Sequence[str]) -> list[str]:
 
 
 def export_each(sources: list[str], start: Start) -> Report:
-    """All are begun before any is waited for, so that a cluster works on them at once."""
+    """Exports each source. All are begun first, so that a cluster works on them at once."""
     begun = [_begin(start, source) for source in sources]
     report = Report()
     errors: list[KilnError] = []

@@ -78,7 +78,7 @@ def choose_method(
 
 
 def _must_calibrate(target: Target) -> bool:
-    """An importance matrix that only the effort asks for can be done without."""
+    """Tells whether the type or a key needs calibration, and not only the effort."""
     return target.format != "gguf" or computes_imatrix(target.model_copy(update={"effort": "fast"}))
 
 

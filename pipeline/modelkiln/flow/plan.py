@@ -67,7 +67,7 @@ class Plan:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """From the headers; without them, from the config."""
+        """The size of the source's weights, by its headers or else by its config."""
         if self.source.tensors:
             return sum(tensor.size for tensor in self.source.tensors)
         stated = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
@@ -101,7 +101,7 @@ class Plan:
         return choose_method(target, self.info.is_decoder, bits, best_stock, seconds)
 
     def is_wide(self, target: Target) -> bool:
-        """Whether it has 8 bits or more, and so is close to the source as it is."""
+        """Tells whether it has 8 bits or more, and so is close to the source as it is."""
         return BACKENDS[target.format].quants.get(target.quant, 0) >= FULL_BITS
 
     def _calibration_key(self, target: Target) -> object:
@@ -128,7 +128,7 @@ class Plan:
         return [each for each in self._calibrating_alike(target) if each.quant != AUTO]
 
     def keeps_hessians(self, target: Target) -> bool:
-        """Whether the search of a `quant: auto` needs this target's Hessians again."""
+        """Tells whether the search of a `quant: auto` needs this target's Hessians again."""
         return any(each.quant == AUTO for each in self._calibrating_alike(target))
 
     def calibration_cost(self, target: Target) -> Cost:
@@ -179,7 +179,7 @@ class Plan:
         return self.info.is_decoder and not self.compute.can_decode(self.info)
 
     def stand_in_bytes(self, target: Target) -> int:
-        """The size of the 8-bit conversion that writes a large source's text, if one is made."""
+        """Estimates the size of the 8-bit conversion that writes a large source's text, or 0."""
         samples = sampled_tokens(target, self.method(target).tokens)
         if not self._needs_runtime() or (self.is_wide(target) and not samples):
             return 0
@@ -188,7 +188,7 @@ class Plan:
         )
 
     def _passing_bytes(self, target: Target) -> int:
-        """The most that lies on disk for a while beside the target's conversion and files."""
+        """Estimates the most disk that is taken for a while, beside the conversion and files."""
         # A stand-in comes before the target's own files, unless it is made for cases or another
         # target's pass has written those.
         is_late = target.variant_name in self.cases or self.solved_with(target)[0] is not target
@@ -207,24 +207,24 @@ class Plan:
 
     @property
     def peak_disk_bytes(self) -> int:
-        """The cache and the repository on one disk, where passing files make way for the copy."""
+        """The most that the cache and the repository take together on one disk."""
         freed = min(min(self._passing_bytes(t), self.artifact_bytes(t)) for t in self.targets)
         lasting = self.cases or any(map(self.keeps_hessians, self.targets))
         return self.cache_bytes(self.targets) + self.output_bytes - (0 if lasting else freed)
 
     def compute_memory(self, target: Target) -> int:
-        """The most that the source and the solver take on the device that torch computes on."""
+        """Estimates the peak memory of the source and the solver on torch's device."""
         source = self.workload.source_memory(scored_depth(self.info, target.serve.context))
         whole = 4 * self.info.parameters * self.compute.can_decode(self.info)
         decoding = 0 if self.compute.is_gpu else whole
         return max(source + decoding, self.calibration_cost(target).memory_bytes)
 
     def _holds_checkpoint(self) -> bool:
-        """Merging an adapter and unpickling each hold the whole model."""
+        """Tells whether a step holds the whole model, as merging and unpickling do."""
         return bool(self.source.adapter) or self.source.weight_files[0].endswith(".bin")
 
     def least_memory(self, target: Target) -> int:
-        """The peak of the hungriest step, without mapped files, which the system can read again."""
+        """Estimates the peak memory without mapped files, which the system can read again."""
         method, work = self.method(target), self.workload
         steps = [
             8 * work.layer if self.compute.is_gpu else self.compute_memory(target),
@@ -237,11 +237,11 @@ class Plan:
         return _LIBRARIES_BYTES + max(steps)
 
     def export_memory(self, target: Target) -> int:
-        """The peak of all processes, mapped files included, up to the device's gates."""
+        """Estimates the peak memory with mapped files, up to the device's gates."""
         return self.least_memory(target) + self.checkpoint_bytes * (not self._holds_checkpoint())
 
     def proving_memory(self, target: Target) -> tuple[int, int]:
-        """The least host memory for the device's gates, and what unset `serve` keys grow to."""
+        """Estimates the host memory of the device's gates: the least, and with `serve` grown."""
         fit, serve = self.fit(target), target.serve
         sizes = fit.estimate.total(serve.context or 1, serve.parallel or 1), fit.total_bytes
         least, full = sizes if fit.estimate.device == "CPU" else (fit.estimate.weights,) * 2

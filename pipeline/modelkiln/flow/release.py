@@ -14,6 +14,7 @@ from modelkiln.repository.admission import admit
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import KilnError
+from modelkiln_serve.model.layout import is_artifact
 
 
 def store(
@@ -34,11 +35,10 @@ def drop_failed_rungs(plan: Plan, report: Report, unfit: list[ArtifactReport], o
     spare = {rung for rungs in plan.ladders if stored.intersection(rungs) for rung in rungs}
     report.lines += plan.notes
     for made in report.artifacts:
-        failed = next((gate for gate in made.gates if gate.status == "failed"), None)
-        if failed and made.variant in spare and not made.error:
+        if made.variant in spare and not (made.path or made.error):
             # The run's folder is kept only if the command fails.
             made.dropped, made.kept = True, None
-            if (out / made.name / made.variant).is_dir():
+            if is_artifact(out / made.name / made.variant):
                 report.lines.append(f"{made.served_name} stays as an earlier export made it.")
     report.artifacts.sort(key=lambda made: made.dropped)
 

@@ -110,7 +110,7 @@ def expected_time(plan: Plan) -> str:
 
 
 def disk_shortages(*writes: tuple[Path, int]) -> list[str]:
-    """Old results in the cache count as free space, since they give way."""
+    """Names each disk that lacks room for its writes. Old results in the cache count as free."""
     needs: Counter[int] = Counter()
     found = {}
     for path, size in writes:

@@ -49,7 +49,7 @@ def _output(step: Quantizing) -> SolverOutput:
 
 
 def _calibration(steps: list[Quantizing]) -> Calibration:
-    """Hessians that are kept serve any target. A pass that drops them belongs to its targets."""
+    """Gives the pass its text and its folder. Only kept Hessians can serve other targets."""
     plan, build, windows = steps[0].plan, steps[0].build, steps[0].windows
     seed, keeps = build.target.calibration.seed, plan.keeps_hessians(build.target)
     tools = installed("torch", "transformers"), plan.compute.device

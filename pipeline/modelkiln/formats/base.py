@@ -1,4 +1,4 @@
-"""The contract between the flow and a format."""
+"""Defines the contract between the flow and a format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -33,7 +33,7 @@ class Converted(NamedTuple):
 
 @dataclass(frozen=True)
 class Build:
-    """One target's conversion."""
+    """Holds what making one target's files needs."""
 
     source: Checkpoint
     target: Target
@@ -47,7 +47,7 @@ class Build:
     def conversion(
         self, inputs: object, entrypoint: str, fill: Callable[[Path], list[str] | None]
     ) -> Converted:
-        """Made once for all variants of a format. `fill` may name the stages that it reused."""
+        """Makes a conversion once for all its variants. `fill` may name stages that it reused."""
         known = self.target.format, self.source.identity, inputs, code_of(fill.__module__)
         stage = self.run.stage("conversions", known, fill)
         reused = ["conversion"] if stage.hit else stage.result or []
@@ -74,7 +74,7 @@ class RuntimeJobs(NamedTuple):
 
 
 class Backend(ABC):
-    """`path` is always what the format's engine opens: the GGUF file, or the IR folder."""
+    """Makes and reads one format's files. `path` is always the GGUF file, or the IR folder."""
 
     name: Format
     quants: Mapping[str, float]
@@ -90,11 +90,11 @@ class Backend(ABC):
     """Whether the runtime can compute with unquantized weights that do not fit in memory."""
 
     def logits_device(self, device: str) -> str:
-        """Where `quality` can be scored for this device."""
+        """Returns where `quality` can be scored for this device."""
         return device
 
     def keeps_mxfp4(self, target: Target, info: ModelInfo) -> bool:
-        """MXFP4 holds such a source's experts exactly, so no wider type is better."""
+        """Tells whether experts stay in MXFP4, which holds such a source's exactly."""
         return (
             info.mxfp4_experts and 4 <= self.quants.get(target.quant, 4) < 16 and not target.on_npu
         )
@@ -103,26 +103,26 @@ class Backend(ABC):
 
     @abstractmethod
     def resolve_defaults(self, target: Target, info: ModelInfo) -> Target:
-        """The target with its unset keys chosen for this model. Raises InputError."""
+        """Returns the target with its unset keys chosen for this model. Raises InputError."""
 
     @abstractmethod
     def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
-        """Why the converter cannot take this architecture, with versions."""
+        """Says why the converter cannot take this architecture, with versions."""
 
     def transformers_version(self, source: Source, info: ModelInfo, run: Run) -> str:
-        """The one that converts this model."""
+        """Returns the version of transformers that converts this model."""
         return source.normalised.transformers
 
     @abstractmethod
     def best_stock_method(self, target: Target, info: ModelInfo) -> StockMethod:
-        """The most accurate way to run the stock quantizer for this target."""
+        """Returns the most accurate way to run the stock quantizer for this target."""
 
     @abstractmethod
     def estimate_bytes(self, target: Target, info: ModelInfo) -> int:
-        """The size of the weight files."""
+        """Estimates the size of the weight files."""
 
     def scratch_bytes(self, target: Target, info: ModelInfo) -> int:
-        """The most disk that converting or quantizing takes for a while, beside its result."""
+        """Estimates the disk that converting or quantizing takes beside its result."""
         return 0
 
     def prefetch(self, run: Run) -> None:  # noqa: B027
@@ -136,7 +136,7 @@ class Backend(ABC):
 
     @abstractmethod
     def convert(self, build: Build) -> Converted:
-        """The source in this format, unquantized."""
+        """Returns the source in this format, unquantized."""
 
     @abstractmethod
     def prepare(self, build: Build, converted: Path) -> WeightFiles:
@@ -155,20 +155,20 @@ class Backend(ABC):
         return files.output.name
 
     def context_limit(self, info: ModelInfo, path: Path, run: Run) -> ContextLimit | None:
-        """The length beyond which the runtime departs from the source, if there is one."""
+        """Returns the length beyond which the runtime departs from the source, if there is one."""
         return None
 
     def speed_note(self, path: Path, /) -> str:
-        """A sentence on what its mix of types costs in speed, where that is known."""
+        """Says what its mix of types costs in speed, where that is known."""
         return ""
 
     def oldest_release(self, path: Path, /) -> str | None:
-        """Of the runtime, where the files can tell which one they need."""
+        """Returns the oldest release of the runtime that loads the files, where they can tell."""
         return None
 
     @abstractmethod
     def tools(self, build: Build) -> dict[str, str]:
-        """The versions of what made the files."""
+        """Returns the versions of what made the files."""
 
     # Looking at an artifact, whichever tool made it. Damage is a GateError.
 
@@ -176,18 +176,18 @@ class Backend(ABC):
     def check_layout(self, path: Path, findings: Findings, /) -> None: ...
 
     def check_vocabulary(self, path: Path, findings: Findings, /) -> None:  # noqa: B027
-        """What the file itself tells is wrong with its tokenizer."""
+        """Reports the faults of the tokenizer that the file itself shows."""
 
     @abstractmethod
     def inventory(self, path: Path) -> list[TensorEntry]: ...
 
     @abstractmethod
     def check_structure(self, path: Path, findings: Findings) -> None:
-        """Whether the tensors agree with the artifact's own description of the model."""
+        """Checks that the tensors agree with the artifact's own description of the model."""
 
     @abstractmethod
     def stated_quants(self, path: Path, /) -> list[str]:
-        """The precisions that the file's own metadata and name claim."""
+        """Returns the precisions that the file's own metadata and name claim."""
 
     @abstractmethod
     def check_precision(
@@ -201,8 +201,8 @@ class Backend(ABC):
 
     @abstractmethod
     def check_against_source(self, path: Path, reference: Reference, findings: Findings, /) -> None:
-        """Tensors by name and shape, and the RoPE settings."""
+        """Compares the tensors by name and shape, and the RoPE settings, with the source's."""
 
     @abstractmethod
     def samples(self, path: Path, info: ModelInfo, /) -> dict[str, list[float]]:
-        """The first values of each matrix, up to scale and offset, by the source's names."""
+        """Reads each matrix's first values, up to scale and offset, by the source's names."""

@@ -1,4 +1,4 @@
-"""What a format must do to take the solver's matrices."""
+"""Defines what a format must do to take the solver's matrices."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator

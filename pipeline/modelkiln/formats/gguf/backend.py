@@ -1,4 +1,4 @@
-"""The GGUF format."""
+"""Makes and reads GGUF files, with llama.cpp's converter and quantizer."""
 
 import shutil
 from collections.abc import Mapping
