@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from modelkiln.commands.compare import compare
     from modelkiln.commands.deploy import deploy
     from modelkiln.commands.doctor import doctor
+    from modelkiln.commands.eval import eval
     from modelkiln.commands.export import export
     from modelkiln.commands.keep import keep
     from modelkiln.commands.list_artifacts import list_artifacts
@@ -50,6 +51,7 @@ __all__ = [
     "compare",
     "deploy",
     "doctor",
+    "eval",
     "export",
     "keep",
     "list_artifacts",

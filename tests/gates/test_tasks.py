@@ -5,9 +5,9 @@ import pytest
 import modelkiln
 from modelkiln.cases.model import Expect
 from modelkiln.common.findings import CannotRunError, Findings
-from modelkiln.gates.tasks import Pair, judge
+from modelkiln.gates.tasks import judge
 from modelkiln.source import answer_tasks
-from modelkiln.tasks.model import AnsweredItem, Item, Outcome, SourceTasks
+from modelkiln.tasks.model import AnsweredItem, Item, Outcome, Pair, SourceTasks
 from modelkiln_serve.chat.history import HERMES_EXAMPLE, with_tool_listing
 from tests.support.sources import spec_of
 from tests.support.tiny import make_model_with_channels, make_reasoning_model

@@ -55,6 +55,7 @@ def test_every_job_counts_for_some_result():
         listed = code._modules()[f"modelkiln.{package}.jobs"].imports
         jobs = {name for name in listed if name.startswith(f"modelkiln.{package}.")}
         assert jobs and jobs - reached <= {
+            "modelkiln.source.answer_benchmarks",
             "modelkiln.source.answer_cases",
             "modelkiln.source.answer_tasks",
         }

@@ -29,6 +29,7 @@ for command in (
     export.plan,
     checks.validate,
     checks.smoke,
+    checks.eval,
     serve.serve,
     publish.publish,
     publish.pull,

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from modelkiln.flow.plan import Plan
 from modelkiln.recipe.keys import GateOptions
+from modelkiln.recipe.loading import is_task_file
 from modelkiln.recipe.model import Recipe, Target, is_inline_template
 from modelkiln_serve.model.settings import ServeOptions
 
@@ -29,8 +30,13 @@ def portable_recipe(recipe: Recipe, plan: Plan, target: Target) -> Recipe:
         source.model, source.revision = named.model_id or source.model, named.commit
     if (template := recipe.chat_template) and not is_inline_template(template):
         template = str(Path(template).absolute())
+    target, here = _with_absolute_paths(target), Path.cwd()
+    target.gates.benchmarks = [
+        str(here / Path(name).expanduser()) if is_task_file(name, here) else name
+        for name in target.gates.benchmarks
+    ]
     return recipe.model_copy(
-        update={"source": source, "name": plan.name, "targets": [_with_absolute_paths(target)]}
+        update={"source": source, "name": plan.name, "targets": [target]}
         | {"serve": ServeOptions(), "gates": GateOptions(), "publish": []}
         | {"chat_template": template}
     )

@@ -53,11 +53,11 @@ def prove(args: TaskArgs, built: TaskResult) -> TaskResult:
     def work(folder: Path) -> ArtifactReport:
         assert built.listing and built.report
         args.exchange.get(built.listing, folder)
-        # A manifest never records a command, so pass the recipe's `server_command` again.
-        own_server = {"gates.server_command": args.recipe.targets[0].gates.server_command}
-        report = smoke_path(folder, CheckOptions(settings=own_server), reuse=args.reuse).artifacts[
-            0
-        ]
+        # A manifest never records a command or a benchmark, so pass the recipe's again.
+        gates = args.recipe.targets[0].gates
+        again = {"gates.server_command": gates.server_command}
+        again |= {"gates.benchmarks": gates.benchmarks} if gates.benchmarks else {}
+        report = smoke_path(folder, CheckOptions(settings=again), reuse=args.reuse).artifacts[0]
         report.reused = sorted({*built.report.reused, *report.reused})
         return report
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from modelkiln.cases.model import CaseSet
+from modelkiln.flow.benchmarks import benchmarks_of, planned_context, refuse_unjudged
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.stand_in import StandInError, artifact_author, source_author
 from modelkiln.flow.weights import Weights
@@ -16,6 +17,7 @@ from modelkiln.source.replies import built_in_questions
 from modelkiln.source.stages import (
     Author,
     compute_answers,
+    compute_benchmarks,
     compute_reference,
     compute_replies,
     compute_tasks,
@@ -74,6 +76,11 @@ def _ask_source(
             depth = min(USUAL_DEPTH, target.serve.context or source.info.shape.max_context)
             selection = Selection(target.gates.seed, depth)
             reference.tasks = compute_tasks(source, run, author, selection)
+        if benchmarks := benchmarks_of(target):
+            context = planned_context(target, source.info)
+            scored = compute_benchmarks(source, run, author, benchmarks, context)
+            refuse_unjudged([each.task for each in scored.scores if not each.passes])
+            reference.benchmarks = scored.without_texts()
         if cases and "cases" not in skip:
             answers = compute_answers(source, run, author, cases.cases)
             cases = CaseSet(cases=cases.cases, source_answers=answers)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from modelkiln.cases.reading import cases_for, read_cases
+from modelkiln.flow.benchmarks import check_benchmarks
 from modelkiln.flow.ladder import distinct_rungs
 from modelkiln.flow.memory_budget import with_memory_budget
 from modelkiln.flow.plan import Plan, stub_report
@@ -51,6 +52,7 @@ def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
             plan = Plan(name, source, info, fitted, cases, recipe.keep, compute, ladders, notes)
             for target in fitted:
                 plan.method(target)
+                check_benchmarks(target, info, run)
             yield plan
     except SourceError as error:
         gates = [GateResult(gate="source", status="failed", message=str(error))]

@@ -95,6 +95,8 @@ def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     ctx = with_cases(ctx)
     if "seed" in ctx.asked:
         raise InputError("gates.seed needs the source's answers; export again, or run eval --seed")
+    if "benchmark_items" in ctx.asked:
+        raise InputError("gates.benchmark_items needs the source's answers; export again")
     if not (stored := ctx.artifact):
         refuse_unused_keys(ctx.asked, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported")
         verdicts = run_gates(ctx, _WITHOUT_SOURCE)

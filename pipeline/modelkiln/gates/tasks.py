@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.common.wording import shown
+from modelkiln.gates.benchmarks import ask_benchmarks
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.cases import ask_case
 from modelkiln.gates.probes.client import ProbeError
 from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.repository.figures import remedy
-from modelkiln.tasks.model import AnsweredItem, Item, Outcome, SourceTasks
+from modelkiln.tasks.model import AnsweredItem, Item, Outcome, Pair, SourceTasks
 from modelkiln.tasks.recovery import Recovery
 
-LIMITS = ("min_recovery", "seed")
+LIMITS = ("min_recovery", "seed", "benchmarks", "benchmark_items")
 _IN_WORDS = {
     "tools": "calling tools",
     "json": "extracting JSON",
@@ -28,25 +28,19 @@ _STAND_INS = {
 }
 
 
-class Pair(NamedTuple):
-    """An item, with the artifact's outcome and the source's."""
-
-    task: str
-    prompt: str
-    ours: Outcome
-    source: Outcome
-
-    @property
-    def is_lost(self) -> bool:
-        return self.source.passed and not self.ours.passed
-
-
 def check(ctx: GateContext, findings: Findings) -> None:
     if not ctx.reference or not (source := ctx.reference.tasks):
         raise CannotRunError("it holds no answers of its source", "export it again")
-    pairs, findings.device = ask_items(ctx, source), ctx.device
+    benchmarks = ask_benchmarks(ctx, findings)
+    pairs, findings.device = [*ask_items(ctx, source), *benchmarks.pairs], ctx.device
+    source = source.model_copy(update={"left_out": source.left_out + benchmarks.left_out})
     advice = remedy(ctx.manifest.quantization if ctx.manifest else None)
     judge(source, pairs, ctx.options.min_recovery, advice, findings)
+    if benchmarks.metrics:
+        findings.figures["metrics"] = benchmarks.metrics
+        if not pairs and not source.left_out:
+            del findings.figures["recovery"]
+            findings.summary = "no task passes or fails an item, so the scores are only measured"
 
 
 def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
@@ -147,7 +141,6 @@ def _record(
 ) -> None:
     low, high = total.interval
     findings.figures |= total.figures() | {
-        "recovery_interval": [round(low, 4), round(high, 4)],
         "compared_with": source.written_by,
         "by_task": {name: each.figures() for name, each in by_task.items()},
         "flipped": [

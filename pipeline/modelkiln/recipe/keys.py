@@ -129,6 +129,10 @@ class GateOptions(Strict):
     """The least share of the source's score on `tasks`. Unset: a clear loss fails."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """The seed that the items of `tasks` are drawn from."""
+    benchmarks: Annotated[list[Annotated[str, Field(min_length=1)]], Listed] = []
+    """lm-evaluation-harness's tasks that `tasks` runs as well: names, task files or folders."""
+    benchmark_items: int = Field(default=200, ge=1, le=100_000)
+    """How many items `tasks` takes of each benchmark."""
     min_tokens_per_second: float | None = Field(default=None, gt=0)
     """The least speed at which `smoke` may find one request decoded; for an encoder, read."""
     cases: Path | None = None

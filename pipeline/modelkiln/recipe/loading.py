@@ -107,6 +107,9 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     for section in (data, *_targets(data)):
         if isinstance(gates := section.get("gates"), dict):
             gates |= {key: anchored(gates[key]) for key in ("text", "cases") if gates.get(key)}
+            if names := gates.get("benchmarks"):
+                names = names if isinstance(names, list) else [names]
+                gates["benchmarks"] = [anchored(n) if is_task_file(n, folder) else n for n in names]
     for target in _targets(data):
         if isinstance(calibration := target.get("calibration"), dict) and calibration.get("text"):
             calibration["text"] = anchored(calibration["text"])
@@ -116,6 +119,13 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     if destinations := data.get("publish"):
         listed = destinations if isinstance(destinations, list) else [destinations]
         data["publish"] = [d if "://" in str(d) else anchored(d) for d in listed]
+
+
+def is_task_file(name: Any, folder: Path) -> bool:
+    """Tells a benchmark's file or folder from the name of one of the harness's own tasks."""
+    if not isinstance(name, str) or not name:
+        return False
+    return Path(name).name != name or name.endswith(".yaml") or (folder / name).exists()
 
 
 def _targets(data: dict[str, Any]) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from modelkiln.recipe.keys import TargetKeys
 
-UNRECORDED_GATE_KEYS = {"text", "server_command", "cases"}
+UNRECORDED_GATE_KEYS = {"text", "server_command", "cases", "benchmarks"}
 
 
 class RecordedTarget(BaseModel, extra="allow"):

@@ -6,6 +6,7 @@ from modelkiln.stages.children.lazy import lazy_modules
 
 if TYPE_CHECKING:
     from modelkiln.source import (
+        answer_benchmarks,
         answer_cases,
         answer_tasks,
         decoder_logprobs,

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from modelkiln.source.replies import SourceReplies
 from modelkiln.source.tensor_names import is_text_tensor, text_name
+from modelkiln.tasks.benchmarks import SourceBenchmarks
 from modelkiln.tasks.model import SourceTasks
 from modelkiln_serve.common.documents import read_json
 from modelkiln_serve.common.errors import GateError, InputError
@@ -180,6 +181,7 @@ class Reference(_Stored):
     next_tokens: NextTokens | None = None
     replies: SourceReplies | None = None
     tasks: SourceTasks | None = None
+    benchmarks: SourceBenchmarks | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -22,9 +22,16 @@ from modelkiln.stages.cache import installed
 from modelkiln.stages.children import LibraryError
 from modelkiln.stages.run import Run
 from modelkiln.stages.transformers_versions import source_versions
+from modelkiln.tasks.benchmarks import (
+    Benchmarks,
+    Responses,
+    SourceBenchmarks,
+    collect_requests,
+    score_responses,
+)
 from modelkiln.tasks.items import Selection, generate
 from modelkiln.tasks.model import SourceTasks
-from modelkiln_serve.common.errors import KilnError
+from modelkiln_serve.common.errors import KilnError, MachineError
 from modelkiln_serve.engines.memory import DEFAULT_CONTEXT
 from modelkiln_serve.model.encoder_steps import EncoderSteps
 
@@ -184,6 +191,39 @@ def compute_tasks(
     inputs = source.fingerprint, asked, author.kind, identity, source.spec(run).compute.device
     file = cached_result("tasks.json", source, run, inputs, write)
     return SourceTasks.model_validate_json(file.read_bytes())
+
+
+def compute_benchmarks(
+    source: Checkpoint, run: Run, author: Author, benchmarks: Benchmarks, context: int
+) -> SourceBenchmarks:
+    """Computes the source's scores on lm-evaluation-harness's tasks."""
+    asked = collect_requests(benchmarks, run)
+    author = author if asked.generates else Author()
+    if author.kind == "artifact":  # Its own text would prove nothing.
+        raise MachineError(
+            "a benchmark generates text, and nothing here can write the source's; use a machine "
+            "that an 8-bit conversion fits on, or only tasks of multiple choice"
+        )
+
+    def write(path: Path) -> None:
+        answer = run.job(jobs.answer_benchmarks.answer, "asking the source", paths=source.paths)
+        with author.open() as stand_in:
+            responses = answer(source.spec(run), stand_in, asked.requests, context)
+        path.write_bytes(responses.model_dump_json().encode())
+
+    device = source.spec(run).compute.device
+    inputs = source.fingerprint, asked.digest, context, author.kind, author.identity, device
+    file = cached_result("benchmarks.json", source, run, inputs, write)
+    responses = Responses.model_validate_json(file.read_bytes())
+    return SourceBenchmarks(
+        limit=benchmarks.limit,
+        seed=benchmarks.seed,
+        requests_digest=asked.digest,
+        written_by=author.kind,
+        framing=responses.framing,
+        tokens=responses.tokens,
+        scores=score_responses(benchmarks, responses, run),
+    )
 
 
 def compute_answers(

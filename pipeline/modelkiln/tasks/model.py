@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
@@ -60,6 +60,19 @@ class Item(Case):
 class Outcome(BaseModel):
     passed: bool
     reply: str
+
+
+class Pair(NamedTuple):
+    """An item, with the artifact's outcome and the source's."""
+
+    task: str
+    prompt: str
+    ours: Outcome
+    source: Outcome
+
+    @property
+    def is_lost(self) -> bool:
+        return self.source.passed and not self.ours.passed
 
 
 class AnsweredItem(BaseModel):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 _Z = 1.96
 # Low, since the total and each of six abilities get a test of their own.
@@ -67,10 +67,13 @@ class Recovery(NamedTuple):
     def is_clear_loss(self) -> bool:
         return chance_of_split(self.lost, self.gained) < _SIGNIFICANCE
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> dict[str, Any]:
         return {
             "items": self.items,
             "score": round(self.passed / self.items, 4),
             "source_score": round(self.source_passed / self.items, 4),
             "recovery": round(self.ratio, 4),
+            "recovery_interval": [round(bound, 4) for bound in self.interval],
+            "lost": self.lost,
+            "gained": self.gained,
         }

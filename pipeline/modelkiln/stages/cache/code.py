@@ -24,7 +24,7 @@ _NO_EFFECT = (
     ),
     *("modelkiln.stages.cache", "modelkiln.stages.children"),
     *("modelkiln.cases", "modelkiln.source.answer_cases", "modelkiln.common.devices"),
-    *("modelkiln.tasks", "modelkiln.source.answer_tasks"),
+    *("modelkiln.tasks", "modelkiln.source.answer_tasks", "modelkiln.source.answer_benchmarks"),
     *("modelkiln_serve.engines.memory", "modelkiln_serve.engines.list_devices"),
     "modelkiln_serve.engines.require_library",
     # A stand-in's tokens depend on its runtime, which is in the key, but not on our scheduling.

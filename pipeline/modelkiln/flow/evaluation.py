@@ -1,0 +1,113 @@
+"""Runs the `tasks` gate at length on a finished model, with new answers from its source."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from modelkiln.common.devices import check_device
+from modelkiln.flow.plan import Plan
+from modelkiln.flow.stand_in import StandInError, source_author
+from modelkiln.formats import BACKENDS
+from modelkiln.gates.benchmarks import require_logprobs
+from modelkiln.gates.context import GateContext, SourceOutputs
+from modelkiln.gates.find_models import report_on
+from modelkiln.gates.runner import run_gates
+from modelkiln.gates.smoke import served_model
+from modelkiln.gates.tasks import LIMITS
+from modelkiln.recipe.keys import GateOptions
+from modelkiln.recipe.model import Target
+from modelkiln.reports.report import ArtifactReport
+from modelkiln.source.fetch import Checkpoint
+from modelkiln.source.reference import Reference
+from modelkiln.source.spec import find_compute
+from modelkiln.source.stages import Author, compute_benchmarks, compute_reference, compute_tasks
+from modelkiln.tasks.benchmarks import Benchmarks, collect_requests
+from modelkiln.tasks.items import USUAL_DEPTH, Selection
+from modelkiln.tasks.model import SourceTasks
+from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.model.spec import ModelSpec
+
+_ITEMS_AN_ABILITY = 50
+
+
+class Evaluation(NamedTuple):
+    """What to ask."""
+
+    abilities: Sequence[str]
+    benchmarks: Benchmarks | None
+    limit: int | None
+    seed: int
+
+
+def check_model(ctx: GateContext, asked: Evaluation) -> None:
+    """Refuses a model that cannot be asked this here, before its source is fetched."""
+    check_device(ctx.format, ctx.device)
+    if asked.benchmarks:
+        spec, requests = served_model(ctx)[1], collect_requests(asked.benchmarks, ctx.run)
+        require_logprobs(requests, ctx.format, ctx.device, spec.task, spec.serving.state)
+        requests.require_context(spec.serving.context)
+
+
+def evaluate(ctx: GateContext, source: Checkpoint, asked: Evaluation) -> ArtifactReport:
+    spec = served_model(ctx)[1]
+    _require_same_kind(spec, source, asked)
+    # The recipe's own limit was set for the gate's few items, so only one given now counts.
+    options = GateOptions(
+        timeout=ctx.options.timeout,
+        min_recovery=ctx.options.min_recovery if "min_recovery" in ctx.asked else None,
+        benchmarks=list(asked.benchmarks.names) if asked.benchmarks else [],
+    )
+    reference = _ask_source(ctx, source, asked, spec.serving.context)
+    ctx = replace(ctx, options=options, asked=LIMITS, source=SourceOutputs(reference))
+    (verdict,) = run_gates(ctx, ["tasks"])
+    if ctx.manifest and ctx.manifest.source.fingerprint not in (None, source.fingerprint):
+        verdict.result.warnings.append(
+            f"{source.origin.label} is not the very checkpoint that it was exported from: the "
+            "weights, the chat template or another file differs"
+        )
+    return report_on(ctx, [verdict.result])
+
+
+def _require_same_kind(spec: ModelSpec, source: Checkpoint, asked: Evaluation) -> None:
+    label = source.origin.label
+    if not source.info.is_decoder:
+        raise InputError(f"{label} generates no text, so it is not the source of {spec.names[0]}")
+    if asked.abilities and (spec.task == "completion") != (source.info.task == "completion"):
+        has, lacks = (label, spec.names[0])[:: 1 if spec.task == "completion" else -1]
+        raise InputError(
+            f"{has} has a chat template and {lacks} has none, so the built-in tasks cannot ask "
+            "them the same; check --source, or give lm-evaluation-harness's tasks with --tasks"
+        )
+
+
+def _author(ctx: GateContext, source: Checkpoint) -> Author:
+    """Chooses what writes the source's text. It is never the model that is being judged."""
+    recorded = ctx.artifact.recipe.target.model_extra if ctx.artifact else None
+    keys = {"format": ctx.format, "pre_tokenizer": (recorded or {}).get("pre_tokenizer")}
+    target = BACKENDS[ctx.format].resolve_defaults(Target.model_validate(keys), source.info)
+    plan = Plan("source", source, source.info, [target], {}, None, find_compute(ctx.run))
+    # A default target has 4 bits, so a conversion of 8 is made, and checked against the source.
+    return source_author(plan, source, target, ctx.run, lambda: ctx.path)
+
+
+def _ask_source(ctx: GateContext, source: Checkpoint, asked: Evaluation, context: int) -> Reference:
+    run, context = ctx.run, min(context, source.info.shape.max_context)
+    reference, count = compute_reference(source, run), asked.limit or _ITEMS_AN_ABILITY
+    selection = Selection(asked.seed, min(USUAL_DEPTH, context), count, asked.abilities)
+    with _author(ctx, source).kept_open() as author:
+        if asked.benchmarks:
+            try:
+                reference.benchmarks = compute_benchmarks(
+                    source, run, author, asked.benchmarks, context
+                )
+            except StandInError as error:
+                raise MachineError(f"nothing can write the source's text, since {error}") from error
+            written_by = reference.benchmarks.written_by
+            reference.tasks = SourceTasks.of(asked.seed, [], [], written_by)
+        try:
+            if asked.abilities:
+                reference.tasks = compute_tasks(source, run, author, selection)
+        except StandInError as error:
+            run.progress.note(f"The source will score the items' solutions, since {error}")
+            reference.tasks = compute_tasks(source, run, Author("artifact"), selection)
+    return reference

@@ -1,0 +1,126 @@
+"""The part of `tasks` that runs lm-evaluation-harness's tasks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from modelkiln.common.findings import CannotRunError, Findings
+from modelkiln.gates.context import GateContext
+from modelkiln.gates.probes.benchmarks import ask_requests
+from modelkiln.gates.probes.client import ProbeError
+from modelkiln.gates.smoke import served_model, start_server
+from modelkiln.tasks.benchmarks import (
+    Benchmarks,
+    Requests,
+    TaskScores,
+    collect_requests,
+    score_responses,
+)
+from modelkiln.tasks.items import ABILITIES
+from modelkiln.tasks.model import Outcome, Pair
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.engines.support import why_sequential
+from modelkiln_serve.model.settings import Format, StateKind, Task
+
+
+class Compared(NamedTuple):
+    pairs: list[Pair]
+    left_out: list[str]
+    """The benchmarks of which the source passes no item."""
+    metrics: dict[str, Any]
+
+
+def require_logprobs(
+    requests: Requests, format: Format, device: str, task: Task, state: StateKind | None
+) -> None:
+    """Refuses benchmarks that score prompts, for a model whose engine cannot."""
+    reason = why_sequential(format, device, task, state)
+    if format == "openvino" and task == "vision":
+        reason = "OpenVINO GenAI gives none for a vision model"
+    if reason and requests.needs_logprobs:
+        raise InputError(
+            f"the benchmarks need a prompt's logprobs, and {reason}; choose tasks that generate "
+            "text (generate_until), or a GGUF"
+        )
+
+
+def ask_benchmarks(ctx: GateContext, findings: Findings) -> Compared:
+    """Asks the artifact the benchmarks that its source answered, and has the harness score it."""
+    source = ctx.reference.benchmarks if ctx.reference else None
+    if not ctx.options.benchmarks:
+        if source:
+            _require_earlier_pass(ctx, findings)
+        return Compared([], [], {})
+    if not source:
+        raise _not_answered()
+    benchmarks = Benchmarks(ctx.options.benchmarks, source.limit, source.seed)
+    if (asked := collect_requests(benchmarks, ctx.run)).digest != source.requests_digest:
+        raise _not_answered()
+    names, spec = served_model(ctx)
+    if source.tokens > spec.serving.context:
+        raise CannotRunError(
+            f"a context of {spec.serving.context} tokens is too short for its benchmarks",
+            "export it again with serve.context set",
+        )
+    server, advance = start_server(ctx, "speculate=off"), ctx.advance or (lambda *_: None)
+    try:
+        responses = ask_requests(server, names[0], asked.requests, source.framing, advance)
+    except ProbeError as error:
+        raise ProbeError(f"{error}{server.exit_details()}") from error
+    return compare(score_responses(benchmarks, responses, ctx.run), source.scores)
+
+
+def _not_answered() -> CannotRunError:
+    return CannotRunError(
+        "its source has not answered the items of these benchmarks",
+        "give those of the export, export it again, or run modelkiln eval --tasks",
+    )
+
+
+def _require_earlier_pass(ctx: GateContext, findings: Findings) -> None:
+    """Asks for the recipe's benchmarks, which a manifest never names, since they can run code."""
+    earlier = ctx.manifest.gate("tasks") if ctx.manifest else None
+    giving = "give them with --set gates.benchmarks=[...]"
+    if not earlier or earlier.status != "passed":
+        raise CannotRunError("the recipe has benchmarks", giving)
+    findings.warn(f"the recipe's benchmarks were not run again; {giving}")
+
+
+def compare(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> Compared:
+    pairs = list(_pairs(ours, source))
+    able = {pair.task for pair in pairs if pair.source.passed}
+    left_out = list(dict.fromkeys(pair.task for pair in pairs if pair.task not in able))
+    return Compared([pair for pair in pairs if pair.task in able], left_out, _metrics(ours, source))
+
+
+def _pairs(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> Iterator[Pair]:
+    """Pairs the items by each task's first metric that passes or fails an item.
+
+    They are quoted only if the source's scores hold their texts, which an export's never do.
+    """
+    for own, theirs in zip(ours, source, strict=True):
+        if not (metric := next((name for name in theirs.passes if name in own.passes), None)):
+            continue
+        name = f"lm_eval {own.benchmark}" if own.benchmark in ABILITIES else own.benchmark
+        for at, passes in enumerate(zip(own.passes[metric], theirs.passes[metric], strict=True)):
+            texts = [f"item {at + 1} of {own.task}", *("right" if p else "wrong" for p in passes)]
+            if theirs.prompts:
+                texts = [own.prompts[at], own.replies[at], theirs.replies[at]]
+            prompt, reply, source_reply = texts
+            yield Pair(
+                name,
+                prompt,
+                Outcome(passed=passes[0], reply=reply),
+                Outcome(passed=passes[1], reply=source_reply),
+            )
+
+
+def _metrics(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> dict[str, Any]:
+    """Returns each task's metrics as the harness computed them, beside the source's."""
+    return {
+        own.task: {
+            name: {"score": round(score, 4), "source_score": round(theirs.metrics[name], 4)}
+            for name, score in own.metrics.items()
+            if name in theirs.metrics
+        }
+        for own, theirs in zip(ours, source, strict=True)
+    }
