@@ -119,7 +119,11 @@ def test_deferred_benchmarks_are_run_by_smoke_and_no_item_is_stored(tiny_source,
     report = modelkiln.smoke(out, settings={"gates.benchmarks": f"[{tasks}/choose.yaml]"})
     assert report.artifacts[0].verified
     assert gate_of(report, "tasks").figures["by_task"]["choose"]["items"] == 12
-    for content in snapshot(out).values():
+    stored = snapshot(out)
+    with pytest.raises(modelkiln.InputError, match="has not answered these"):
+        modelkiln.smoke(out, settings={"gates.benchmarks": str(tasks / "write.yaml")})
+    assert snapshot(out) == stored
+    for content in stored.values():
         assert b"A secret about" not in content and b"choose.yaml" not in content
 
 

@@ -11,6 +11,7 @@ from modelkiln.common.devices import check_device, has_device
 from modelkiln.common.local_paths import without_folders
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.package import serving_files, sized_for, write_trial_configs
+from modelkiln.gates.benchmarks import answered_benchmarks
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.find_models import CheckOptions, find_models, report_on
 from modelkiln.gates.runner import (
@@ -101,6 +102,8 @@ def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
         refuse_unused_keys(ctx.asked, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported")
         verdicts = run_gates(ctx, _WITHOUT_SOURCE)
         return report_on(ctx, [v.result for v in verdicts]).with_cases(case_results(verdicts))
+    if ctx.options.benchmarks:
+        answered_benchmarks(ctx)  # A wrong name is no failed gate.
     if ctx.source and (scores := stored.folder / SCORES_FILE).is_file():
         ctx = replace(ctx, source=replace(ctx.source, scores=scores))
     names = [name for name in GATES if _can_run(name, ctx, stored.manifest)]

@@ -11,6 +11,7 @@ from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.tasks.benchmarks import (
     Benchmarks,
     Requests,
+    SourceBenchmarks,
     TaskScores,
     collect_requests,
     score_responses,
@@ -45,16 +46,12 @@ def require_logprobs(
 
 def ask_benchmarks(ctx: GateContext, findings: Findings) -> Compared:
     """Asks the artifact the benchmarks that its source answered, and has the harness score it."""
-    source = ctx.reference.benchmarks if ctx.reference else None
     if not ctx.options.benchmarks:
-        if source:
+        if ctx.reference and ctx.reference.benchmarks:
             _require_earlier_pass(ctx, findings)
         return Compared([], [], {})
-    if not source:
-        raise _not_answered()
-    benchmarks = Benchmarks(ctx.options.benchmarks, source.limit, source.seed)
-    if (asked := collect_requests(benchmarks, ctx.run)).digest != source.requests_digest:
-        raise _not_answered()
+    benchmarks, source = answered_benchmarks(ctx)
+    asked = collect_requests(benchmarks, ctx.run)
     names, spec = served_model(ctx)
     if source.tokens > spec.serving.context:
         raise CannotRunError(
@@ -69,10 +66,15 @@ def ask_benchmarks(ctx: GateContext, findings: Findings) -> Compared:
     return compare(score_responses(benchmarks, responses, ctx.run), source.scores)
 
 
-def _not_answered() -> CannotRunError:
-    return CannotRunError(
-        "its source has not answered the items of these benchmarks",
-        "give those of the export, export it again, or run modelkiln eval --tasks",
+def answered_benchmarks(ctx: GateContext) -> tuple[Benchmarks, SourceBenchmarks]:
+    """Returns the benchmarks that are given, and refuses any but those that the source answered."""
+    if source := ctx.reference and ctx.reference.benchmarks:
+        benchmarks = Benchmarks(ctx.options.benchmarks, source.limit, source.seed)
+        if collect_requests(benchmarks, ctx.run).digest == source.requests_digest:
+            return benchmarks, source
+    raise InputError(
+        f"the source of {ctx.names[0]} has not answered these gates.benchmarks; give those of its "
+        "export in their order, export it again, or run modelkiln eval --tasks"
     )
 
 

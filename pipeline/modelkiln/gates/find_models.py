@@ -13,6 +13,7 @@ from modelkiln.formats import BACKENDS
 from modelkiln.gates.context import GateContext, SourceOutputs
 from modelkiln.recipe.errors import validated
 from modelkiln.recipe.keys import AUTO, GateOptions
+from modelkiln.recipe.loading import set_value
 from modelkiln.recipe.recorded import UNRECORDED_GATE_KEYS
 from modelkiln.reports.report import ArtifactReport
 from modelkiln.repository.artifact import Artifact
@@ -54,7 +55,7 @@ class CheckOptions:
         self.serve({})
 
     def _under(self, section: str) -> dict[str, Any]:
-        pairs = ((key.partition("."), value) for key, value in self.settings.items())
+        pairs = ((key.partition("."), set_value(key, text)) for key, text in self.settings.items())
         return {key: value for (first, _, key), value in pairs if first == section}
 
     @property

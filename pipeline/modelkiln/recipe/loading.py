@@ -211,13 +211,16 @@ def _format(target: dict[str, Any]) -> str:
     return str(named or DEFAULT_FORMAT).lower()
 
 
+def set_value(dotted: str, value: Any) -> Any:
+    """Reads the value of a `--set` as YAML, if it is written as a list or a mapping."""
+    is_nested = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    if is_nested and "template" not in dotted:
+        return Document(value, f"--set {dotted}").data
+    return value
+
+
 def _assign(data: dict[str, Any], dotted: str, value: Any) -> KeyPath:
-    if (
-        isinstance(value, str)
-        and value.lstrip().startswith(("[", "{"))
-        and "template" not in dotted
-    ):
-        value = Document(value, f"--set {dotted}").data
+    value = set_value(dotted, value)
     path: KeyPath = tuple(int(k) if k.isdecimal() else k for k in map(clean_key, dotted.split(".")))
     if len(path) > MAX_DEPTH:
         raise InputError(f"--set {dotted[:60]}: deeper than the limit of {MAX_DEPTH} levels")
