@@ -1,4 +1,4 @@
-"""`smoke --url`: probes a server that is already running. Nothing is recorded."""
+"""Runs `smoke --url`, which probes a server that is already running. Nothing is recorded."""
 
 import os
 import re
@@ -77,7 +77,7 @@ def _probe(
     options: GateOptions,
     run: Run,
 ) -> tuple[list[GateResult], list[CaseResult]]:
-    """`meant` has the models that may stand behind each name."""
+    """Runs `smoke` and any cases. `meant` lists the models that may stand behind each name."""
     name, smoked, judged = expected.names[0], Findings(), Findings()
     own = cases_for(expected.task, options.cases) if options.cases else None
     with run.step(f"Asking for {name}") as advance:
@@ -96,6 +96,7 @@ def _probe(
 
 
 def _check_digests(server: Server, meant: dict[str, list[GateContext]], findings: Findings) -> None:
+    """Fails if the server reports a digest that is none of the expected models'."""
     states = server.get_json("/v1/config")
     told = {n: s.get("digest") for n in meant if isinstance(s := states.get(n), dict)}
     for name, digest in told.items():
@@ -136,7 +137,7 @@ def _connect(url: str, timeout: float) -> Server:
 
 
 def _configured_names(ctx: GateContext) -> list[str]:
-    """What the repository's config calls it; else what it calls itself."""
+    """Returns the model's names in its repository's config, or else its own names."""
     if ctx.artifact and ctx.root:
         for entry in configured_entries(ctx.root):
             ours = [name for name in ctx.names if name in entry.names]

@@ -43,9 +43,12 @@ _WITHOUT_SOURCE: list[GateName] = [name for name, gate in GATES.items() if gate.
 def smoke_path(
     path: Path, asked: CheckOptions, progress: Progress = SILENT, reuse: bool = False
 ) -> Report:
-    """With `reuse`, a gate's earlier pass on the same bytes, runtime and device stands."""
+    """Runs the gates on every model at a path, and records the results in our own artifacts.
+
+    With `reuse`, a gate's earlier pass on the same files, runtime and device is taken instead.
+    """
     with start_run(progress) as run:
-        found = [_waiting_or(item, asked, run) for item in find_models(path, asked, run)]
+        found = [_version_to_prove(item, asked, run) for item in find_models(path, asked, run)]
         report = Report()
         models = [item for item in found if isinstance(item, GateContext)]
         absent = [s for s in models if not has_device(s.format, s.device)]
@@ -64,10 +67,10 @@ def smoke_path(
         return report
 
 
-def _waiting_or(
+def _version_to_prove(
     item: GateContext | ArtifactReport, asked: CheckOptions, run: Run
 ) -> GateContext | ArtifactReport:
-    """Gives the version that waits behind an artifact, if one does: it is the one to prove."""
+    """Returns the unproven version that waits to replace an artifact, or else the artifact."""
     folder = item.artifact and item.artifact.folder if isinstance(item, GateContext) else item.path
     if folder and (root := root_of(folder := folder.resolve())):
         waiting = waiting_folder(root, folder.relative_to(root).as_posix())
@@ -77,7 +80,10 @@ def _waiting_or(
 
 
 def with_cases(ctx: GateContext) -> GateContext:
-    """Those that the command gives, else the artifact's own. A bad file is no failed gate."""
+    """Adds the cases that the command names, or else those stored with the artifact.
+
+    They are read before any gate runs, so that a bad file is an input error and not a failed gate.
+    """
     stored = None
     if ctx.artifact and (file := ctx.artifact.folder / CASES_FILE).is_file():
         with suppress(GateError):  # The layout gate reports the file.
@@ -141,11 +147,12 @@ def _can_run(name: GateName, ctx: GateContext, manifest: Manifest) -> bool:
 
 
 def _is_open(result: GateResult | None) -> bool:
+    """Tells whether a gate has yet to pass: it was deferred, or it failed."""
     return result is not None and result.status in ("deferred", "failed")
 
 
 def _latest(earlier: GateResult | None, result: GateResult) -> GateResult:
-    """Switching a gate off undoes neither its pass nor the fact that it failed."""
+    """Picks the result to record. Skipping a gate keeps its pass, and warns of its failure."""
     if not earlier or result.status != "skipped" or earlier.status == "deferred":
         return result
     if earlier.status != "failed":
@@ -155,7 +162,7 @@ def _latest(earlier: GateResult | None, result: GateResult) -> GateResult:
 
 
 def _serving(ctx: GateContext, manifest: Manifest) -> Serving:
-    """What was proven stays; what was deferred is sized now, for the real device."""
+    """Returns the serving sizes: those that `fit` proved, or else new ones for this device."""
     proven = manifest.serving.model_dump(include={"context", "parallel", *Split._fields})
     settings = {} if _is_open(manifest.gate("fit")) else proven
     options = ctx.serve.with_defaults(settings)
@@ -171,7 +178,7 @@ def _run_on_trial_copy(
     names: list[GateName],
     reuse: bool,
 ) -> list[Verdict]:
-    """Links the files under new configs, so that nothing real changes before the verdict."""
+    """Runs the gates on links to the files under new configs, so nothing stored changes yet."""
     with tempfile.TemporaryDirectory(dir=ctx.run.folder) as temporary:
         root = Path(temporary)
         trial = Artifact(root / artifact.manifest.location, artifact.manifest)
@@ -186,6 +193,7 @@ def _run_on_trial_copy(
 
 
 def _record(stored: Artifact, smoked: Artifact, rewritten: dict[str, bytes]) -> ArtifactReport:
+    """Seals the artifact with its new results, and promotes a waiting version once proven."""
     repository = Repository.holding(stored)
     # The scores are of no use once they have passed, and must not take the user's text any further.
     passed = any(g.gate == "quality" and g.status == "passed" for g in smoked.manifest.gates)

@@ -1,4 +1,4 @@
-"""A job: how closely an encoder, as the server runs it, agrees with its source."""
+"""Measures, as a job, how closely an encoder on the server's engine agrees with its source."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +22,7 @@ def _cosines(first: NDArray[Any], second: NDArray[Any]) -> Any:
 
 
 def _embedding_figures(encoder: Any, scores: EncoderOutputs) -> dict[str, float]:
+    """Returns the lowest cosine with the source's vectors, and the mean ratio of their lengths."""
     passages = scores.passages.tolist()
     together = encoder.embed(passages)
     if together.shape != scores.values.shape:
@@ -38,6 +39,10 @@ def _embedding_figures(encoder: Any, scores: EncoderOutputs) -> dict[str, float]
 
 
 def _rank_figures(encoder: Any, scores: EncoderOutputs) -> dict[str, float]:
+    """Measures how often the reranker orders two documents as the source does.
+
+    Only pairs that the source separates clearly count.
+    """
     source, passages = scores.values, scores.passages.tolist()
     given = np.stack([encoder.score(query, passages) for query in scores.queries.tolist()])
     if given.shape != source.shape:
@@ -63,7 +68,7 @@ def measure(spec: ModelSpec, scores_file: Path) -> dict[str, Any]:
 def measure_beside(
     load: Callable[[ModelSpec], Any], spec: ModelSpec, scores_file: Path
 ) -> dict[str, Any]:
-    """The bundled server's figures, and those of another's encoder or its refusal."""
+    """Measures the bundled encoder and another server's, or records why that refuses the model."""
     scores = EncoderOutputs.load(scores_file)
     found = {"ours": measure(spec, scores_file), "source_range": float(np.ptp(scores.values))}
     try:

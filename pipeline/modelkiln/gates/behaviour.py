@@ -1,4 +1,4 @@
-"""`behaviour`: through the real server, whole replies go wrong no more often than the source's."""
+"""`behaviour` checks that the server's whole replies go wrong no more often than the source's."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -51,7 +51,11 @@ class Tally(NamedTuple):
 
     @property
     def is_clear_excess(self) -> bool:
-        """Applies McNemar's exact test, one-sided, and leaves a small excess aside."""
+        """Tells whether the artifact has the fault more often than chance would explain.
+
+        It applies McNemar's exact test, one-sided, and also needs an excess of _LEAST_EXCESS
+        replies.
+        """
         is_large = self.only_ours - self.only_theirs >= _LEAST_EXCESS
         return is_large and chance_of_split(self.only_ours, self.only_theirs) < _SIGNIFICANCE
 
@@ -101,7 +105,7 @@ def judge(
     advice: str,
     findings: Findings,
 ) -> None:
-    """Holds each fault to the recipe's limit, or without one to the source's own replies."""
+    """Compares each fault's rate with the recipe's limit, or without one with the source's rate."""
     exchanges = list(
         map(Exchange._make, zip(source.questions, replies, source.replies, strict=True))
     )
@@ -139,7 +143,7 @@ def judge(
 def _comparable_ends(
     exchanges: list[Exchange], source: SourceReplies, room: int, options: GateOptions
 ) -> list[Exchange]:
-    """Keeps the exchanges in which a reply without an end can be held against the artifact."""
+    """Keeps the exchanges in which a reply that does not end counts against the artifact."""
     if room < source.max_tokens:  # A reply is then cut that would have ended.
         return []
     if options.max_loop_rate is not None:  # A loop never ends either, and has its own limit.
@@ -165,6 +169,7 @@ def _remedy(manifest: Manifest) -> str:
 def ask_questions(
     ctx: GateContext, manifest: Manifest, source: SourceReplies, room: int
 ) -> list[WholeReply]:
+    """Asks the bundled server each question greedily, and stops reading a reply once it loops."""
     server, replies = start_server(ctx, REPEATABLE), []
 
     def ask(question: Question) -> WholeReply:
@@ -185,7 +190,7 @@ def ask_questions(
 
 
 def _example(kind: str, exchanges: list[Exchange]) -> str:
-    """Shows a reply with this fault, if possible where the source's does not have it."""
+    """Quotes a reply with this fault, if possible one where the source's does not have it."""
     has = _HAS_FAULT[kind]
     question, reply, original = max(
         exchanges,

@@ -1,4 +1,4 @@
-"""What the gates look at: an artifact of ours, or a model that another tool made."""
+"""Defines what the gates are given: an artifact of ours, or a model that another tool made."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,19 +26,21 @@ _KL_LIMITS = ((16, 0.02), (8, 0.05), (6, 0.1), (5, 0.2), (4, 0.5), (3, 1.0), (0,
 
 @dataclass(frozen=True)
 class SourceOutputs:
-    """What the source gave, for the gates to compare with."""
+    """The source's outputs, which the gates compare the model with."""
 
     reference: Reference
     scores: Path | None = None
     notices: Sequence[str] = ()
     changes: Sequence[str] = ()
-    """What normalising changed."""
+    """What was changed in the checkpoint to normalise it."""
     own_texts: Sequence[TextCase] = ()
     """The source's ids for the user's `gates.text` and cases. No artifact holds them."""
 
 
 @dataclass(frozen=True)
 class GateContext:
+    """One model under test, with its settings and whatever is known of its source."""
+
     run: Run
     format: Format
     path: Path
@@ -59,11 +61,11 @@ class GateContext:
     cases: CaseSet | None = None
     build_notices: Sequence[str] = ()
     conversion: Findings | None = None
-    """In an export of a decoder, what was found of the conversion before it was quantized."""
+    """The findings of the `conversion` gate, which an export runs before it quantizes."""
     measured: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """By device, what `measure_kl` gave for these very files, if the build needed it."""
+    """The figures of `measure_kl` for these same files by device, if the build measured them."""
     asked: Collection[str] = ()
-    """The `gates` keys that this command sets, over any that the manifest records."""
+    """The `gates` keys that this command sets, which override those in the manifest."""
     server: SharedServer = field(default_factory=SharedServer, compare=False)
     advance: Advance | None = None
 
@@ -87,22 +89,23 @@ class GateContext:
 
     @property
     def can_judge_quality(self) -> bool:
-        """From the source's outputs, or from figures that the manifest records."""
+        """Tells whether the source's scores, or an earlier `quality` run's figures, are at hand."""
         earlier = self.manifest.gate("quality") if self.manifest else None
         return bool((self.source and self.source.scores) or (earlier and earlier.figures))
 
     @property
     def max_kl(self) -> float:
-        """The recipe's limit, or one that suits the label."""
+        """Returns the recipe's KL limit, or else the default for the model's bits."""
         return self.options.max_kl or next(kl for least, kl in _KL_LIMITS if self.bits >= least)
 
     @property
     def bits(self) -> float:
+        """Returns the nominal bits per weight that select the default limits."""
         # A mix is held to the limits of 4 bits, or of fewer if that is all it has.
         mixed = min(4, self.manifest.bits_per_weight) if self.manifest else 4
         return min((self.backend.quants.get(quant, mixed) for quant in self.quants), default=4)
 
     @property
     def quants(self) -> list[str]:
-        """Every precision that it is labelled with; there is one, unless a label is wrong."""
+        """Returns the quants that the model is labelled with: one, unless a label is wrong."""
         return [self.manifest.quant] if self.manifest else self.backend.stated_quants(self.path)

@@ -1,4 +1,4 @@
-"""`conversion`: before any quantizing, the runtime computes the source's function."""
+"""`conversion` checks that the unquantized conversion computes the same function as the source."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -25,21 +25,22 @@ class ConversionFigures:
     """The mean KL from the source, for each range of places in one window."""
     layers: int
     source_layers: int
-    """More than `layers`, if the whole does not fit in memory unquantized."""
+    """The source's layers. They exceed `layers` if the whole conversion does not fit in memory."""
     rope_switch: int | None = None
-    """LongRoPE's, if the served context passes it."""
+    """The length at which LongRoPE switches its factors, if the served context passes it."""
     rounding_kl: float | None = None
-    """What bfloat16 activations cost the source itself, if that was needed."""
+    """The KL that bfloat16 activations cost the source itself, if that had to be measured."""
     lost_settings: list[str] = field(default_factory=list)
     unusual_settings: list[str] = field(default_factory=list)
-    """Where the lost ones leave some of the error unexplained: others that are not the default."""
+    """Settings that differ from the family's defaults, if the lost ones do not explain it all."""
 
     @property
     def kl(self) -> float:
-        """That of the worst range, so that a fault deep in the context is not averaged away."""
+        """Returns the worst range's KL, so that a deep fault is not averaged away."""
         return max(self.by_depth.values())
 
     def limit(self, options: GateOptions) -> float:
+        """Returns the recipe's limit, or else max(EXACT_KL, _ROUNDING_MARGIN * rounding_kl)."""
         return options.max_conversion_kl or max(
             EXACT_KL, round(_ROUNDING_MARGIN * (self.rounding_kl or 0), 5)
         )
@@ -53,13 +54,17 @@ def applies(ctx: GateContext) -> bool:
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    """Records what the export found. Had that been a fault, there would be no artifact."""
+    """Copies the findings of `judge`, which the export ran before it quantized.
+
+    They are a pass, since a failure would have ended the export.
+    """
     assert ctx.conversion
     findings.summary, findings.figures = ctx.conversion.summary, ctx.conversion.figures
     findings.device = ctx.conversion.device
 
 
 def judge(figures: ConversionFigures, options: GateOptions, findings: Findings) -> None:
+    """Fails a conversion whose KL is over the limit at any depth, and names the likely cause."""
     kl, limit, depth = figures.kl, figures.limit(options), list(figures.by_depth)[-1].split()[-1]
     findings.figures = {"kl": kl, "max_conversion_kl": limit} | asdict(figures)
     findings.device = findings.figures.pop("device")

@@ -1,4 +1,4 @@
-"""`quality` deep in the context, where a lost sliding window or RoPE setting shows."""
+"""Judges `quality` deep in the context, where a lost sliding window or RoPE setting shows."""
 
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,7 @@ _FEWEST_PLACES = 16
 
 
 def depth_figures(ctx: GateContext, deep: list[tuple[int, float]]) -> dict[str, Any]:
-    """The mean KL for each doubling of the depth, as far as the runtime can be right."""
+    """Averages the KL over each doubling of the depth, up to any limit of the runtime's context."""
     limit = ctx.manifest.context_limit if ctx.manifest else None
     shallow = [kl for row, kl in deep if row < WINDOW_TOKENS]
     places = [(row, kl) for row, kl in deep[len(shallow) :] if not limit or row < limit.tokens]
@@ -58,6 +58,10 @@ def _likely_cause(ctx: GateContext) -> str:
 
 
 def judge_depth(ctx: GateContext, findings: Findings) -> None:
+    """Reports a KL that grows with the depth, and a batching that differs from the graph.
+
+    A range is suspect if its KL is over _GROWTH * max(kl, shallow_kl) + _NOISE.
+    """
     figures, manifest = findings.figures, ctx.manifest
     if "depth" in figures:
         findings.summary += f"; compared to token {figures['depth']}"
@@ -87,7 +91,7 @@ def judge_depth(ctx: GateContext, findings: Findings) -> None:
 
 
 def _judge_served_context(ctx: GateContext, manifest: Manifest, findings: Findings) -> None:
-    """Fails a context at which the runtime is known to be wrong, as a later `smoke` may set."""
+    """Fails a context at which the runtime is known to be wrong. A later `smoke` may set one."""
     context = manifest.serving.context
     is_accepted = ctx.options.max_conversion_kl or "conversion" in ctx.options.skip
     served_past = past_rope_switch(ctx, {"context": context})

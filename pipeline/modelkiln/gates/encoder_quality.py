@@ -1,4 +1,4 @@
-"""`quality` for an embedding model or a reranker: cosine, or agreement on the order."""
+"""Runs `quality` for an embedding model, by cosine, or for a reranker, by rank agreement."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _LENGTH_TOLERANCE = 0.2
 
 
 def encoder_spec(ctx: GateContext, info: ModelInfo, device: str) -> ModelSpec:
-    """As it is served, but with room for every passage that the source scored."""
+    """Returns the model's served spec, with a context that fits every passage of the source's."""
     # An artifact's split is the one in its manifest, whatever `auto` would choose here.
     options = ctx.serve.model_copy(update=dict.fromkeys(Split._fields if ctx.manifest else ()))
     spec = resolve(ctx.entry or ConfigEntry(ctx.names, ctx.format, ctx.path), options, device)

@@ -35,17 +35,17 @@ _RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - UNRECORDED_GATE_KEYS
 
 
 Found = list[GateContext | ArtifactReport]
-"""A report stands in for a model that is too broken to be looked at."""
+"""The models at a path. A failed report stands in for one that is too damaged to open."""
 
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """What the user said besides the path."""
+    """The options of `validate` or `smoke`, apart from the path."""
 
     name: str | None = None
     device: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """`gates.KEY` and `serve.KEY`."""
+    """The values given with `--set`, by `gates.KEY` or `serve.KEY`."""
 
     def __post_init__(self) -> None:
         for key in self.settings:

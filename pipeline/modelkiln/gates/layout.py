@@ -1,4 +1,4 @@
-"""`layout`: every file that the runtime needs is there, whole, and where the runtime looks."""
+"""`layout` checks that every file that the runtime needs is whole, and where the runtime looks."""
 
 from modelkiln.common.findings import Findings, UnusableError
 from modelkiln.gates.context import GateContext

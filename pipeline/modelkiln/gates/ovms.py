@@ -1,4 +1,4 @@
-"""`ovms`: fed as OpenVINO Model Server feeds it, an encoder still agrees with its source.
+"""`ovms` checks that an encoder matches its source when OpenVINO Model Server builds its inputs.
 
 That server builds the inputs by rules of its own, and answers 200 even where they are wrong.
 """
@@ -40,7 +40,11 @@ def check(ctx: GateContext, findings: Findings) -> None:
 
 
 def reason_to_leave_out(ctx: GateContext) -> str | None:
-    """An export goes on without that server, since the bundled one can still serve the model."""
+    """Says why that server would answer wrongly, or returns None.
+
+    An export then leaves the model out of that server's config, since the bundled server can still
+    serve it.
+    """
     if "ovms" in ctx.options.skip or not applies(ctx):
         return None
     try:
@@ -50,7 +54,7 @@ def reason_to_leave_out(ctx: GateContext) -> str | None:
 
 
 def _measure(ctx: GateContext) -> dict[str, Any]:
-    """On the CPU, since the inputs are built alike for every device."""
+    """Measures the encoder with both servers' inputs, on the CPU since all devices get the same."""
     load = ctx.backend.runtime_jobs.ovms_encoder
     if not ctx.source or not (scores := ctx.source.scores) or not load:
         raise NotApplicableError("there are no outputs of the source to compare with")
@@ -70,6 +74,7 @@ def _measure(ctx: GateContext) -> dict[str, Any]:
 
 
 def _fault(measured: dict[str, Any]) -> str | None:
+    """Describes how that server's error exceeds the bundled server's, or returns None."""
     ours, theirs = measured["ours"], measured["theirs"]
     if "refusal" in measured:
         return str(measured["refusal"])

@@ -1,4 +1,4 @@
-"""A part of `tokenizer`: what the template writes as calls and reasoning parses back.
+"""Checks, for `tokenizer`, that the template's tool calls and reasoning parse back.
 
 The text goes through the artifact's own tokens, of which a reply leaves out the special ones.
 """
@@ -49,7 +49,7 @@ def check_parsing(tokenizer: Tokenizer, findings: Findings) -> None:
 
 
 def _as_generated(tokenizer: Tokenizer, text: str, markers: str) -> Iterator[str]:
-    """Token by token, to the end of the turn."""
+    """Yields a text as the server would stream it: token by token, up to a stop token."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     after_special = True
     for token in tokenizer.encode(text, add_special=False):

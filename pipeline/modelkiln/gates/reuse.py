@@ -1,4 +1,4 @@
-"""A slow gate's pass holds again for the same bytes, settings, runtime and device."""
+"""Caches a slow gate's pass, for the same files, settings, runtime and device."""
 
 import os
 import platform
@@ -36,7 +36,7 @@ def keep_pass(key: object, result: GateResult, run: Run) -> None:
 
 
 def result_key(name: GateName, ctx: GateContext) -> object | None:
-    """All that the result depends on; None if it cannot be reused."""
+    """Returns everything that a gate's result depends on, or None if it cannot be reused."""
     gate = GATES[name]
     # Nothing here can tell whether the user's own server has changed.
     if not ctx.manifest or not gate.cached or (name == "smoke" and ctx.options.server_command):

@@ -16,12 +16,14 @@ from modelkiln_serve.model.manifest import GateResult, GateStatus
 
 
 class Verdict(NamedTuple):
+    """A gate's result, with how it came about."""
+
     result: GateResult
     reused: bool = False
     blocked: bool = False
-    """An earlier gate's failure kept it from running."""
+    """Whether an earlier gate's failure kept it from running."""
     unusable: bool = False
-    """The files cannot be opened."""
+    """Whether it found that the model's files cannot be opened."""
     cases: Sequence[CaseResult] = ()
 
 
@@ -32,7 +34,7 @@ def run_gates(
     *,
     reuse: bool = False,
 ) -> list[Verdict]:
-    """Runs those of these gates that apply. With `reuse`, an earlier pass stands."""
+    """Runs the named gates that apply, in order. With `reuse`, a cached pass is taken instead."""
     verdicts: dict[GateName, Verdict] = {}
 
     def verdict_of(name: GateName) -> Verdict:
@@ -119,7 +121,7 @@ def as_result(name: str, findings: Findings, strict: bool) -> GateResult:
 
 
 def refuse_unused_keys(asked: Collection[str], running: Collection[GateName], why: str) -> None:
-    """A limit that no gate will read must not look as if it had been met."""
+    """Refuses a limit whose gate will not run, so that it cannot look as if it had been met."""
     for name, gate in GATES.items():
         if name not in running and (keys := sorted(set(gate.limits) & set(asked))):
             raise InputError(f"gates.{keys[0]} is for the {name} gate, which {why}")

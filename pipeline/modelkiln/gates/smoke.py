@@ -1,4 +1,4 @@
-"""`smoke`: started from the emitted config on the target device, a server answers correctly."""
+"""`smoke` checks that a server started from the emitted config answers correctly on the device."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -24,7 +24,8 @@ from modelkiln_serve.model.spec import ModelSpec
 REPEATABLE = "repeatable=true"
 
 
-def _served(ctx: GateContext) -> Path:
+def _served_path(ctx: GateContext) -> Path:
+    """Returns the path to serve: the repository if its configs list the model, else the model."""
     if not ctx.artifact:
         return ctx.root or ctx.path
     return ctx.root if ctx.root and is_listed(ctx.artifact.manifest) else ctx.artifact.folder
@@ -37,21 +38,21 @@ def start_server(ctx: GateContext, *settings: str) -> Server:
         # Another tool's repository can hold models that are not being asked about.
         own = (f"--set={k}={v}" for k, v in ctx.serve.model_dump(exclude_none=True).items())
         arguments += [f"--name={ctx.names[0]}", f"--device={ctx.device}", *own]
-    return ctx.server.get(_served(ctx), arguments, ctx.run.folder, ctx.options.timeout)
+    return ctx.server.get(_served_path(ctx), arguments, ctx.run.folder, ctx.options.timeout)
 
 
 def served_model(ctx: GateContext) -> tuple[list[str], ModelSpec]:
-    """The names to ask that server for, and what it runs."""
+    """Returns the names to ask the bundled server for, and the spec that it runs."""
     if ctx.artifact:
         # The plain name first: it is the one that every server has.
-        return ctx.names[::-1], discover(_served(ctx))[0]
-    found = discover(_served(ctx), name=ctx.names[0], device=ctx.device, options=ctx.serve)
+        return ctx.names[::-1], discover(_served_path(ctx))[0]
+    found = discover(_served_path(ctx), name=ctx.names[0], device=ctx.device, options=ctx.serve)
     return ctx.names, found[0]
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
     _require_own_server(ctx, findings)
-    served, reference = _served(ctx), ctx.reference
+    served, reference = _served_path(ctx), ctx.reference
     names, spec = served_model(ctx)
     sequential = why_sequential(ctx.format, ctx.device, spec.task, spec.serving.state)
     expected = Expectations(
@@ -85,7 +86,10 @@ def check(ctx: GateContext, findings: Findings) -> None:
 
 
 def _require_own_server(ctx: GateContext, findings: Findings) -> None:
-    """Asks for the command of the recipe's own server, which a manifest never records."""
+    """Demands `gates.server_command` if the recipe had one, since a manifest never records it.
+
+    If `smoke` has passed before, its absence is only a warning.
+    """
     is_given = ctx.options.server_command or "server_command" in ctx.asked
     if is_given or not ctx.artifact or not ctx.artifact.recipe.own_server:
         return
@@ -122,7 +126,7 @@ def _measure_speed(
 
 
 def _runtime_build(ctx: GateContext) -> str:
-    """Asking starts a second copy of the runtime beside the server, so it is asked only once."""
+    """Names the runtime's build. It is cached, as asking starts a second copy of the runtime."""
     describe = ctx.run.job(ctx.backend.runtime_jobs.describe, "the runtime", fresh=True)
     packages = installed(*ctx.backend.runtime_packages)
     return str(ctx.run.cached_json(("build", packages), lambda: describe()["build"]))
@@ -138,7 +142,10 @@ def _placeholders(ctx: GateContext, served: Path, name: str) -> dict[str, str]:
 def _check_own_server(
     ctx: GateContext, served: Path, expected: Expectations, findings: Findings
 ) -> None:
-    """An older runtime in production can refuse what the bundled one takes."""
+    """Starts the user's `gates.server_command`, and sends it the same requests.
+
+    An older runtime in production can refuse what the bundled one takes.
+    """
     command, own = ctx.options.server_command, Findings()
     values = _placeholders(ctx, served, expected.names[0])
     context = read_facts(ctx.format, ctx.path).shape.max_context

@@ -1,4 +1,4 @@
-"""`source`: the checkpoint is whole, finite, and agrees with its config and tokenizer.
+"""`source` checks that the checkpoint is whole, finite, and agrees with its config and tokenizer.
 
 A broken source stops the export before anything is converted, so its faults are raised as
 soon as they can be seen: by source/headers.py before the download, and source/weights.py after.
@@ -10,7 +10,7 @@ from modelkiln.source.tensor_names import is_audio_tensor
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    """Reports on a source that has come through; only one that does yields a reference."""
+    """Reports the warnings and the summary. A source with a fault never gets this far."""
     if not ctx.source:
         raise NotApplicableError("no source was given")
     info = ctx.source.reference.info

@@ -1,4 +1,4 @@
-"""`tensors`: source, artifact and runtime agree by name and shape; the label is the precision.
+"""`tensors` checks that source, artifact and runtime agree on each tensor, and the label is true.
 
 The source's tensors are counted and paired with the artifact's in `formats/reconcile.py`.
 """

@@ -1,4 +1,4 @@
-"""`tokenizer`: token ids, rendered chats and stop tokens equal the source's.
+"""`tokenizer` checks that token ids, rendered chats and stop tokens equal the source's.
 
 The checks run in a child, on the very vocabulary and template renderer that the server uses.
 """
@@ -78,6 +78,7 @@ def _difference(text: str, source: list[int], artifact: list[int]) -> str:
 
 
 def _lacks_only_the_mark(tokenizer: Tokenizer, facts: TokenizerFacts, case: TextCase) -> bool:
+    """Tells whether the ids differ only by SentencePiece's space mark before the first word."""
     if facts.marks_after_special or not facts.template:
         return False
     return tokenizer.encode(f" {case.text}", add_special=case.add_special) in case.ids
@@ -142,7 +143,7 @@ def _compare_decoding(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Fin
 
 
 def _check_encoder(tokenizer: Tokenizer, facts: TokenizerFacts | None, findings: Findings) -> None:
-    """An encoder never decodes, chats or stops."""
+    """Checks only an encoder's token ids, since it never decodes, chats or stops."""
     if facts:
         _compare_texts(tokenizer, facts, findings)
         findings.summary = f"ids on {len(facts.texts)} texts agree with the source"
@@ -189,6 +190,7 @@ def _compare_chats(tokenizer: Tokenizer, facts: TokenizerFacts, findings: Findin
 
 
 def _check_alone(tokenizer: Tokenizer, findings: Findings) -> None:
+    """Checks what can be told without a source: a round trip, BOS, and the end of a turn."""
     text = prompts.COMMON_TEXTS[0]
     back = tokenizer.decode(tokenizer.encode(text, add_special=False))
     if back.strip().lower() != text.lower():

@@ -1,1 +1,1 @@
-"""Asking a server real questions over HTTP: the work of the smoke gate."""
+"""Sends real requests to a server over HTTP, and checks the answers, mainly for `smoke`."""

@@ -1,4 +1,4 @@
-"""Puts to a server the requests that suit a model's task."""
+"""Sends a server the smoke requests that suit a model's task."""
 
 from modelkiln.common.findings import Findings
 from modelkiln.gates.probes.client import ProbeError, Server

@@ -14,7 +14,7 @@ _REFUSALS = (400, 413, 422)
 
 
 def ask_case(server: Server, name: str, task: Task, case: Case) -> Answer:
-    """A refusal, as of a prompt beyond the context, fails only its own case."""
+    """Sends one case. A refusal, as of an overlong prompt, fails only that case."""
     try:
         if task == "rerank":
             return Answer(scores=rerank(server, name, case.documents, case.question).tolist())

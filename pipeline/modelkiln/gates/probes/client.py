@@ -1,4 +1,4 @@
-"""A strict client of the OpenAI API: it reports what a lenient one would paper over."""
+"""Implements a strict client of the OpenAI API, which reports what a lenient one would ignore."""
 
 import json
 import time
@@ -30,17 +30,17 @@ class StatusError(ProbeError):
 @dataclass
 class ProbeReply:
     text: str = ""
-    """With any reasoning."""
+    """The whole text, with any reasoning."""
     answer: str = ""
     tokens: list[tuple[str, float]] = field(default_factory=list)
-    """Each with its logprob, if a chat or a completion was asked for those."""
+    """Each token with its logprob, if the request asked for those."""
     finish_reason: str | None = None
     usage: dict[str, Any] | None = None
     hung_up: bool = False
-    """We stopped listening before the end."""
+    """Whether the client stopped reading before the end."""
 
     def absorb(self, body: dict[str, Any]) -> None:
-        """Takes a whole response, or one chunk of a stream."""
+        """Adds a whole response, or one chunk of a stream, to the reply."""
         if body.get("error"):
             raise ProbeError(f"the server reported an error: {str(body['error'])[:300]}")
         self.usage = body.get("usage") or self.usage
@@ -71,20 +71,25 @@ class ProbeReply:
 
 
 def _checked_lengths(said: int, reply: ProbeReply) -> range:
-    """Where a chunk ends follows the clock, so a stream is judged at fixed lengths instead."""
+    """Returns the multiples of _CHECK_EVERY that the text's length has passed since `said`.
+
+    Where a chunk ends depends on timing, so a stream is judged at fixed lengths instead.
+    """
     return range(said - said % _CHECK_EVERY + _CHECK_EVERY, len(reply.text) + 1, _CHECK_EVERY)
 
 
 @dataclass
 class Server:
+    """A client of one running server."""
+
     url: str
-    """Without /v1 or /v3."""
+    """The base URL, without /v1 or /v3."""
     timeout: float
     prefixes: list[str] = field(default_factory=lambda: ["/v1", "/v3"])
     """Where the OpenAI routes may be; the first is in use."""
     api_key: str | None = None
     exit_details: Callable[[], str] = lambda: ""
-    """For a server that we started: how it ended, and the end of its log."""
+    """Tells how a server that we started ended, and gives the end of its log."""
 
     def __post_init__(self) -> None:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
@@ -101,7 +106,7 @@ class Server:
         )
 
     def get(self, path: str, timeout: float = 10) -> httpx.Response | None:
-        """For routes that a server may not have; None unless it answers 200."""
+        """Gets a route that the server may not have, and returns None unless it answers 200."""
         try:
             response = self.http.get(path, timeout=timeout)
         except httpx.HTTPError:
@@ -116,7 +121,7 @@ class Server:
         return body if isinstance(body, dict) else {}
 
     def listed_names(self) -> list[str]:
-        """From the model list, and from OpenVINO Model Server's status route."""
+        """Returns the names in the model list and in OpenVINO Model Server's status route."""
         models = (m for p in self.prefixes for m in self.get_json(f"{p}/models").get("data") or [])
         names = [
             n for m in models if isinstance(m, dict) for n in (m.get("id"), *m.get("aliases", []))
@@ -132,6 +137,7 @@ class Server:
     def stream(
         self, model: str, prompt: Prompt, enough: Callable[[str], bool], **settings: Any
     ) -> ProbeReply:
+        """Streams a reply, and hangs up once `enough` is true of its text."""
         reply, deadline = ProbeReply(), time.monotonic() + self.timeout
         settings |= {"stream": True, "stream_options": {"include_usage": True}}
         with self._post(model, prompt, settings) as response:
@@ -160,7 +166,10 @@ class Server:
 
     @contextmanager
     def post(self, route: str, body: Mapping[str, Any]) -> Iterator[httpx.Response]:
-        """A reply that the block cannot make sense of is the server's fault."""
+        """Posts a request and yields its response.
+
+        A timeout, a dropped connection or a parsing error inside the block becomes a ProbeError.
+        """
         path = self.prefixes[0] + route
         try:
             with self.http.stream("POST", path, json=body) as response:

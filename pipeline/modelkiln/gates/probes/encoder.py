@@ -1,4 +1,4 @@
-"""The smoke requests of an embedding model and of a reranker."""
+"""Sends the smoke requests of an embedding model or a reranker."""
 
 import base64
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +11,9 @@ from modelkiln.common.findings import Findings
 from modelkiln.gates.probes.client import ProbeError, Server
 from modelkiln.gates.probes.expectations import (
     Expectations,
+    check_overlong_prompt,
+    check_wrong_name,
     first_answer,
-    refuses_overlong,
-    wrong_name,
 )
 
 _QUERY = "How do I bake bread?"
@@ -44,8 +44,8 @@ def probe_encoder(server: Server, expected: Expectations, findings: Findings) ->
         for other, how in ((alone, "alone"), (packed, "as base64")):
             if (cosine := _least_cosine(batch, other)) < _SAME_VECTOR:
                 findings.fail(f"vectors in a batch and {how} differ (cosine {cosine:.3f})")
-    refuses_overlong(expected, lambda text: str(ask(server, name, [text]).size), findings)
-    wrong_name(expected, lambda other: ask(server, other, _TEXTS[:1]), findings)
+    check_overlong_prompt(expected, lambda text: str(ask(server, name, [text]).size), findings)
+    check_wrong_name(expected, lambda other: ask(server, other, _TEXTS[:1]), findings)
     ask(server, name, _TEXTS[:1])
     findings.summary = (
         f"answered as {expected.own_name}: alone, in a batch and {len(_TEXTS)} at once"

@@ -1,4 +1,4 @@
-"""What a server should do for a model, and the checks that are the same for every task."""
+"""Describes what a server should do for a model, and has the checks that all tasks share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ class Expectations:
     context: int | None
     task: Task = "chat"
     may_lack_template: bool = False
-    """For another tool's model, whose task `chat` may turn out to be `completion`."""
+    """Whether the task `chat` may turn out to be `completion`, as for another tool's model."""
     max_tokens: int | None = None
     turn: GreedyReply | None = None
     batches: bool = False
@@ -23,16 +23,19 @@ class Expectations:
 
     @property
     def own_name(self) -> str:
-        """Prefers the name with a variant, since the plain one can pass to another variant."""
+        """Returns the name with a variant if there is one, since the plain name can move."""
         return next((name for name in self.names if ":" in name), self.names[0])
 
     def of_another_server(self, context: int | None) -> "Expectations":
-        """It may know one name only, and its limits are its operator's business."""
+        """Relaxes them for another server, which may know only one name and has its own limits."""
         return replace(self, names=self.names[:1], context=context, batches=False, bundled=False)
 
 
 def first_answer(server: Server, name: str, ask: Callable[[], object]) -> None:
-    """Finds the route prefix on the way, and explains a name that gets no answer."""
+    """Sends a first request under /v1 or /v3, and keeps the prefix that works.
+
+    If neither does, it raises a ProbeError that explains why the name gets no answer.
+    """
     prefixes, refusals = list(server.prefixes), {}
     for prefix in prefixes:
         server.prefixes = [prefix]
@@ -60,8 +63,10 @@ def _why_unknown(server: Server, name: str, error: StatusError) -> str:
     return ""
 
 
-def refuses_overlong(expected: Expectations, ask: Callable[[str], str], findings: Findings) -> None:
-    """`ask` sends a text, and gives the reply's."""
+def check_overlong_prompt(
+    expected: Expectations, ask: Callable[[str], str], findings: Findings
+) -> None:
+    """Checks that a prompt beyond the context is refused. `ask` returns the reply to a text."""
     if expected.context is None:
         findings.warn("its context is unknown without PATH, so no overlong prompt was sent")
         return
@@ -77,7 +82,10 @@ def refuses_overlong(expected: Expectations, ask: Callable[[str], str], findings
         findings.fail(f"an overlong prompt must get 400, and got {outcome}")
 
 
-def wrong_name(expected: Expectations, ask: Callable[[str], object], findings: Findings) -> None:
+def check_wrong_name(
+    expected: Expectations, ask: Callable[[str], object], findings: Findings
+) -> None:
+    """Checks that a request for an unknown model is refused."""
     # llama-server with one model answers to any name, and its router refuses with 400.
     report = findings.fail if expected.bundled else findings.warn
     try:

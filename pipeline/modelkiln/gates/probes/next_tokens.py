@@ -1,4 +1,4 @@
-"""Compares a server's choices with the source's, with no need of logits: an NPU gives none."""
+"""Compares a server's greedy tokens with the source's. It needs no logits, as an NPU gives none."""
 
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
@@ -12,7 +12,7 @@ _AT_ONCE = 8
 
 
 def mean_regret(server: Server, name: str, source: NextTokens) -> float:
-    """How far below its best logprob the source puts the server's greedy token."""
+    """Returns the mean of log p(source's best) - log p(server's token), with p the source's."""
 
     def regret(place: NextToken) -> float:
         prompt, known = source.text_ids[: place.length], place.logprobs
@@ -24,5 +24,8 @@ def mean_regret(server: Server, name: str, source: NextTokens) -> float:
 
 
 def regret_limit(max_kl: float) -> float:
-    """A healthy file's regret is about its KL, and a few places give only a rough mean."""
+    """Returns the most regret that passes.
+
+    A healthy file's regret is about its KL, and a few places give only a rough mean.
+    """
     return 0.5 + 2 * max_kl

@@ -97,7 +97,7 @@ def bundled_server(
 
 
 class SharedServer:
-    """One bundled server for the gates of one model, which starts again only for other settings."""
+    """The bundled server that one model's gates share. It restarts only if its settings change."""
 
     def __init__(self) -> None:
         self._running = ExitStack()

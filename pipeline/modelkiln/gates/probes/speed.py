@@ -1,4 +1,4 @@
-"""How many tokens a second a server gives, as a client sees it."""
+"""Measures a server's tokens per second, as a client sees them."""
 
 import time
 from collections.abc import Callable
@@ -23,8 +23,11 @@ _TOKENS_A_WORD, _RESERVED_TOKENS = 4, 24
 _BUSY_SHARE, _TICK_SLACK_SECONDS = 0.15, 0.03
 
 
-def _best(work: Callable[[], int], least: float = 0) -> float:
-    """One try tells too little if it was quick, or if it would fail the export."""
+def _best_rate(work: Callable[[], int], least: float = 0) -> float:
+    """Returns the best rate of up to _TRIES runs of `work`, which returns its token count.
+
+    It tries again after a run that was too short to trust, or slower than `least`.
+    """
     rates = []
     for _ in range(_TRIES):
         start = time.perf_counter()
@@ -45,10 +48,10 @@ class LoadMeter:
             with suppress(psutil.Error):
                 if "modelkiln_serve" in " ".join(child.cmdline()):
                     self._ours.append(child)
-        self._start, self._had_at_start = time.monotonic(), self._seconds_to_be_had()
+        self._start, self._available_at_start = time.monotonic(), self._available_cpu_seconds()
 
-    def _seconds_to_be_had(self) -> float:
-        """Adds up the CPU time that we used, and the time that our cores stood idle."""
+    def _available_cpu_seconds(self) -> float:
+        """Returns the CPU time that we could have had: what we used, plus our cores' idle time."""
         cpus = enumerate(psutil.cpu_times(percpu=True))
         allowed = [times for index, times in cpus if not self._cpus or index in self._cpus]
         seconds = sum(times.idle + getattr(times, "iowait", 0) for times in allowed)
@@ -58,7 +61,10 @@ class LoadMeter:
         return float(seconds)
 
     def was_busy(self) -> bool:
-        had, wall = self._seconds_to_be_had() - self._had_at_start, time.monotonic() - self._start
+        had, wall = (
+            self._available_cpu_seconds() - self._available_at_start,
+            time.monotonic() - self._start,
+        )
         return had < usable_cores() * (wall * (1 - _BUSY_SHARE) - _TICK_SLACK_SECONDS)
 
 
@@ -69,8 +75,11 @@ class Speedometer:
         self._words, self._numbers = min(_PREFILLED, room // _TOKENS_A_WORD), count(1)
 
     def single(self, least: float | None, findings: Findings) -> None:
+        """Measures the speed of one request, and fails if it is under `least`."""
         is_encoder = TASKS[self._task].is_encoder
-        speed = _best(lambda: self._encode(1) if is_encoder else self._decode(_DECODED), least or 0)
+        speed = _best_rate(
+            lambda: self._encode(1) if is_encoder else self._decode(_DECODED), least or 0
+        )
         findings.figures["tokens_per_second"] = speed
         if least and speed < least:
             findings.fail(
@@ -79,18 +88,21 @@ class Speedometer:
             )
 
     def loaded(self, parallel: int, findings: Findings) -> None:
+        """Measures the speed of prefill, and of several requests at once."""
         requests, figures = min(parallel, _MOST_AT_ONCE), findings.figures
         figures["batch_requests"] = requests
         if TASKS[self._task].is_encoder:
-            figures["batch_tokens_per_second"] = _best(lambda: self._encode(requests))
+            figures["batch_tokens_per_second"] = _best_rate(lambda: self._encode(requests))
             return
-        figures["prefill_tokens_per_second"] = _best(self._prefill)
+        figures["prefill_tokens_per_second"] = _best_rate(self._prefill)
         with ThreadPoolExecutor(requests) as pool:
             lengths = [_DECODED_IN_A_BATCH] * requests
-            figures["batch_tokens_per_second"] = _best(lambda: sum(pool.map(self._decode, lengths)))
+            figures["batch_tokens_per_second"] = _best_rate(
+                lambda: sum(pool.map(self._decode, lengths))
+            )
 
     def _text(self, words: int) -> str:
-        """Each starts unlike the others, so that no prefix cache can help."""
+        """Makes a text that starts unlike the last ones, so that no prefix cache can help."""
         first = chr(ord("A") + next(self._numbers) % 26)
         return " ".join([first, *islice(cycle(_WORDS), words)])
 

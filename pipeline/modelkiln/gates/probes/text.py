@@ -1,4 +1,4 @@
-"""The smoke requests of a model that generates text, and what counts as a right answer to each."""
+"""Sends the smoke requests of a model that generates text, and checks each answer."""
 
 import math
 import re
@@ -17,9 +17,9 @@ from modelkiln.gates.probes.client import (
 )
 from modelkiln.gates.probes.expectations import (
     Expectations,
+    check_overlong_prompt,
+    check_wrong_name,
     first_answer,
-    refuses_overlong,
-    wrong_name,
 )
 from modelkiln.source.prompts import PLAIN_PROMPT, SHORT_QUESTION
 from modelkiln_serve.chat.reasoning import THINK_END, THINK_START
@@ -42,7 +42,10 @@ _LOGPROB_NOISE, _SURE = 0.7, math.log(0.8)
 
 
 def _parts_without_cause(alone: ProbeReply, batched: ProbeReply) -> bool:
-    """Rounding differs in a batch, and can flip a close call. It cannot flip a sure one."""
+    """Tells whether a batched reply differs from the single one by more than rounding explains.
+
+    Rounding differs in a batch, and can flip a close call. It cannot flip a confident one.
+    """
     if not alone.tokens or not batched.tokens:
         return not batched.text.startswith(alone.text[:_SAME_START])
     for (one, logprob), (other, other_logprob) in zip(alone.tokens, batched.tokens, strict=False):
@@ -62,16 +65,16 @@ class TextProbes:
     def run(self) -> None:
         for name in self.expected.names:
             first_answer(self.server, name, partial(self._first_request, name))
-        self._without_a_limit()
-        self._streamed_and_repeated()
-        self._together()
-        self._end_of_turn()
-        refuses_overlong(
+        self._check_without_max_tokens()
+        self._check_streamed_and_repeated()
+        self._check_batching()
+        self._check_end_of_turn()
+        check_overlong_prompt(
             self.expected,
             lambda text: self.server.ask(self.name, self._prompt(text), max_tokens=2).text,
             self.findings,
         )
-        wrong_name(self.expected, self._first_request, self.findings)
+        check_wrong_name(self.expected, self._first_request, self.findings)
         self._ask(self._prompt(_QUESTIONS[0]), "a request after the refused ones", max_tokens=2)
         self.findings.summary = (
             f"answered as {self.expected.own_name}: alone, streamed, repeated and "
@@ -114,7 +117,7 @@ class TextProbes:
             self.chat = False
             self._first_request(name)
 
-    def _without_a_limit(self) -> None:
+    def _check_without_max_tokens(self) -> None:
         turn, what = self.expected.turn, "a request without max_tokens"
         for question in (SHORT_QUESTION if self.chat else PLAIN_PROMPT, _LONG_QUESTION):
             prompt = self._prompt(question)
@@ -129,9 +132,10 @@ class TextProbes:
             if question != _LONG_QUESTION and len(said) > 1 and not reply.text:
                 self.findings.fail(f"it says nothing where the source says {said!a}")
             if not reply.hung_up:
-                self._not_cut(prompt, reply)
+                self._check_not_cut(prompt, reply)
 
-    def _not_cut(self, prompt: Prompt, reply: ProbeReply) -> None:
+    def _check_not_cut(self, prompt: Prompt, reply: ProbeReply) -> None:
+        """Fails a reply without `max_tokens` that the server cut although there was room."""
         made, context = reply.count("completion_tokens"), self.expected.context
         full = context is not None and reply.count("prompt_tokens") + made >= context - 1
         if full or made == self.expected.max_tokens:
@@ -147,7 +151,7 @@ class TextProbes:
                 f"finish_reason {reply.finish_reason}"
             )
 
-    def _streamed_and_repeated(self) -> None:
+    def _check_streamed_and_repeated(self) -> None:
         prompt = self._prompt(_QUESTIONS[1])
         texts = [self._ask(prompt, "a repeated request").text for _ in range(_REPEATS)]
         streamed = self.server.stream(self.name, prompt, lambda _: False, max_tokens=_SHORT_REPLY)
@@ -158,6 +162,7 @@ class TextProbes:
         self.findings.figures["repeats_identical"] = len(set(texts)) == 1
 
     def _batched_steps(self) -> float:
+        """Counts the decode steps that held more than one sequence, from the server's metrics."""
         text = response.text if (response := self.server.get("/metrics")) else ""
         steps = re.findall(r"^modelkiln_batch_size_count\S* (\S+)", text, re.MULTILINE)
         alone = re.findall(
@@ -165,7 +170,8 @@ class TextProbes:
         )
         return sum(map(float, steps)) - sum(map(float, alone))
 
-    def _together(self) -> None:
+    def _check_batching(self) -> None:
+        """Checks that concurrent requests share decode steps, and are answered as when alone."""
         prompts = list(map(self._prompt, _QUESTIONS))
         scored: dict[str, Any] = {}
         if self.expected.batches:
@@ -200,7 +206,7 @@ class TextProbes:
                 f"Alone and together: {shown!a}"
             )
 
-    def _end_of_turn(self) -> None:
+    def _check_end_of_turn(self) -> None:
         turn = self.expected.turn
         if not turn or not turn.ends:
             return

@@ -1,4 +1,4 @@
-"""The smoke requests that are for a vision model only."""
+"""Sends the smoke requests that only a vision model gets."""
 
 import base64
 import io
