@@ -32,4 +32,4 @@ def test_every_task_is_in_its_table():
 def test_every_gate_can_be_named_in_a_recipe_and_is_in_the_manual(pytestconfig):
     assert set(GATES) == {*get_args(OptionalGate), "smoke"}
     manual = (pytestconfig.rootpath / "docs/gates.md").read_text()
-    assert [name for name in GATES if f"## {name}\n" not in manual.replace("`", "")] == []
+    assert [name for name in GATES if f"| [`{name}`](" not in manual] == []

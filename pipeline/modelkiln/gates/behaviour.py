@@ -19,7 +19,7 @@ from modelkiln_serve.model.task import TASKS
 # A shorter text has no language that can be told.
 _FEWEST_LETTERS = 20
 _FIRST_WORDS_CHARACTERS = 32
-# These two come from `python -m benchmarks.false_alarms`; docs/gates.md has its results.
+# These two come from `python -m benchmarks.false_alarms`; docs/gates-serving.md has its results.
 _SIGNIFICANCE, _LEAST_EXCESS = 0.025, 7
 _STAND_INS = {
     "conversion": ", as a conversion of 8 bits or more gave them",

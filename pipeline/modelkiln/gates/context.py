@@ -20,7 +20,7 @@ from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.names import name_from
 from modelkiln_serve.model.settings import Format, ServeOptions
 
-# The most KL for a label of at least so many bits. docs/gates.md has the measurements.
+# The most KL for a label of at least so many bits. docs/gates-accuracy.md has the measurements.
 _KL_LIMITS = ((16, 0.02), (8, 0.05), (6, 0.1), (5, 0.2), (4, 0.5), (3, 1.0), (0, 2.0))
 
 

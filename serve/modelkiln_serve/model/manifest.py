@@ -63,7 +63,7 @@ class GateResult(Record):
     device: str | None = None
     """The device that the gate ran on; none for a gate that only reads files."""
     figures: dict[str, Any] = {}
-    """What the gate measured; docs/gates.md lists the keys."""
+    """What the gate measured; each gate's section of the manual lists the keys."""
 
 
 Access = Literal["open", "gated", "private", "unknown"]
