@@ -118,6 +118,8 @@ def test_each_split_frees_what_fit_says_and_computes_the_same(gpu, mixture):
 
         _, held, expected = load("CPU")
         assert held == 0
+        counted, held, _ = load("GPU", context=512, parallel=256)
+        assert held < counted - RESERVE < 1.5 * held
         counted, held = [], []
         for layers, experts in (("all", 0), ("all", 1), ("all", 4), (4, 0), (2, 0), (2, 4)):
             *sizes, logits = load("GPU", gpu_layers=layers, cpu_expert_layers=experts)

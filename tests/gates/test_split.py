@@ -82,7 +82,7 @@ def test_what_is_set_is_kept(config, options, expected):
 
 def test_a_model_that_is_too_large_is_told_the_remedy():
     assert not (whole := fit(MIXTURE)).fits
-    assert "it fits with serve.gpu_layers auto, which puts all 49 layers" in whole.describe()
+    assert "serve.gpu_layers auto, which at this context puts all 49 layers" in whole.describe()
     assert "a GGUF could be split" in fit(MIXTURE, format="openvino").describe()
 
 

@@ -45,6 +45,11 @@ class LlamaCppFootprint:
         activations = self._BATCH * 4 * (3 * shape.feed_forward + 4 * shape.hidden + context)
         return 155 * _MB + activations + 8 * shape.vocabulary * (parallel + MAX_DRAFT)
 
+    @classmethod
+    def pool_mask_bytes(cls, context: int, parallel: int) -> int:
+        """Returns what a GPU reserves for the attention mask over the other requests' cells."""
+        return cls._BATCH * 4 * context * (parallel - 1)
+
 
 class OpenVinoFootprint:
     _BATCH = 256

@@ -12,7 +12,7 @@ from modelkiln_serve.common.errors import InputError
 from modelkiln_serve.common.host_memory import host_memory
 from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.engines import device_memory, memory_limit
-from modelkiln_serve.engines.footprint import FOOTPRINTS
+from modelkiln_serve.engines.footprint import FOOTPRINTS, LlamaCppFootprint
 from modelkiln_serve.engines.support import why_sequential
 from modelkiln_serve.model.device import Device
 from modelkiln_serve.model.settings import MAX_PARALLEL, Format, ServeOptions
@@ -93,6 +93,7 @@ class MemoryEstimate:
         if TASKS[shape.task].is_encoder:
             # An encoder holds a layer's activations for its whole batch at once.
             return engine + 4 * context * parallel * (shape.feed_forward + 6 * shape.hidden)
+        engine += LlamaCppFootprint.pool_mask_bytes(context, parallel) if self.split else 0
         return engine + (_IMAGE_WORKING_BYTES if shape.task == "vision" else 0)
 
     def total(self, context: int, parallel: int) -> int:
@@ -249,7 +250,7 @@ class Fit:
         auto = estimate.with_split(ServeOptions(gpu_layers="auto"), *sizes)
         if auto.split and auto.fits(*sizes):
             placed = auto.split.describe(estimate.shape.layers)
-            return [f"it fits with serve.gpu_layers auto, which puts {placed}"]
+            return [f"it fits with serve.gpu_layers auto, which at this context puts {placed}"]
         return ["no split with the CPU (serve.gpu_layers) fits either"]
 
 
