@@ -64,7 +64,7 @@ def assert_proven(folder, split, memory):
     manifest = read_manifest(folder)
     assert manifest.verified
     assert {gate.device for gate in map(manifest.gate, ("fit", "quality", "smoke"))} == {"GPU"}
-    assert manifest.gate("behaviour").status == "passed"
+    assert manifest.gate("behaviour").status == manifest.gate("tasks").status == "passed"
     for settings in (dict(manifest.serving), manifest.gate("quality").figures):
         assert Split(settings["gpu_layers"], settings["cpu_expert_layers"]) == split
     entries = read_presets(folder.parents[1] / "llama-server.ini")
