@@ -42,7 +42,7 @@ def test_the_summary_has_the_gates_and_the_commands(tiny_repository):
     summary = cli("list", tiny_repository).stdout
     for phrase in (
         "tiny:int8",
-        "smoke     passed",
+        "smoke      passed",
         f"modelkiln serve {tiny_repository}",
         f"ovms --config_path {tiny_repository / 'config.json'}",
         "--rest_bind_address 127.0.0.1",

@@ -72,9 +72,9 @@ def _artifact_lines(artifact: ArtifactReport) -> Iterator[Text]:
         yield plain(f"  {line}")
     for gate in artifact.gates:
         status = plain(f"{gate.status:<9}", _COLOURS[gate.status])
-        yield plain(f"  {gate.gate:<10}") + status + plain(gate.message.partition("\n")[0])
+        yield plain(f"  {gate.gate:<11}") + status + plain(gate.message.partition("\n")[0])
         for warning in gate.warnings:
-            yield plain(f"{'':<12}warning  ", "yellow") + plain(warning)
+            yield plain(f"{'':<13}warning  ", "yellow") + plain(warning)
     for line in artifact.in_words():
         yield plain(f"  {line}")
     if artifact.reused:
