@@ -41,11 +41,14 @@ def build(folder, family, changes, usual):
     return float(kl) if kl.isfinite() else None
 
 
-def outcome(source, format, name, effect):
+def outcome(source, format, name, changes, effect):
     found = conversion_of(source, format)
     if isinstance(found, KilnError) or found.problems:
         message = str(found) if isinstance(found, KilnError) else found.problems[0]
-        is_named = any(key in message for key in (name.partition("=")[0], _DERIVED.get(name, name)))
+        keys = [name.partition("=")[0], _DERIVED.get(name, name)]
+        # RoPE's keys act together: `beta_fast` needs YaRN, which a runtime may lack altogether.
+        keys += [f"rope_parameters.{key}" for key in changes.get("rope_parameters", ())]
+        is_named = any(key in message for key in keys)
         return {"outcome": "refused" if is_named else "unnamed", "message": message}
     # A conversion that passes, though it is about as far off as the setting moves the source.
     is_lost = effect > EXACT_KL and found.figures["kl"] > effect / 2
@@ -66,7 +69,7 @@ def sweep(family, formats, folder):
             for format, file in files.items():
                 if not file.exists():
                     applies = effect is not None and (effect > 0 or not changes)
-                    result = outcome(source, format, name, effect) if applies else {}
+                    result = outcome(source, format, name, changes, effect) if applies else {}
                     file.write_text(json.dumps(result | {"effect": effect}))
                     print(family, name, format, result.get("outcome", "-"), flush=True)
 

@@ -204,6 +204,8 @@ def _measured(
     except (GateError, InputError) as error:
         failure = GateError(f"the unquantized conversion does not run: {error}")
         raise _with_unusual_settings(failure, source, run) from error
+    except MachineError as error:  # llama.cpp also reports a size that it cannot take in this way.
+        raise _with_unusual_settings(error, source, run) from error
     layers, trim = source.info.shape.layers, _REROUTED if source.info.experts_per_token else 0
     figures = ConversionFigures(device, window.kl_by_depth(logprobs, trim), layers, layers)
     if figures.kl > EXACT_KL and not gates.max_conversion_kl:
