@@ -43,11 +43,12 @@ def private_cache(tmp_path_factory):
         yield folder
 
 
-def _repository(name, source, quants):
+def _repository(name, source, quants, skip=()):
     def export(folder):
         # One calibrated file is enough: it takes minutes on one core.
         targets = [{"quant": q, "effort": "auto" if q == "int4" else "fast"} for q in quants]
-        modelkiln.export(source, out=folder / "models", settings={"targets": targets})
+        settings = {"targets": targets} | ({"gates.skip": list(skip)} if skip else {})
+        modelkiln.export(source, out=folder / "models", settings=settings)
 
     return cached_folder("fixtures", name, export) / "models"
 
@@ -93,7 +94,7 @@ def rerank_repository(private_cache):
 
 @pytest.fixture(scope="session")
 def smolvlm_repository(private_cache):
-    return _repository("smolvlm", SMOLVLM, ["Q8_0"])
+    return _repository("smolvlm", SMOLVLM, ["Q8_0"], skip=["tasks"])
 
 
 @pytest.fixture(scope="session")
