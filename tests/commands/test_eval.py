@@ -5,6 +5,7 @@ import os
 import select
 import shutil
 import socket
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import modelkiln
 from modelkiln.commands.eval import _source_of
 from modelkiln.gates.find_models import CheckOptions, find_models
+from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.source.spec import Compute
 from modelkiln.stages.run import start_run
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
@@ -82,6 +84,15 @@ def test_an_ir_is_scored_beside_its_source_and_nothing_is_recorded(
     assert bits["score"] == pytest.approx(bits["source_score"], rel=0.005)
     assert {"choose", "all", "read: bits_per_byte"} < {row[1] for row in report.table}
     assert snapshot(tiny_repository) == before
+
+
+def test_each_variant_of_a_repository_answers_for_itself(tiny_repository):
+    with start_run(modelkiln.Progress()) as run:
+        for ctx in find_models(tiny_repository, CheckOptions(), run):
+            with closing(ctx.server):
+                (name, _), spec = served_model(ctx)
+                listed = start_server(ctx).listed_names()
+            assert name in listed and set(listed) <= set(ctx.names) and spec.format == ctx.format
 
 
 def test_another_tools_damaged_gguf_fails_and_its_flipped_answers_are_shown(

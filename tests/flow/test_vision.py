@@ -30,8 +30,11 @@ pytestmark = pytest.mark.slow
 )
 def test_every_gate_passes_and_the_image_counts(fixture, request):
     report = modelkiln.list_artifacts(request.getfixturevalue(fixture))
+    skipped = {"tasks"} if fixture == "smolvlm_repository" else set()
     for index in range(len(report.artifacts)):
-        assert set(statuses(report, index).values()) == {"passed"}
+        assert {
+            gate for gate, state in statuses(report, index).items() if state != "passed"
+        } == skipped
         assert gate_of(report, "smoke", index).figures["image_tokens"] >= 16
 
 

@@ -16,7 +16,7 @@ from tests.support.verdicts import assert_fails, gate_of, outcome
 QUICK = ["conversion", "tensors", "tokenizer", "quality", "behaviour"]
 
 
-def judged(limit=None, **counts):
+def judged(limit=None, bits=8, **counts):
     """Each ability is given as how many items both pass, are lost, and are gained."""
     kinds = (True, True), (False, True), (True, False)
     pairs = [
@@ -26,7 +26,7 @@ def judged(limit=None, **counts):
         for _ in range(count)
     ]
     source = SourceTasks(seed=0, answered=[], left_out=["recall"], written_by="source")
-    judge(source, pairs, limit, "Use more bits.", findings := Findings())
+    judge(source, pairs, bits, limit, "Use more bits.", findings := Findings())
     return findings
 
 
@@ -50,6 +50,12 @@ def test_a_loss_that_is_spread_over_the_abilities_fails_in_the_total():
     counts = dict.fromkeys(("tools", "json", "format", "arithmetic"), (7, 3, 0))
     assert "a recovery of 70%" in judged(**counts).problems[0]
     assert not judged(0.7, **counts).problems
+
+
+def test_at_4_bits_a_clear_loss_fails_only_if_it_is_large():
+    modest = dict.fromkeys(("tools", "json", "format", "arithmetic"), (8, 2, 0))
+    assert judged(bits=8, **modest).problems and not judged(bits=4, **modest).problems
+    assert "calling tools" in judged(bits=4, **modest | {"tools": (6, 10, 0)}).problems[0]
 
 
 def test_a_limit_fails_what_chance_could_explain():

@@ -1,6 +1,5 @@
 """Puts cases to stored artifacts, for `compare`. Nothing is recorded."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from modelkiln.common.case_result import CaseResult
@@ -20,8 +19,7 @@ def ask_cases(artifact: Artifact, cases: Path, progress: Progress) -> list[CaseR
         found = find_models(artifact.folder, asked, run)[0]
         if not isinstance(found, GateContext):
             raise GateError(found.gates[0].message)
-        # Without its repository, only this artifact is served.
-        (verdict,) = run_gates(with_cases(replace(found, root=None)), ["cases"])
+        (verdict,) = run_gates(with_cases(found), ["cases"])
         if not verdict.cases:
             raise GateError(f"{artifact.folder} did not answer: {verdict.result.message}")
         return list(verdict.cases)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.common.wording import shown
 from modelkiln.gates.context import GateContext
-from modelkiln.gates.probes.client import ProbeError, Prompt
+from modelkiln.gates.probes.client import ProbeError, Prompt, Server
 from modelkiln.gates.smoke import REPEATABLE, start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.figures import REPLY_FAULTS, remedy
@@ -93,7 +93,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
             f"a context of {manifest.serving.context} tokens is too short for whole replies",
             f"serve it with {source.longest_prompt + FEWEST_TOKENS} or more (serve.context)",
         )
-    replies, findings.device = ask_questions(ctx, manifest, source, room), ctx.device
+    replies, findings.device = _ask_all(ctx, manifest, source, room), ctx.device
     judge(source, replies, room, ctx.options, _remedy(manifest), findings)
 
 
@@ -166,22 +166,22 @@ def _remedy(manifest: Manifest) -> str:
     return remedy(manifest.quantization)
 
 
-def ask_questions(
+def ask(server: Server, manifest: Manifest, room: int, question: Question) -> WholeReply:
+    """Asks one question greedily, and stops reading the reply once it loops."""
+    prompt: Prompt = [{"role": "user", "content": question.text}]
+    prompt = question.as_plain_prompt if manifest.task == "completion" else prompt
+    # The source was asked without its penalty too, which would hide a loop from both.
+    reply = server.stream(manifest.name, prompt, loops, max_tokens=room, repetition_penalty=1)
+    return WholeReply(text=reply.text, answer=reply.answer, ended=reply.finish_reason == "stop")
+
+
+def _ask_all(
     ctx: GateContext, manifest: Manifest, source: SourceReplies, room: int
 ) -> list[WholeReply]:
-    """Asks the bundled server each question greedily, and stops reading a reply once it loops."""
     server, replies = start_server(ctx, REPEATABLE), []
-
-    def ask(question: Question) -> WholeReply:
-        prompt: Prompt = [{"role": "user", "content": question.text}]
-        prompt = question.as_plain_prompt if manifest.task == "completion" else prompt
-        # The source was asked without its penalty too, which would hide a loop from both.
-        reply = server.stream(manifest.name, prompt, loops, max_tokens=room, repetition_penalty=1)
-        return WholeReply(text=reply.text, answer=reply.answer, ended=reply.finish_reason == "stop")
-
     for question in source.questions:
         try:
-            replies.append(ask(question))
+            replies.append(ask(server, manifest, room, question))
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error
         if ctx.advance:

@@ -25,10 +25,14 @@ REPEATABLE = "repeatable=true"
 
 
 def _served_path(ctx: GateContext) -> Path:
-    """Returns the path to serve: the repository if its configs list the model, else the model."""
+    """Returns the path to serve: the trial repository if it lists the model, else the model.
+
+    In a stored repository, the plain name may belong to another variant.
+    """
     if not ctx.artifact:
         return ctx.root or ctx.path
-    return ctx.root if ctx.root and is_listed(ctx.artifact.manifest) else ctx.artifact.folder
+    is_trial = not ctx.sealed and is_listed(ctx.artifact.manifest)
+    return ctx.root if ctx.root and is_trial else ctx.artifact.folder
 
 
 def start_server(ctx: GateContext, *settings: str) -> Server:

@@ -15,6 +15,9 @@ from modelkiln.tasks.model import AnsweredItem, Item, Outcome, Pair, SourceTasks
 from modelkiln.tasks.recovery import Recovery
 
 LIMITS = ("min_recovery", "seed", "benchmarks", "benchmark_items")
+# The recovery that a label of at least so many bits should reach. A small model's best 4-bit files
+# do lose answers, so there a loss must be large as well as clear. docs/tasks.md has the figures.
+_USUAL_RECOVERY = ((8, 0.95), (5, 0.8), (0, 0.65))
 _IN_WORDS = {
     "tools": "calling tools",
     "json": "extracting JSON",
@@ -35,7 +38,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
     pairs, findings.device = [*ask_items(ctx, source), *benchmarks.pairs], ctx.device
     source = source.model_copy(update={"left_out": source.left_out + benchmarks.left_out})
     advice = remedy(ctx.manifest.quantization if ctx.manifest else None)
-    judge(source, pairs, ctx.options.min_recovery, advice, findings)
+    judge(source, pairs, ctx.bits, ctx.options.min_recovery, advice, findings)
     if benchmarks.metrics:
         findings.figures["metrics"] = benchmarks.metrics
         if not pairs and not source.left_out:
@@ -88,9 +91,17 @@ def _recovery(pairs: Sequence[Pair]) -> Recovery:
 
 
 def judge(
-    source: SourceTasks, pairs: list[Pair], limit: float | None, advice: str, findings: Findings
+    source: SourceTasks,
+    pairs: list[Pair],
+    bits: float,
+    limit: float | None,
+    advice: str,
+    findings: Findings,
 ) -> None:
-    """Fails a clear loss in one ability. Holds the total to the limit, or else to that rule."""
+    """Fails a clear loss that leaves too low a recovery, in one ability or in the total.
+
+    With the user's own `limit`, the total fails under it whatever chance could explain.
+    """
     findings.figures = {"seed": source.seed, "left_out": source.left_out}
     if not pairs:
         if limit:
@@ -107,12 +118,9 @@ def judge(
     _record(source, pairs, total, by_task, findings)
     if limit is not None:
         findings.figures["min_recovery"] = limit
-    lost = {
-        name: each
-        for name, each in by_task.items()
-        if each.is_clear_loss and (limit is None or each.ratio < limit)
-    }
-    if not lost and not (total.is_clear_loss if limit is None else total.ratio < limit):
+    least = next(r for fewest, r in _USUAL_RECOVERY if bits >= fewest) if limit is None else limit
+    lost = {n: each for n, each in by_task.items() if each.is_clear_loss and each.ratio < least}
+    if not lost and not (total.ratio < least and (limit is not None or total.is_clear_loss)):
         return
     said = [f"{_IN_WORDS.get(name, name)}: {_counts(each)}" for name, each in lost.items()]
     under = "" if limit is None or total.ratio >= limit else f", under gates.min_recovery {limit:g}"

@@ -126,7 +126,7 @@ class GateOptions(Strict):
     max_language_rate: float | None = Field(default=None, ge=0, le=1)
     """The largest share of them that may be in another language. Unset: a clear excess fails."""
     min_recovery: float | None = Field(default=None, ge=0, le=1)
-    """The least share of the source's score on `tasks`. Unset: a clear loss fails."""
+    """The least share of the source's score on `tasks`. Unset: one that suits the precision."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """The seed that the items of `tasks` are drawn from."""
     benchmarks: Annotated[list[Annotated[str, Field(min_length=1)]], Listed] = []
