@@ -14,7 +14,7 @@ from modelkiln_serve.chat.dialect import dialect_of
 from modelkiln_serve.chat.prompt import Conversation, build_prompt
 from modelkiln_serve.chat.round_trip import call_fault
 from modelkiln_serve.chat.samples import tool_of
-from modelkiln_serve.chat.tools import legible
+from modelkiln_serve.chat.tools import renderable_tool
 from modelkiln_serve.engines.base import ChatFormat, RefusedError
 
 NOT_ROUND_TRIPS = ("no tools", "described", "refused", "misread")
@@ -68,7 +68,7 @@ def outcome(chat_format: ChatFormat) -> tuple[str, str]:
     dialect = dialect_of(chat_format, with_tools=True)
     if dialect.tool_use.conventions.spelled_out:
         return "described", "it writes no calls, so the server describes the Hermes form"
-    tools = [legible(tool, dialect) for tool in TOOLS]
+    tools = [renderable_tool(tool, dialect) for tool in TOOLS]
     samples = dialect.samples(dialect.tool_use.conventions, tools)
     expected = build_prompt(Conversation(LOOP[:1], TOOLS), chat_format).expected
     for size in (1, 3, 10**6):

@@ -1,4 +1,4 @@
-"""The settings of the server as a whole. Those of one model are in `model/settings.py`."""
+"""Defines the settings of the server as a whole. One model's are in `model/settings.py`."""
 
 import os
 import re

@@ -93,4 +93,4 @@ def example(samples: Samples, form: CallForm) -> str:
     ending = atoms(samples.written(turn_of(content=ANSWER)).partition(ANSWER)[2])
     for end in filter(None, (stop, *ending[:1])):
         text = text.partition(end)[0]
-    return text.removeprefix(form.lead.removesuffix(form.lead_after_reasoning)).strip()
+    return text.removeprefix(form.prefix.removesuffix(form.prefix_after_reasoning)).strip()

@@ -23,31 +23,35 @@ CALL_SIGN = "\ue003"
 """Marks the start of a call that the model made unconstrained, since words can precede that."""
 
 
-class Leads(NamedTuple):
+class AnswerPrefixes(NamedTuple):
     """The text that the server appends to the prompt before it decodes JSON under a schema."""
 
     plain: str
     after_reasoning: str
-    free: Expectation | None = None
+    unconstrained: Expectation | None = None
     """How to parse an unconstrained reply, if the model first gets to make its call that way."""
 
 
 def forced_call(
-    tools: list[Tool], expected: Expectation, answer_leads: Leads
-) -> tuple[Expectation, Json, Leads]:
+    tools: list[Tool], expected: Expectation, answer_prefixes: AnswerPrefixes
+) -> tuple[Expectation, Json, AnswerPrefixes]:
     """Returns how to parse a forced call, its JSON schema, and the text that goes before it."""
-    form, style, leads = expected.call_form, JsonArguments("name", "arguments"), answer_leads
+    form, style, prefixes = expected.call_form, JsonArguments("name", "arguments"), answer_prefixes
     only = tools[0]["function"]["name"] if len(tools) == 1 else None
     # A name outside the JSON cannot be left to the model's choice.
-    usable = form and (only or NAME not in form.lead)
+    usable = form and (only or NAME not in form.prefix)
     if form and usable and isinstance(own := form.arguments, JsonArguments) and not own.name_is_key:
         style, placeholders = own, str.maketrans({NAME: only, CALL_ID: "call00000"})
-        leads = Leads(
-            form.lead.translate(placeholders), form.lead_after_reasoning.translate(placeholders)
+        prefixes = AnswerPrefixes(
+            form.prefix.translate(placeholders), form.prefix_after_reasoning.translate(placeholders)
         )
-    leads = leads._replace(free=expected if form else None)
+    prefixes = prefixes._replace(unconstrained=expected if form else None)
     bare = CallForm(style, (Marker.of(""), Marker.of(CALL_SIGN)))
-    return replace(expected, call_form=bare, named=only, forced=True), _schema(tools, style), leads
+    return (
+        replace(expected, call_form=bare, named=only, forced=True),
+        _schema(tools, style),
+        prefixes,
+    )
 
 
 def as_forced(name: str, arguments: Json, forced: Expectation) -> str:

@@ -47,9 +47,9 @@ class TextForm:
     think_end: Marker | None = None
     answer: tuple[Marker, ...] = ()
     answer_end: Marker | None = None
-    lead: str = ""
+    prefix: str = ""
     """The text before an answer that has no reasoning."""
-    lead_after_reasoning: str = ""
+    prefix_after_reasoning: str = ""
 
     def is_opened_by(self, prompt: str) -> bool:
         """Tells whether the prompt ends by opening the reasoning."""
@@ -74,9 +74,9 @@ class CallForm:
     between: tuple[Marker, ...] = ()
     """The text between one call's arguments and the next one's."""
     end: Marker | None = None
-    lead: str = ""
+    prefix: str = ""
     """The text that the server writes before the arguments of a forced call."""
-    lead_after_reasoning: str = ""
+    prefix_after_reasoning: str = ""
 
     @property
     def markers(self) -> list[Marker]:

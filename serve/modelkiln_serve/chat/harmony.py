@@ -26,8 +26,8 @@ CALL_FORM = CallForm(
     JsonArguments(),
     (Marker(_CALL, _CHANNEL + _TO + _BODY), Marker(NAME, rf"{_TO}\s*{_CHANNEL}{_BODY}")),
     end=Marker("<|call|><|end|>", r"<\|(?:call|end)\|>"),
-    lead=_CALL,
-    lead_after_reasoning=_NEXT + _CALL,
+    prefix=_CALL,
+    prefix_after_reasoning=_NEXT + _CALL,
 )
 
 

@@ -1,10 +1,10 @@
-"""From a conversation to the prompt, the schema that binds the reply, and what to expect of it."""
+"""Builds a conversation's prompt, the JSON schema of its reply, and the parser's settings."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from modelkiln_serve.chat.dialect import Dialect, dialect_of
-from modelkiln_serve.chat.forced import Leads, forced_call
+from modelkiln_serve.chat.forced import AnswerPrefixes, forced_call
 from modelkiln_serve.chat.forms import TextForm
 from modelkiln_serve.chat.history import (
     Tool,
@@ -17,7 +17,7 @@ from modelkiln_serve.chat.images import placeholder_of, with_typed_parts
 from modelkiln_serve.chat.reply import Expectation
 from modelkiln_serve.chat.shield import Shield, shield_of, unmarked
 from modelkiln_serve.chat.template import Message, render
-from modelkiln_serve.chat.tools import legible
+from modelkiln_serve.chat.tools import renderable_tool
 from modelkiln_serve.chat.turns import repaired
 from modelkiln_serve.engines.base import ChatFormat, RefusedError
 from modelkiln_serve.engines.schemas import without_idle_keywords
@@ -25,33 +25,40 @@ from modelkiln_serve.engines.schemas import without_idle_keywords
 
 @dataclass(frozen=True)
 class Conversation:
-    """All of a request that its prompt depends on, whichever protocol it came by."""
+    """The parts of a request that its prompt depends on, whichever protocol it came by."""
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
     forced: list[Tool] = field(default_factory=list)
-    """The reply must call one of these."""
+    """The tools of which the reply must call one, if `tool_choice` forces a call."""
     calls_forbidden: bool = False
     single_call: bool = False
     schema: dict[str, Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     answer_start: str | None = None
-    """The reply goes on from this text."""
+    """The start of the assistant's answer, if the reply is to continue it."""
     image_mark: str | None = None
-    """What stands for an image in the messages, if the model sees."""
+    """The text that stands for an image in the messages, if the model takes images."""
 
 
 class Prompt(NamedTuple):
+    """A rendered chat, with what is needed to constrain and to parse its reply."""
+
     texts: list[str]
-    """An image stands between each and the next. The client's control tokens are cut."""
+    """The text, split at each image. Control tokens in the client's text hold a `CUT`."""
     expected: Expectation
     schema: dict[str, Any] | None = None
-    leads: Leads | None = None
-    """Set if the schema holds only from the answer on, after any reasoning or instead of a call."""
+    prefixes: AnswerPrefixes | None = None
+    """Set if the schema applies only once the answer starts: after reasoning, or with no call."""
 
 
 def build_prompt(chat: Conversation, chat_format: ChatFormat) -> Prompt:
+    """Renders a conversation, and decides when its schema applies and how its reply is parsed.
+
+    If the model can neither reason nor call a tool first, the schema applies from the first token.
+    Otherwise the worker applies it once the answer starts.
+    """
     dialect = dialect_of(chat_format, with_tools=bool(chat.tools))
     mark = chat.image_mark and placeholder_of(dialect.template, chat.image_mark)
     shield = shield_of(dialect.template, chat_format.control_tokens, chat.image_mark or "")
@@ -69,9 +76,9 @@ def build_prompt(chat: Conversation, chat_format: ChatFormat) -> Prompt:
         {one["function"]["name"]: one["function"].get("parameters", {}) for one in chat.tools},
         single_call=chat.single_call,
     )
-    leads = Leads(form.lead, form.lead_after_reasoning)
+    prefixes = AnswerPrefixes(form.prefix, form.prefix_after_reasoning)
     if chat.forced:
-        expected, schema, leads = forced_call(chat.forced, expected, leads)
+        expected, schema, prefixes = forced_call(chat.forced, expected, prefixes)
     elif chat.tools and not expected.call_form:
         raise RefusedError(
             "This model writes tool calls in a form that the server cannot parse. "
@@ -80,24 +87,28 @@ def build_prompt(chat: Conversation, chat_format: ChatFormat) -> Prompt:
             "unsupported_parameter",
         )
     if form.is_closed_by(text):
-        lead = leads.after_reasoning.lstrip() if text[-1].isspace() else leads.after_reasoning
-        leads, may_reason = leads._replace(plain=lead), False
+        prefix = (
+            prefixes.after_reasoning.lstrip() if text[-1].isspace() else prefixes.after_reasoning
+        )
+        prefixes, may_reason = prefixes._replace(plain=prefix), False
     else:
         may_reason = form.think_end is not None
     schema = without_idle_keywords(schema)
-    may_call = bool(leads.free or (chat.tools and not chat.forced))
+    may_call = bool(prefixes.unconstrained or (chat.tools and not chat.forced))
     waits = schema is not None and (may_reason or may_call)
     if shown.answer_start is not None:
-        text += _straight_to_the_answer(form, expected, leads) + shown.answer_start
+        text += _text_before_answer(form, expected, prefixes) + shown.answer_start
         expected = replace(expected, inside_reasoning=False)
     elif schema is not None and not waits:
-        text += leads.plain
+        text += prefixes.plain
     text = shield.cut(text)
-    return Prompt(text.split(mark) if mark else [text], expected, schema, leads if waits else None)
+    return Prompt(
+        text.split(mark) if mark else [text], expected, schema, prefixes if waits else None
+    )
 
 
 def _shielded(chat: Conversation, shield: Shield) -> Conversation:
-    """Marks all that the client wrote. Arguments are parsed first, as escapes can hide a sign."""
+    """Marks all of the client's text. Arguments are parsed first, since escapes can hide a tag."""
     return replace(
         chat,
         messages=list(map(shield.marked_message, with_parsed_arguments(chat.messages))),
@@ -108,10 +119,11 @@ def _shielded(chat: Conversation, shield: Shield) -> Conversation:
     )
 
 
-def _straight_to_the_answer(form: TextForm, expected: Expectation, leads: Leads) -> str:
+def _text_before_answer(form: TextForm, expected: Expectation, prefixes: AnswerPrefixes) -> str:
+    """Returns the text that leads from the prompt to the answer, and closes any open reasoning."""
     if expected.inside_reasoning and form.think_end:
-        return form.think_end.text + leads.after_reasoning
-    return leads.plain
+        return form.think_end.text + prefixes.after_reasoning
+    return prefixes.plain
 
 
 def _whole_text(chat: Conversation, dialect: Dialect, placeholder: str | None) -> str:
@@ -127,10 +139,11 @@ def _whole_text(chat: Conversation, dialect: Dialect, placeholder: str | None) -
     messages = repaired(
         chat.messages, show, has_tools=bool(chat.tools), image_mark=mark, placeholder=placeholder
     )
-    return show(messages, [legible(tool, dialect) for tool in chat.tools])
+    return show(messages, [renderable_tool(tool, dialect) for tool in chat.tools])
 
 
 def _adapted(chat: Conversation, dialect: Dialect) -> list[Message]:
+    """Rewrites the history for the template, and describes the tools if it would drop them."""
     messages = chat.messages
     if not chat.tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
         return dialect.conventions.adapt(messages)
@@ -146,7 +159,7 @@ def _adapted(chat: Conversation, dialect: Dialect) -> list[Message]:
 
 
 def _variables(chat: Conversation) -> dict[str, Any]:
-    """Templates know either a level of effort or a switch, under one of two names."""
+    """Passes `reasoning_effort` to the template both as a level and as its two usual switches."""
     if (effort := chat.reasoning_effort) is None:
         return chat.variables
     switches = dict.fromkeys(("enable_thinking", "thinking"), effort not in ("none", "minimal"))

@@ -26,7 +26,7 @@ def derive_text_form(samples: Samples, template: str) -> TextForm:
     if not found:
         plain = ""
     reasoned = samples.written(turn_of(content=ANSWER, reasoning=THOUGHT))
-    opening, closing, lead = _shown_pair(reasoned, plain, samples.prompt) or _known_pair(template)
+    opening, closing, prefix = _shown_pair(reasoned, plain, samples.prompt) or _known_pair(template)
     answer = without_start(without_start(plain, opening), closing)
     # Only markup opens an answer, or the word that a prompt's last sign calls for.
     has_answer = any(map(is_tag, atoms(answer))) or samples.prompt.endswith(">>>")
@@ -38,7 +38,7 @@ def derive_text_form(samples: Samples, template: str) -> TextForm:
         (Marker.of(answer),) if has_answer and atoms(answer) else (),
         Marker.closing(end) if has_end else None,
         plain if has_answer or closing else "",
-        answer if lead is None else lead,
+        answer if prefix is None else prefix,
     )
 
 
@@ -53,14 +53,14 @@ def _shown_pair(reasoned: str, plain: str, prompt: str) -> tuple[str, str, str] 
         return None
     # What also stands before an answer without reasoning is no part of the closing.
     count = len(parts) - shared_atoms(parts[::-1], atoms(plain)[::-1]) or len(parts)
-    closing, lead = split_after(between, 1 if _THINKING.search(parts[0]) else count)
+    closing, prefix = split_after(between, 1 if _THINKING.search(parts[0]) else count)
     if not atoms(opening):
         last = atoms(prompt[-200:])
         count = 1 if last and _THINKING.search(last[-1]) else 3
         opening = split_after(prompt[-200:], max(0, len(last) - count))[1]
         if not _THINKING.search(opening):
             return None
-    return opening, closing, lead
+    return opening, closing, prefix
 
 
 def _known_pair(template: str) -> tuple[str, str, None]:

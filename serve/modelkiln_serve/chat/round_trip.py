@@ -71,7 +71,7 @@ def reasoning_fault(samples: Samples, expected: Expectation, cut: Cut = whole) -
         if not (form.think and form.think_end):
             return None
         opening = "" if inside else form.think.text
-        text = opening + _THOUGHT + form.think_end.text + form.lead_after_reasoning + _ANSWER
+        text = opening + _THOUGHT + form.think_end.text + form.prefix_after_reasoning + _ANSWER
     expected = replace(expected, inside_reasoning=inside)
     reasoning, content, _ = parse(expected, cut(text, expected.markers))
     if reasoning == _THOUGHT and content.startswith(_ANSWER):

@@ -19,7 +19,7 @@ _WORD = re.compile(r"[A-Za-z0-9]+")
 _SCALARS = ("string", "integer", "number", "boolean")
 
 
-def legible(tool: Tool, dialect: Dialect) -> Tool:
+def renderable_tool(tool: Tool, dialect: Dialect) -> Tool:
     """Returns the first form of a tool that the template renders with nothing left out.
 
     If every form loses something, it returns the first that renders at all.

@@ -1,4 +1,4 @@
-"""Which request may reuse how much of what another one computed.
+"""Decides how much of another request's cached prefix a request may reuse.
 
 Reuse shows in `cached_tokens` and in the time of the first token. If any common start counted,
 a client could find another's prompt one token at a time. So without a key, a request gets only
@@ -14,7 +14,7 @@ _OPENING_TOKENS = 16
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
-    """The length of the common prefix. Bisection lets slices compare at C speed."""
+    """Returns the length of the common prefix. Bisection lets slices compare at C speed."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -26,7 +26,10 @@ def shared_length(first: list[int], second: list[int]) -> int:
 
 
 def settled_length(prompt: list[int], tokenizer: Tokenizer) -> int:
-    """Returns where its last message ends. What opens the reply can differ once it is history."""
+    """Returns the length of a prompt up to the end of its last message.
+
+    The tokens after that open the reply, and can differ once the reply is history.
+    """
     tail = range(len(prompt) - 1, max(0, len(prompt) - _OPENING_TOKENS), -1)
     # An image's tokens are negative.
     marks = [i for i in tail if prompt[i] >= 0 and tokenizer.is_special(prompt[i])]
@@ -41,24 +44,24 @@ class Conversation:
     scope: CacheScope
     tokens: list[int]
     ends: set[int]
-    """The length of each whole prompt and reply in it."""
+    """The offset at which each whole prompt and reply in it ends."""
 
     @classmethod
     def begin(
         cls, scope: CacheScope, prompt: list[int], settled: int, earlier: "Conversation | None"
     ) -> "Conversation":
-        """`earlier` is the one whose start it reuses."""
+        """Starts the record of a new prompt. `earlier` is the one whose prefix it reuses."""
         known = earlier.reusable(prompt, scope) if earlier else 0
         ends = {end for end in earlier.ends if end <= known} if earlier else set()
         return cls(scope, list(prompt), ends | {settled, len(prompt)})
 
     def finish(self, reply: list[int]) -> None:
-        """Takes the tokens of the reply that the model has read."""
+        """Appends the tokens of the reply that the model has read, and so are cached."""
         self.tokens += reply
         self.ends.add(len(self.tokens))
 
     def reusable(self, prompt: list[int], scope: CacheScope) -> int:
-        """Returns how many tokens at the start of that prompt may come from this."""
+        """Returns how many of a prompt's first tokens may be reused from this conversation."""
         own = self.scope
         if scope.request is not None and scope.request == own.request:
             return shared_length(self.tokens, prompt)

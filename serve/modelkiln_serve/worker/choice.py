@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from modelkiln_serve.chat.forced import Leads
+from modelkiln_serve.chat.forced import AnswerPrefixes
 from modelkiln_serve.engines.base import Engine, Sampling, Token
 from modelkiln_serve.worker.free_call import FreeCall
 from modelkiln_serve.worker.messages import Delta, EngineRequest, Logprob
@@ -42,11 +42,13 @@ class Choice:
         self._prompt_logprobs: list[Logprob] = []
         self._echoed_length = 0
         self._opening: Opening | None = None
-        if request.leads and request.leads.free and sampling.json_schema is not None:
-            self._opening = FreeCall(request.leads.free, request.expected, sampling.json_schema)
-        elif request.leads or (request.stop and request.expected.markers):
-            self._opening = Opening(request.expected, awaits_schema=bool(request.leads))
-        if request.leads:
+        if request.prefixes and request.prefixes.unconstrained and sampling.json_schema is not None:
+            self._opening = FreeCall(
+                request.prefixes.unconstrained, request.expected, sampling.json_schema
+            )
+        elif request.prefixes or (request.stop and request.expected.markers):
+            self._opening = Opening(request.expected, awaits_schema=bool(request.prefixes))
+        if request.prefixes:
             self.sampling = replace(sampling, json_schema=None, grammar=None)
         self._text = ReplyText(() if self._opening else request.stop)
 
@@ -136,17 +138,17 @@ class Choice:
             self._text.cut(opening.committed_length)
             self._text.add(opening.accepted_calls.encode())
             return True
-        if (leads := self.request.leads) and (
+        if (prefixes := self.request.prefixes) and (
             opening.schema_is_due or (ended and opening.awaits_schema)
         ):
-            self._answer_under_schema(opening, leads)
+            self._answer_under_schema(opening, prefixes)
             return False
         if opening.answer_start is not None and not opening.awaits_schema:
             self._text.stop_at(self.request.stop, opening.answer_start)
             self._opening = None
         return ended
 
-    def _answer_under_schema(self, opening: Opening, leads: Leads) -> None:
+    def _answer_under_schema(self, opening: Opening, prefixes: AnswerPrefixes) -> None:
         """Prepares a restart under the schema, from the prompt and the reasoning so far.
 
         Whatever the model has written of an unconstrained answer is discarded.
@@ -160,10 +162,12 @@ class Choice:
         self._text.add(closing.encode())
         self._text.stop_at(self.request.stop, self._text.length)
         self._logprobs = [entry for entry in self._logprobs if entry.offset < length]
-        lead = rest + closing + (leads.after_reasoning if length or closing else leads.plain)
-        written = self._tokenizer.encode(lead, add_special=False) if lead else []
-        # SentencePiece takes the lead for the start of a text.
-        if written and self._tokenizer.piece(written[0]) == b" " and not lead.startswith(" "):
+        prefix = (
+            rest + closing + (prefixes.after_reasoning if length or closing else prefixes.plain)
+        )
+        written = self._tokenizer.encode(prefix, add_special=False) if prefix else []
+        # SentencePiece takes the prefix for the start of a text.
+        if written and self._tokenizer.piece(written[0]) == b" " and not prefix.startswith(" "):
             del written[0]
         self.prompt = self._engine.continued(self.prompt, ids + written)
         self.generated = len(ids)

@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from modelkiln_serve.chat.forced import Leads
+from modelkiln_serve.chat.forced import AnswerPrefixes
 from modelkiln_serve.chat.reply import Expectation
 from modelkiln_serve.engines.base import ChatFormat, ImagePrompt, Sampling
 from modelkiln_serve.model.digest import Stamp
@@ -43,7 +43,7 @@ class EngineRequest:
     stop: tuple[str, ...] = ()
     expected: Expectation = field(default_factory=Expectation)
     """How the front parses the reply. The special tokens of its markers stay in the text."""
-    leads: Leads | None = None
+    prefixes: AnswerPrefixes | None = None
     """Set if the schema is enforced only once the answer starts."""
     continues: bool = False
     """Whether the prompt ends inside the assistant's answer."""

@@ -48,7 +48,7 @@ def prepare(request: EngineRequest, engine: Engine, context: int) -> Prepared:
     check_token_ids(list(request.sampling.logit_bias), engine.tokenizer, "logit_bias")
     prediction = first_tokens(request.prediction, engine.tokenizer, context)
     sampling = engine.prepare(replace(request.sampling, prediction=prediction))
-    if request.leads and request.leads.free and sampling.json_schema is not None:
+    if request.prefixes and request.prefixes.unconstrained and sampling.json_schema is not None:
         Checker.of(sampling.json_schema)  # It is kept, so that no step waits for it.
     echoes = [engine.tokenizer.decode(p) for p in prompts if request.echo and isinstance(p, list)]
     return Prepared(prompts, sampling, echoes=echoes)

@@ -92,21 +92,21 @@ def test_an_effort_sets_the_switch_of_a_template_that_knows_no_levels(effort, sw
 
 
 @pytest.mark.parametrize(
-    ("template", "lead"),
+    ("template", "prefix"),
     [(HERMES, "<tool_call>\n"), (MISTRAL, "[TOOL_CALLS]["), (XML, ""), (UNKNOWN, "")],
 )
-def test_a_forced_call_is_json_in_the_models_own_form_if_that_is_json(template, lead):
+def test_a_forced_call_is_json_in_the_models_own_form_if_that_is_json(template, prefix):
     job = job_for(template, tools=TOOLS, tool_choice="required")
     # Where the model's own form is known, it gets to try that first.
     assert job.prompts[0].endswith("<|im_start|>assistant\n")
-    assert job.leads.plain == lead if template != UNKNOWN else not job.leads
+    assert job.prefixes.plain == prefix if template != UNKNOWN else not job.prefixes
     assert job.sampling.json_schema["anyOf"][0]["required"] == ["name", "arguments"]
     assert parse(job.expected, '{"name": "f", "arguments": {}}') == ("", "", [("f", {})])
 
 
 def test_the_name_of_a_forced_call_is_written_for_the_model_where_it_stands_outside_the_json():
     job = job_for(NAMED, tools=TOOLS, tool_choice="required")
-    assert job.leads.plain == "[TOOL_CALLS]f[ARGS]"
+    assert job.prefixes.plain == "[TOOL_CALLS]f[ARGS]"
     assert parse(job.expected, '{"a": 1}') == ("", "", [("f", {"a": 1})])
 
 

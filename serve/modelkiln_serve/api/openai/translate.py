@@ -66,7 +66,7 @@ def from_prompt(
         chat=True,
         stop=() if prompt.expected.forced else translated.stop,
         expected=prompt.expected,
-        leads=prompt.leads,
+        prefixes=prompt.prefixes,
         continues=request.continue_final_message,
         prediction=request.predicted_text(),
     )

@@ -1,4 +1,4 @@
-"""Continuous batching through GenAI's ContinuousBatchingPipeline, on a CPU or GPU."""
+"""Runs continuous batching through GenAI's ContinuousBatchingPipeline, on a CPU or GPU."""
 
 import math
 from collections import deque
