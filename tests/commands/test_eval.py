@@ -130,6 +130,7 @@ def test_deferred_benchmarks_are_run_by_smoke_and_no_item_is_stored(tiny_source,
     report = modelkiln.smoke(out, settings={"gates.benchmarks": f"[{tasks}/choose.yaml]"})
     assert report.artifacts[0].verified
     assert gate_of(report, "tasks").figures["by_task"]["choose"]["items"] == 12
+    assert "choose" in gate_of(modelkiln.smoke(out), "tasks").figures["by_task"]
     stored = snapshot(out)
     with pytest.raises(modelkiln.InputError, match="has not answered these"):
         modelkiln.smoke(out, settings={"gates.benchmarks": str(tasks / "write.yaml")})

@@ -6,10 +6,10 @@ from itertools import permutations
 import pytest
 
 import modelkiln
-from modelkiln.repository.ranking import best_variant
+from modelkiln.repository.ranking import best_variant, outdated
 from modelkiln.repository.variants import Variant
 from modelkiln_serve.catalog import find_entries, resolve
-from modelkiln_serve.model.manifest import ContextLimit, GateResult
+from modelkiln_serve.model.manifest import ContextLimit, GateResult, SourceRecord
 from modelkiln_serve.model.settings import ServeOptions, Serving
 from tests.support.artifacts import add_artifact
 from tests.support.rungs import measured
@@ -48,9 +48,17 @@ def test_one_kl_on_another_text_does_not_undo_the_ranking_of_the_rest():
 
 
 def test_an_earlier_training_loses_however_close_it_is_to_its_own_source():
-    new = row("new", 1, 0.1, source_fingerprint="b")
-    best, reasons = best_variant([new, row("old", 2, 0.001, source_fingerprint="a")])
-    assert best is new and "earlier source than new" in reasons["old"]
+    new, twin = (row(label, 1, 0.1, source_identity="b") for label in ("new", "twin"))
+    reasons = outdated([new, row("old", 2, 0.001, source_identity="a"), twin])
+    assert list(reasons) == ["old"] and "earlier source than new" in reasons["old"]
+
+
+def test_a_hub_commit_is_one_source_whatever_a_release_takes_its_fingerprint_from():
+    def identities(**keys):
+        return {SourceRecord(fingerprint=digest, **keys).identity for digest in "ab"}
+
+    assert len(identities(model="m", commit="c")) == 1
+    assert len(identities(folder="m")) == len(identities(commit="c", adapter="lora")) == 2
 
 
 @pytest.fixture

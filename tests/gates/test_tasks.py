@@ -46,6 +46,15 @@ def test_one_lost_ability_fails_though_gains_elsewhere_hide_it_in_the_total():
     assert judged(0.9, **counts).problems and not judged(0.3, **counts).problems
 
 
+def test_a_file_that_never_calls_fails_though_it_gains_where_no_call_fits():
+    right, wrong = Outcome(passed=True, reply="So."), Outcome(passed=False, reply="No.")
+    pairs = [Pair("tools", "Find it.", wrong, right, needs_call=True)] * 12
+    pairs += [Pair("tools", "Hello.", right, wrong)] * 3 + [Pair("json", "?", right, right)] * 50
+    source = SourceTasks(seed=0, answered=[], left_out=[], written_by="source")
+    judge(source, pairs, 4, None, "", findings := Findings())
+    assert "calling tools: it passes 0 of 12" in findings.problems[0]
+
+
 def test_a_loss_that_is_spread_over_the_abilities_fails_in_the_total():
     counts = dict.fromkeys(("tools", "json", "format", "arithmetic"), (7, 3, 0))
     assert "a recovery of 70%" in judged(**counts).problems[0]

@@ -77,3 +77,4 @@ def test_an_ability_that_the_source_seldom_or_never_shows_is_left_out():
     answered = [*passing("json", 5), *passing("format", 1)]
     tasks = SourceTasks.of(0, ["tools", "json", "format"], answered, "source")
     assert tasks.left_out == ["tools", "format"] and tasks.answered == answered[:10]
+    assert SourceTasks.of(0, ["json", "format"], answered, "scores").answered == answered[:5]

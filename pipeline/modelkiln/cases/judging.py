@@ -38,13 +38,18 @@ def _number(wanted: float, answer: Answer) -> str | None:
 
 def _answer(wanted: str, answer: Answer) -> str | None:
     """Looks for a number by its value, and for other text as whole words."""
-    words = _folded(wanted).removesuffix(".") or wanted
+    words, reply = _folded(wanted).removesuffix(".") or wanted, _folded(answer.text)
     if _NUMBER.fullmatch(words):
-        is_there = _numbers(words)[0] in _numbers(answer.text)
+        # What stands before an equals sign only repeats the question.
+        is_there = _numbers(words)[0] in _numbers(reply.rpartition("=")[2])
+    elif words in ("yes", "no"):
+        is_there = re.findall(r"\b(?:yes|no)\b", reply)[:1] == [words]
     else:
+        if len(words) == 1:  # The choice "A" is not the word "a".
+            words, reply = wanted.strip()[0], answer.text
         start = f"(?<!{_WORD_SIGN})" if re.match(_WORD_SIGN, words) else ""
         end = f"(?!{_WORD_SIGN})" if re.match(_WORD_SIGN, words[-1]) else ""
-        is_there = bool(re.search(start + re.escape(words) + end, _folded(answer.text)))
+        is_there = bool(re.search(start + re.escape(words) + end, reply))
     return None if is_there else f"the reply lacks {wanted!r}"
 
 

@@ -11,7 +11,7 @@ from modelkiln.recipe.errors import validated
 from modelkiln.reports.describe import describe_folder
 from modelkiln.reports.report import ArtifactReport, Recommendation, Report
 from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.ranking import best_variant
+from modelkiln.repository.ranking import best_variant, outdated
 from modelkiln.repository.store import find_artifact_folders
 from modelkiln.repository.variants import Variant
 from modelkiln_serve.common.errors import GateError, InputError, KilnError, MachineError
@@ -44,8 +44,14 @@ def recommend(
     rows = {label: report.row(label) for label, report in reports.items()}
     outcome = Report(variants=[*rows.values()], brief=True)
     fitting: dict[str, _Sized] = {}
-    refused: dict[str, KilnError] = {}
+    created = {label: r.created for label, r in reports.items() if r.verified and r.created}
+    newest_first = sorted(created, key=created.__getitem__)[::-1]
+    refused: dict[str, KilnError] = {
+        label: GateError(why) for label, why in outdated([rows[k] for k in newest_first]).items()
+    }
     for label, report in reports.items():
+        if label in refused:
+            continue
         try:
             fitting[label] = _sized(report, rows[label], asked)
         except KilnError as error:
@@ -56,8 +62,7 @@ def recommend(
         each = "".join(f"\n  {label}: {error}" for label, error in refused.items())
         raise outcome.failed_with(kind(f"no variant of {name} is proven and fits:{each}"))
 
-    newest_first = sorted(fitting, key=lambda key: fitting[key].artifact.manifest.created)[::-1]
-    best, beaten = best_variant([rows[label] for label in newest_first])
+    best, beaten = best_variant([rows[label] for label in newest_first if label in fitting])
     chosen, sized = reports.pop(best.label), fitting[best.label]
     reasons = {label: str(refused.get(label) or beaten[label]) for label in reports}
     reason = _why(sized.fit, len(fitting))
@@ -171,7 +176,10 @@ def _changed_settings(sized: _Sized) -> dict[str, int]:
 
 
 def _command(verb: str, sized: _Sized) -> str:
-    flags = (f"--set serve.{key}={value}" for key, value in _changed_settings(sized).items())
+    settings = _changed_settings(sized)
+    if verb == "smoke" and "memory" in sized.artifact.recipe.serve:
+        settings["memory"] = sized.fit.estimate.budget  # `fit` would hold it to the recipe's.
+    flags = (f"--set serve.{key}={value}" for key, value in settings.items())
     return " ".join(["modelkiln", verb, shlex.quote(str(sized.artifact.folder)), *flags])
 
 

@@ -25,6 +25,7 @@ from modelkiln.tasks.benchmarks import Benchmarks, collect_requests
 from modelkiln.tasks.items import USUAL_DEPTH, Selection
 from modelkiln.tasks.model import SourceTasks
 from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.model.manifest import SourceRecord
 from modelkiln_serve.model.spec import ModelSpec
 
 _ITEMS_AN_ABILITY = 50
@@ -60,12 +61,17 @@ def evaluate(ctx: GateContext, source: Checkpoint, asked: Evaluation) -> Artifac
     reference = _ask_source(ctx, source, asked, spec.serving.context)
     ctx = replace(ctx, options=options, asked=LIMITS, source=SourceOutputs(reference))
     (verdict,) = run_gates(ctx, ["tasks"])
-    if ctx.manifest and ctx.manifest.source.fingerprint not in (None, source.fingerprint):
+    if ctx.manifest and not _was_made_from(ctx.manifest.source, source):
         verdict.result.warnings.append(
             f"{source.origin.label} is not the very checkpoint that it was exported from: the "
             "weights, the chat template or another file differs"
         )
     return report_on(ctx, [verdict.result])
+
+
+def _was_made_from(record: SourceRecord, source: Checkpoint) -> bool:
+    is_same_commit = not source.adapter and record.identity == source.origin.commit
+    return is_same_commit or record.fingerprint in (None, source.fingerprint)
 
 
 def _require_same_kind(spec: ModelSpec, source: Checkpoint, asked: Evaluation) -> None:

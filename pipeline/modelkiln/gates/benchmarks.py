@@ -1,9 +1,9 @@
 """The part of `tasks` that runs lm-evaluation-harness's tasks."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from modelkiln.common.findings import CannotRunError, Findings
+from modelkiln.common.findings import CannotRunError, NotApplicableError
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.benchmarks import ask_requests
 from modelkiln.gates.probes.client import ProbeError
@@ -44,11 +44,11 @@ def require_logprobs(
         )
 
 
-def ask_benchmarks(ctx: GateContext, findings: Findings) -> Compared:
+def ask_benchmarks(ctx: GateContext) -> Compared:
     """Asks the artifact the benchmarks that its source answered, and has the harness score it."""
     if not ctx.options.benchmarks:
         if ctx.reference and ctx.reference.benchmarks:
-            _require_earlier_pass(ctx, findings)
+            _refuse_without_benchmarks(ctx)
         return Compared([], [], {})
     benchmarks, source = answered_benchmarks(ctx)
     asked = collect_requests(benchmarks, ctx.run)
@@ -78,13 +78,16 @@ def answered_benchmarks(ctx: GateContext) -> tuple[Benchmarks, SourceBenchmarks]
     )
 
 
-def _require_earlier_pass(ctx: GateContext, findings: Findings) -> None:
-    """Asks for the recipe's benchmarks, which a manifest never names, since they can run code."""
+def _refuse_without_benchmarks(ctx: GateContext) -> NoReturn:
+    """Asks for the recipe's benchmarks, which a manifest never names, since they can run code.
+
+    An earlier pass stands, since a result without them would take its place.
+    """
     earlier = ctx.manifest.gate("tasks") if ctx.manifest else None
     giving = "give them with --set gates.benchmarks=[...]"
-    if not earlier or earlier.status != "passed":
-        raise CannotRunError("the recipe has benchmarks", giving)
-    findings.warn(f"the recipe's benchmarks were not run again; {giving}")
+    if earlier and earlier.status == "passed" and "min_recovery" not in ctx.asked:
+        raise NotApplicableError(f"it passed with the recipe's benchmarks; to run it, {giving}")
+    raise CannotRunError("the recipe has benchmarks", giving)
 
 
 def compare(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> Compared:

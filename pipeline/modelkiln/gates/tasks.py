@@ -27,14 +27,14 @@ _IN_WORDS = {
 }
 _STAND_INS = {
     "conversion": ", as a conversion of 8 bits or more answered",
-    "scores": " at least, by its scores",
+    "scores": ", by its scores",
 }
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
     if not ctx.reference or not (source := ctx.reference.tasks):
         raise CannotRunError("it holds no answers of its source", "export it again")
-    benchmarks = ask_benchmarks(ctx, findings)
+    benchmarks = ask_benchmarks(ctx)
     pairs, findings.device = [*ask_items(ctx, source), *benchmarks.pairs], ctx.device
     source = source.model_copy(update={"left_out": source.left_out + benchmarks.left_out})
     advice = remedy(ctx.manifest.quantization if ctx.manifest else None)
@@ -66,8 +66,10 @@ def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
 
     for each in answered:
         try:
-            prompt = each.item.last_request
-            pairs.append(Pair(each.item.ability, prompt, outcome(each.item), each.source))
+            item, needs_call = each.item, bool(each.item.expect.tool_call)
+            pairs.append(
+                Pair(item.ability, item.last_request, outcome(item), each.source, needs_call)
+            )
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error
         if ctx.advance:
@@ -119,7 +121,9 @@ def judge(
     if limit is not None:
         findings.figures["min_recovery"] = limit
     least = next(r for fewest, r in _USUAL_RECOVERY if bits >= fewest) if limit is None else limit
-    lost = {n: each for n, each in by_task.items() if each.is_clear_loss and each.ratio < least}
+    # A model that can no longer call gains where no call fits, which would hide its loss.
+    tested = [*by_task.items(), ("tools", _recovery([pair for pair in pairs if pair.needs_call]))]
+    lost = {n: each for n, each in tested if each.is_clear_loss and each.ratio < least}
     if not lost and not (total.ratio < least and (limit is not None or total.is_clear_loss)):
         return
     said = [f"{_IN_WORDS.get(name, name)}: {_counts(each)}" for name, each in lost.items()]

@@ -142,7 +142,7 @@ class ArtifactReport(BaseModel):
             self.gates,
             bytes=self.bytes,
             bits_per_weight=self.bits_per_weight,
-            source_fingerprint=self.source and self.source.fingerprint,
+            source_identity=self.source and self.source.identity,
         )
         if self.plan and "total_bytes" in self.plan:
             row.result = "estimate"

@@ -164,8 +164,10 @@ def _tasks_in_words(figures: dict[str, Any]) -> str:
     if (recovery := figures["recovery"]) is None:
         return "Tasks: the source can do none of them, so they tell nothing about this file."
     low, high = figures["recovery_interval"]
+    is_converted = figures.get("compared_with") == "conversion"
+    source = "the source, at 8 bits or more," if is_converted else "the source"
     line = (
-        f"Tasks: it gets {recovery:.0%} of what the source gets right (95% interval: "
+        f"Tasks: it gets {recovery:.0%} of what {source} gets right (95% interval: "
         f"{low * 100:.0f} to {high:.0%}, on {figures['items']} items)."
     )
     if (limit := figures.get("min_recovery")) is not None:

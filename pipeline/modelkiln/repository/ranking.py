@@ -50,19 +50,24 @@ def _is_smaller(one: Variant, other: Variant) -> str | None:
 _RULES: list[Rule] = [_loses_tasks, _is_further, _is_smaller]
 
 
-def best_variant(variants: Sequence[Variant]) -> tuple[Variant, dict[str, str]]:
-    """Returns the best variant, and by label why each other one is worse. Give the newest first.
+def outdated(variants: Sequence[Variant]) -> dict[str, str]:
+    """Says, by label, which come from another source than the first, which must be the newest.
 
-    1. Those of another source than the newest go: closeness to an earlier training is no merit.
-    2. Each rule in turn removes those that lose to another by it.
+    Closeness to an earlier training is no merit.
     """
-    newest = variants[0]
-    reasons = {
-        one.label: f"it was made from an earlier source than {newest.label}; export it again"
+    return {
+        one.label: f"it was made from an earlier source than {variants[0].label}; export it again"
         for one in variants
-        if len({one.source_fingerprint, newest.source_fingerprint} - {None}) > 1
+        if len({one.source_identity, variants[0].source_identity} - {None}) > 1
     }
-    left = [one for one in variants if one.label not in reasons]
+
+
+def best_variant(variants: Sequence[Variant]) -> tuple[Variant, dict[str, str]]:
+    """Returns the best variant, and by label why each other one is worse.
+
+    Each rule in turn removes those that lose to another by it.
+    """
+    left, reasons = list(variants), {}
     for rule in _RULES:
         unbeaten = [one for one in left if not any(rule(one, other) for other in left)]
         for one in left:

@@ -64,7 +64,7 @@ class Variant(BaseModel, validate_assignment=True):
     tokens_per_second: _Amount | None = None
     measured_on: str | None = None
 
-    source_fingerprint: str | None = Field(None, exclude=True)
+    source_identity: str | None = Field(None, exclude=True)
     text_digest: str | None = Field(None, exclude=True)
     scored_tokens: _Count | None = Field(None, exclude=True)
     kl_by_kind: dict[str, float] = Field({}, exclude=True)
@@ -99,7 +99,7 @@ class Variant(BaseModel, validate_assignment=True):
             manifest.gates,
             bytes=manifest.weight_bytes or largest_file,
             bits_per_weight=manifest.bits_per_weight,
-            source_fingerprint=manifest.source.fingerprint,
+            source_identity=manifest.source.identity,
         )
 
     def take_figures(self, gate: str, figures: dict[str, Any]) -> None:
@@ -218,7 +218,7 @@ def _legend(variants: Sequence[Variant]) -> Iterator[str]:
             "Task recovery is its score on checkable tasks as a share of the source's, with the "
             "95% interval. Where two intervals overlap, the difference may be chance."
         )
-    if len({v.source_fingerprint for v in variants} - {None}) > 1:
+    if len({v.source_identity for v in variants} - {None}) > 1:
         yield "They were made from different sources, and each is measured against its own."
     if place := _each_value(variants, lambda variant: variant.measured_on):
         yield f"Speed is for one request, on {place}."

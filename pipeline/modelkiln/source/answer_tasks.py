@@ -92,8 +92,8 @@ def _scored(model: SourceModel, asker: CaseAsker, item: Item) -> AnsweredItem:
 def score(spec: SourceSpec, items: list[Item]) -> list[AnsweredItem]:
     """Finds, in one pass, the items whose solution the source would write token for token.
 
-    It is for a source that nothing here can decode. A right reply in other words counts as wrong,
-    so the source's score is a lower bound, and no loss is made up.
+    It is for a source that nothing here can decode. A right reply in other words is not seen, so
+    only a pass is sure.
     """
     asker, model = CaseAsker(spec), SourceModel.open(spec)
     taken = [item for item in items if 0 < _tokens(asker, item) <= spec.info.shape.max_context]

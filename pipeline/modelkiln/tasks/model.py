@@ -69,6 +69,7 @@ class Pair(NamedTuple):
     prompt: str
     ours: Outcome
     source: Outcome
+    needs_call: bool = False
 
     @property
     def is_lost(self) -> bool:
@@ -95,7 +96,7 @@ class SourceTasks(BaseModel):
     written_by: Writer
     """What answered: the source, or a conversion of 8 bits or more.
 
-    With `scores`, nothing could decode. An item then counts as passed only if the source's scores
+    With `scores`, nothing could decode. An item is then kept only if the source's scores
     show that it would write the item's solution, token for token.
     """
 
@@ -111,4 +112,6 @@ class SourceTasks(BaseModel):
 
         left_out = list(filter(lacks, abilities))
         kept = [each for each in answered if each.item.ability not in left_out]
+        if written_by == "scores":  # It may pass the others too, in other words.
+            kept = [each for each in kept if each.source.passed]
         return cls(seed=seed, answered=kept, left_out=left_out, written_by=written_by)

@@ -108,6 +108,11 @@ class SourceRecord(SourceTerms):
     architecture: str = ""
     parameters: int = 0
 
+    @property
+    def identity(self) -> str | None:
+        """What tells it from another training. Unlike a fingerprint, a commit outlasts releases."""
+        return self.commit if self.commit and not self.adapter else self.fingerprint
+
 
 class Quantization(Record):
     method: str
