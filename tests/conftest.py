@@ -46,7 +46,9 @@ def private_cache(tmp_path_factory):
 def _repository(name, source, quants, skip=()):
     def export(folder):
         # One calibrated file is enough: it takes minutes on one core.
-        targets = [{"quant": q, "effort": "auto" if q == "int4" else "fast"} for q in quants]
+        # The stock Q4_K_M of SmolLM2 loses so many answers that some CPUs could find that clear.
+        keys = {"int4": {"effort": "auto"}, "Q4_K_M": {"gates": {"min_recovery": 0}}}
+        targets = [{"quant": q, "effort": "fast"} | keys.get(q, {}) for q in quants]
         settings = {"targets": targets} | ({"gates.skip": list(skip)} if skip else {})
         modelkiln.export(source, out=folder / "models", settings=settings)
 

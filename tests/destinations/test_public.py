@@ -91,7 +91,7 @@ def test_a_clusters_exchange_is_such_a_place(s3, models, monkeypatch, tmp_path):
     def start(place, terms, public=False):
         source = SimpleNamespace(terms=terms)
         plan = SimpleNamespace(
-            name="bot", source=source, targets=[], ladders=[], id_of=None, output_bytes=0
+            name="bot", source=source, targets=[], ladders=[], notes=[], id_of=None, output_bytes=0
         )
         monkeypatch.setattr(driver, "planned", lambda recipe, run: nullcontext(plan))
         monkeypatch.setattr(driver, "split_off_unfit_rungs", lambda plan, _: (plan, []))

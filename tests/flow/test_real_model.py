@@ -34,7 +34,7 @@ def test_both_formats_pass_every_gate(smol_repository):
     report = modelkiln.list_artifacts(smol_repository)
     assert [a.served_name for a in report.artifacts] == [f"{SMOL}:Q4_K_M", f"{SMOL}:int4"]
     for index, artifact in enumerate(report.artifacts):
-        assert list(statuses(report, index).values()) == ["passed"] * 10
+        assert list(statuses(report, index).values()) == ["passed"] * 11
         assert artifact.tensors == 272
 
 

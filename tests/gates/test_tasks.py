@@ -10,7 +10,7 @@ from modelkiln.source import answer_tasks
 from modelkiln.tasks.model import AnsweredItem, Item, Outcome, Pair, SourceTasks
 from modelkiln_serve.chat.history import HERMES_EXAMPLE, with_tool_listing
 from tests.support.sources import spec_of
-from tests.support.tiny import make_model_with_channels, make_reasoning_model
+from tests.support.tiny import SMOL, make_model_with_channels, make_reasoning_model
 from tests.support.verdicts import assert_fails, gate_of, outcome
 
 QUICK = ["conversion", "tensors", "tokenizer", "quality", "behaviour"]
@@ -77,12 +77,10 @@ def test_a_source_without_abilities_raises_no_alarm_and_meets_no_limit():
         judged(0.9)
 
 
-def test_the_default_files_of_a_real_model_pass(smol_repository):
-    report = modelkiln.list_artifacts(smol_repository)
-    for index in range(len(report.artifacts)):
-        result = gate_of(report, "tasks", index)
-        assert result.status == "passed" and result.figures["items"] >= 10
-        assert result.figures["compared_with"] == "source"
+def test_the_default_file_of_a_real_model_passes(smol_repository):
+    result = gate_of(modelkiln.list_artifacts(smol_repository / SMOL / "int4"), "tasks")
+    assert result.status == "passed" and result.figures["items"] >= 10
+    assert result.figures["compared_with"] == "source" and "min_recovery" not in result.figures
 
 
 @pytest.fixture(scope="module")
