@@ -18,7 +18,9 @@ from tests.support.verdicts import NO_BEHAVIOUR, Recorder, cli, cli_json, snapsh
 
 pytestmark = pytest.mark.slow
 
-GATES = ["gate behaviour", "gate quality", "gate smoke", "gate tensors", "gate tokenizer"]
+GATES = [
+    f"gate {name}" for name in ("behaviour", "quality", "smoke", "tasks", "tensors", "tokenizer")
+]
 
 
 @pytest.fixture(scope="module")
