@@ -152,7 +152,7 @@ def test_an_artifact_from_before_the_gate_stays_proven(tiny_source, tmp_path):
     made = modelkiln.export(tiny_source, quant="Q8_0", out=tmp_path / "a", settings=settings)
     folder = shutil.copytree(made.artifacts[0].path, tmp_path / "old")
     manifest = json.loads((folder / "modelkiln.json").read_text())
-    manifest["gates"] = [gate for gate in manifest["gates"] if gate["gate"] != "behaviour"]
+    manifest["gates"] = [gate for gate in manifest["gates"] if gate["status"] != "skipped"]
     del manifest["quantization"], manifest["recipe"]["gates"]
     (folder / "modelkiln.json").write_text(json.dumps(manifest))
     assert set(statuses(modelkiln.smoke(folder)).values()) == {"passed"}
