@@ -78,7 +78,7 @@ def test_figures_that_do_not_compare_are_called_so():
         first = made("Q4_K_M", 1, measured(0.1, 1), source=SourceRecord(fingerprint="a"))
         return " ".join(variant_table([first.row("Q4_K_M"), other]).notes)
 
-    alike = notes(*measured(0.2, 1))
+    alike = notes(*measured(0.2, 1), source=SourceRecord())
     assert "same text" not in alike and "sources" not in alike and "512 tokens." in alike
     assert "not all scored on the same text" in notes(*measured(0.2, 1, text="own"))
     assert "different sources" in notes(source=SourceRecord(fingerprint="b"))
