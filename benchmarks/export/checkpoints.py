@@ -1,15 +1,13 @@
-"""Generated checkpoints with the test model's tokenizer: a fine-tune, Llamas and mixtures."""
+"""Generated checkpoints with the test model's tokenizer: Llamas and mixtures."""
 
 import shutil
 from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig, Qwen3MoeConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_METADATA = {"format": "pt"}
 _TOKENS = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
 
 
@@ -22,15 +20,6 @@ def _with_tokenizer(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for file in base_model().glob("*.json"):
         shutil.copyfile(file, folder / file.name)
-    return folder
-
-
-def fine_tune(folder: Path) -> Path:
-    """Every tensor is moved by about 1%."""
-    torch.manual_seed(0)
-    tensors = load_file(base_model() / "model.safetensors")
-    moved = {n: (t * (1 + 0.01 * torch.randn(t.shape))).to(t.dtype) for n, t in tensors.items()}
-    save_file(moved, _with_tokenizer(folder) / "model.safetensors", _METADATA)
     return folder
 
 

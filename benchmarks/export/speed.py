@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.export.checkpoints import MODEL, base_model, fine_tune
+from benchmarks.export.checkpoints import MODEL, base_model
 from benchmarks.export.commands import STOCK_FILE, Machine, Steal, program, timed
 from benchmarks.peer import peer_tool
 from modelkiln.formats.gguf.toolchain import converter_folder
 
 _TARGETS = {("openvino", "cold"): 1.4, ("openvino", "cold, default effort"): 2.2}
-_TARGETS |= {("openvino", "nothing changed"): 0.06, ("openvino", "new fine-tune"): 1.2}
+_TARGETS |= {("openvino", "nothing changed"): 0.06}
 _QUANTS = {"openvino": ("int4", "int8"), "gguf": ("Q4_K_M", "Q8_0")}
 
 
@@ -29,16 +29,12 @@ def _bare(format: str, folder: Path) -> float:
     return converting + timed(quantizer, floats, folder / "small.gguf", "Q4_K_M")[0]
 
 
-def _round(format: str, work: Path, tuned: Path) -> Iterator[tuple[str, float]]:
+def _round(format: str, work: Path) -> Iterator[tuple[str, float]]:
     yield "bare", _bare(format, work / "bare")
     machine, (quant, other) = Machine(work / "ours"), _QUANTS[format]
-    for case, source, variant in (
-        ("cold", MODEL, quant),
-        ("nothing changed", MODEL, quant),
-        ("new fine-tune", tuned, quant),
-        (f"second variant ({other})", MODEL, other),
-    ):
-        seconds, made = machine.run("export", source, "--quant", variant, *STOCK_FILE)
+    cases = {"cold": quant, "nothing changed": quant, f"second variant ({other})": other}
+    for case, variant in cases.items():
+        seconds, made = machine.run("export", MODEL, "--quant", variant, *STOCK_FILE)
         if any(gate["status"] != "passed" for gate in made["gates"]):
             sys.exit(f"{case}: a gate did not run")
         yield case, seconds
@@ -48,7 +44,6 @@ def _round(format: str, work: Path, tuned: Path) -> Iterator[tuple[str, float]]:
 
 
 def report(work: Path, formats: list[str], rounds: int) -> None:
-    tuned = fine_tune(work / "fine-tune")
     print(f"\n{MODEL}: medians of {rounds} rounds, each a ratio to its own round's bare run\n")
     print("| Format | Case | Seconds | Ratio | Range | Target | Stolen CPU |\n" + "|---" * 7 + "|")
     for format in formats:
@@ -56,7 +51,7 @@ def report(work: Path, formats: list[str], rounds: int) -> None:
         _bare(format, work / "bare")
         times, steal = defaultdict(list), Steal()
         for _ in range(rounds):
-            for case, seconds in _round(format, work, tuned):
+            for case, seconds in _round(format, work):
                 times[case].append(seconds)
         for case, seconds in times.items():
             ratios = [ours / bare for ours, bare in zip(seconds, times["bare"], strict=True)]

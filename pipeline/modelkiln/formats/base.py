@@ -45,12 +45,12 @@ class Build:
     run: Run
 
     def conversion(
-        self, inputs: object, entrypoint: str, fill: Callable[[Path], list[str] | None]
+        self, inputs: object, entrypoint: str, fill: Callable[[Path], None]
     ) -> Converted:
-        """Makes a conversion once for all its variants. `fill` may name stages that it reused."""
+        """Has `fill` make a conversion, once for all its variants."""
         known = self.target.format, self.source.identity, inputs, code_of(fill.__module__)
         stage = self.run.stage("conversions", known, fill)
-        reused = ["conversion"] if stage.hit else stage.result or []
+        reused = ["conversion"] if stage.hit else []
         return Converted(stage.folder, engine_path(stage.folder, entrypoint), reused)
 
 

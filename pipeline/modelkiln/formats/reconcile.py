@@ -15,7 +15,7 @@ _LAYER = re.compile(r"\.(\d+)\.")
 _VISION_SLACK = 0.02
 
 
-def squeezed(shape: tuple[int, ...]) -> list[int]:
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
@@ -24,7 +24,7 @@ def same_shape(source: tuple[int, ...], artifact: tuple[int, ...]) -> bool:
 
     Converters add such axes, and transpose the matrices that GPT-2's family stores transposed.
     """
-    return squeezed(artifact) in (squeezed(source), squeezed(source)[::-1])
+    return _squeezed(artifact) in (_squeezed(source), _squeezed(source)[::-1])
 
 
 def _by_layer(tensors: Shapes) -> dict[str | None, Shapes]:
@@ -44,7 +44,7 @@ def _adds_up(wanted: Shapes, found: Shapes, renamed: Mapping[str, str]) -> bool:
     Up to half of the vectors' weights may be missing if the format has no name for any of them,
     since a converter may then fold vectors into one another.
     """
-    vectors = {name: shape for name, shape in wanted.items() if len(squeezed(shape)) < 2}
+    vectors = {name: shape for name, shape in wanted.items() if len(_squeezed(shape)) < 2}
     foldable = 0 if any(map(renamed.get, vectors)) else _weights(vectors) // 2
     return 0 <= _weights(wanted) - _weights(found) <= foldable
 

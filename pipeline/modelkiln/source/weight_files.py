@@ -14,8 +14,8 @@ SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 INDEX_SUFFIX = ".index.json"
 # The types of float weights, and of tables such as position ids and masks.
 UNQUANTIZED_TYPES = ("F64", "F32", "F16", "BF16", "I64", "BOOL")
-ITEM_BYTES = {"F64": 8, "I64": 8, "U64": 8, "F32": 4, "I32": 4, "U32": 4}
-ITEM_BYTES |= {"F16": 2, "BF16": 2, "I16": 2, "U16": 2}
+_ITEM_BYTES = {"F64": 8, "I64": 8, "U64": 8, "F32": 4, "I32": 4, "U32": 4}
+_ITEM_BYTES |= {"F16": 2, "BF16": 2, "I16": 2, "U16": 2}
 
 _MAX_HEADER_BYTES = 100 * 10**6
 _LFS_POINTER = b"version https://git-lfs"
@@ -37,7 +37,7 @@ class StoredTensor:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES.get(self.dtype, 1)
+        return math.prod(self.shape) * _ITEM_BYTES.get(self.dtype, 1)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -73,7 +73,7 @@ def read_safetensors(path: Path) -> list[StoredTensor]:
 def _stored(name: str, entry: dict[str, Any], file: str, data_start: int) -> StoredTensor:
     (start, end), shape = entry["data_offsets"], tuple(map(int, entry["shape"]))
     tensor = StoredTensor(name, shape, str(entry["dtype"]), file, data_start + start)
-    if tensor.dtype in ITEM_BYTES and end - start != tensor.size:
+    if tensor.dtype in _ITEM_BYTES and end - start != tensor.size:
         raise ValueError(f"{name} has shape {list(tensor.shape)} in {end - start} bytes")
     return tensor
 

@@ -1,8 +1,7 @@
 """A job: NNCF's weight compression."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from importlib import import_module
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -28,33 +27,6 @@ def _dataset(model: Any, windows: Windows) -> Any:
         return {name: value for name, value in decoder_inputs(window).items() if name in wanted}
 
     return nncf.Dataset(windows, inputs)
-
-
-@contextmanager
-def _kernels_compiled_once() -> Iterator[None]:
-    """NNCF compiles the same small model again for each tensor, which takes half of its time.
-
-    It does so because a result shares memory with its request; a new request is remedy enough.
-    These names are private, so an NNCF without them runs as it is.
-    """
-    kernels: Any = None
-    with suppress(ImportError):
-        kernels = import_module("nncf.openvino.optimized_functions.models")
-    infer, cache = (getattr(kernels, name, None) for name in ("_infer_ov_model", "OV_MODEL_CACHE"))
-    if not (infer and cache):
-        yield
-        return
-
-    def infer_on_a_new_request(parameters: Any, compiled: Any, inputs: Any) -> Any:
-        compiled._infer_request = None
-        return infer(parameters, compiled, inputs)
-
-    kernels._infer_ov_model, cache.disable = infer_on_a_new_request, lambda: None
-    try:
-        yield
-    finally:
-        kernels._infer_ov_model = infer
-        del cache.disable
 
 
 @contextmanager
@@ -101,9 +73,7 @@ def compressed(
     if windows:
         options |= {"awq": target.awq, "scale_estimation": target.scale_estimation}
         options |= {"dataset": _dataset(model, windows), "subset_size": len(windows)}
-        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
-    with _kernels_compiled_once():
-        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
+    return nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
 
 
 def compress(

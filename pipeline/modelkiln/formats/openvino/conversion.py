@@ -19,10 +19,6 @@ from modelkiln_serve.model.files import IR_FILE
 
 TOOLS = ("optimum-intel", "nncf", "openvino", "openvino-tokenizers", "openvino-genai", "torch")
 
-# What fine-tuning changes in a config, and a decoder's graph does not depend on.
-_NOT_IN_THE_GRAPH = {"_name_or_path", "transformers_version", "use_cache"}
-_NOT_IN_THE_GRAPH |= {"bos_token_id", "eos_token_id", "pad_token_id"}
-
 
 def identity() -> object:
     return installed(*TOOLS, "optimum", "optimum-onnx", "transformers", "tokenizers", "numpy")
@@ -45,20 +41,21 @@ def transformers_version(source: Source, info: ModelInfo, run: Run) -> str:
 
 
 def converted(build: Build) -> Converted:
-    """The folder of the IRs, with their tokenizer and configs."""
+    """Converts the source to IRs of floats, with their tokenizer and configs."""
     fp16 = build.target.quant == "fp16"
 
-    def fill(folder: Path) -> list[str]:
+    def fill(folder: Path) -> None:
         with build.run.step("Converting to OpenVINO IR"):
-            if not build.source.info.is_text_decoder:
+            if build.source.info.is_text_decoder:
+                # A relabelled copy may be what is traced, so its configs are left behind.
+                _trace(build, traced := build.scratch / "traced", fp16)
+                for file in traced.glob("openvino_model.*"):
+                    shutil.move(file, folder)
+            else:
                 _trace(build, folder, fp16)
-                _export_tokenizer(build, folder)
-                if steps := encoder_steps(build.source, build.run):
-                    (folder / STEPS_FILE).write_bytes(steps.model_dump_json().encode())
-                return []
-            reused = _decoder_graph(build, folder, fp16)
             _export_tokenizer(build, folder)
-            return ["graph"] if reused else []
+            if steps := encoder_steps(build.source, build.run):
+                (folder / STEPS_FILE).write_bytes(steps.model_dump_json().encode())
 
     return build.conversion((fp16, identity()), IR_FILE, fill)
 
@@ -90,34 +87,3 @@ def _export_tokenizer(build: Build, output: Path) -> None:
     source, paths = build.source, build.source.paths
     write = build.run.job(jobs.exporter.export_tokenizer_and_configs, "optimum-intel", paths=paths)
     write(source.folder, output, build.source.info, source.trust_remote_code)
-
-
-def _decoder_graph(build: Build, folder: Path, fp16: bool) -> bool:
-    """Whether it filled the graph template of an earlier model of this shape; else it traces."""
-    run, source = build.run, build.source
-    # Rounding to f16 depends on the values, and a model's own code can do anything.
-    reusable = not fp16 and not source.runs_own_code
-    config = {key: value for key, value in source.config.items() if key not in _NOT_IN_THE_GRAPH}
-    tensors = sorted((tensor.name, tensor.shape, tensor.dtype) for tensor in source.tensors)
-    inputs = config, tensors, identity()
-
-    template = run.lookup("graphs", inputs) if reusable else None
-    if template:
-        fill_template = run.job(jobs.graph_template.fill_template, "the graph", fresh=True)
-        if not (obstacle := fill_template(template, source.folder, build.source.info, folder)):
-            return True
-        run.progress.note(f"Tracing the graph anew, since {obstacle}")
-    _trace(build, traced := build.scratch / "traced", fp16)
-    for file in traced.glob("openvino_model.*"):
-        shutil.move(file, folder)
-    extract_template, made = (
-        run.job(jobs.graph_template.extract_template, "the graph", fresh=True),
-        build.scratch / "template",
-    )
-    if (
-        reusable
-        and not template
-        and not extract_template(made, source.folder, build.source.info, folder)
-    ):
-        run.stage("graphs", inputs, lambda entry: shutil.copytree(made, entry, dirs_exist_ok=True))
-    return False

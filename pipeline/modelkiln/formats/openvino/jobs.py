@@ -9,7 +9,6 @@ if TYPE_CHECKING:
         compress,
         export_configs,
         exporter,
-        graph_template,
         inspection,
         ovms_encoder,
         plain_granite,

@@ -17,7 +17,6 @@ MAKERS = {
     **dict.fromkeys(("unpickled", "normalised"), "modelkiln.source.fetch"),
     **dict.fromkeys(("reference", "scores", "replies", "steps"), "modelkiln.source.stages"),
     "calibration": "modelkiln.flow.calibration_text",
-    "graphs": "modelkiln.formats.openvino.conversion",
     # For the rest, the stage's inputs hold the code digest of the format in question.
     **dict.fromkeys(("conversions", "imatrix"), "modelkiln.formats.base"),
     "weights": "modelkiln.flow.weights",
