@@ -5,19 +5,20 @@ from typing import get_args
 import pytest
 
 from modelkiln.destinations import hub_card, hub_layout
-from modelkiln.formats import BACKENDS
+from modelkiln.formats import BACKENDS, INSPECTORS, RUNTIMES
 from modelkiln.gates.table import GATES
 from modelkiln.recipe.formats import TARGET_RULES
 from modelkiln.recipe.keys import OptionalGate
 from modelkiln.repository.card import FORMAT_TITLES
 from modelkiln_serve import engines
+from modelkiln_serve.configs.repository import READERS
 from modelkiln_serve.engines.footprint import FOOTPRINTS
 from modelkiln_serve.model.files import FACT_READERS
 from modelkiln_serve.model.settings import Format, Task
 from modelkiln_serve.model.task import TASKS
 
-BY_FORMAT = [BACKENDS, TARGET_RULES, FORMAT_TITLES, FOOTPRINTS, FACT_READERS]
-BY_FORMAT += [engines._RUNTIMES, hub_layout._LAYOUTS, hub_card._COMMANDS]
+BY_FORMAT = [BACKENDS, INSPECTORS, RUNTIMES, TARGET_RULES, FORMAT_TITLES, FOOTPRINTS, FACT_READERS]
+BY_FORMAT += [READERS, engines._RUNTIMES, hub_layout._LAYOUTS, hub_card._COMMANDS]
 
 
 @pytest.mark.parametrize("table", BY_FORMAT)

@@ -13,7 +13,8 @@ from modelkiln.stages.cache import code, keys
 KEYS = """
 import json
 from modelkiln.stages.cache import code_of, key_of
-keys = {kind: key_of(0, kind) for kind in ("scores", "calibration", "conversions", "weights", "gates")}
+kinds = "scores", "calibration", "conversions", "weights", "gates"
+keys = {kind: key_of(0, kind) for kind in kinds}
 formats = {name: code_of(f"modelkiln.formats.{name}.backend") for name in ("gguf", "openvino")}
 print(json.dumps(keys | formats))
 """

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.formats import BACKENDS
+from modelkiln.formats import RUNTIMES
 from modelkiln.reports.report import Report
 from modelkiln.stages.cache import cache_dir
 from modelkiln.stages.run import start_run
@@ -46,10 +46,10 @@ def doctor(progress: Progress = SILENT) -> DoctorReport:
     lines = [f"{name:<18}{found or 'not installed'}" for name, found in versions.items()]
     runtimes: dict[str, Any] = {}
     with start_run(progress) as run:
-        for format in BACKENDS:
+        for format in RUNTIMES:
             try:
                 require_library(format)
-                describe, what = BACKENDS[format].runtime_jobs.describe, f"the {format} runtime"
+                describe, what = RUNTIMES[format].describe, f"the {format} runtime"
                 runtimes[format] = run.job(describe, what, fresh=True, timeout=120)()
             except KilnError as error:
                 runtimes[format] = {"error": str(error)}

@@ -11,7 +11,7 @@ from modelkiln.common.devices import fit_here
 from modelkiln.common.findings import Findings
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.stand_in import runtime_device
-from modelkiln.formats import BACKENDS
+from modelkiln.formats import BACKENDS, RUNTIMES
 from modelkiln.formats.base import Build, Converted
 from modelkiln.gates.conversion import EXACT_KL, ConversionFigures, judge
 from modelkiln.gates.reuse import runtime_identity
@@ -148,7 +148,7 @@ def _layers_that_fit(plan: Plan, target: Target, serve: ServeOptions) -> tuple[i
         weights = int(bytes_a_weight * min(work.outer + count * work.layer, plan.info.parameters))
         if device := runtime_device(plan, target, weights, serve):
             return count, device
-        if BACKENDS[target.format].runs_from_disk:
+        if RUNTIMES[target.format].runs_from_disk:
             return layers, "CPU"
     raise MachineError(_TOO_LARGE)
 

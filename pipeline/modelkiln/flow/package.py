@@ -9,7 +9,7 @@ from modelkiln.cases.model import CASES_FILE
 from modelkiln.common.devices import fit_here, real_device
 from modelkiln.flow.build import Built
 from modelkiln.flow.plan import Plan
-from modelkiln.formats import BACKENDS
+from modelkiln.formats import INSPECTORS
 from modelkiln.gates.tensors import precision_figures
 from modelkiln.recipe.model import Target
 from modelkiln.recipe.recorded import RecordedRecipe
@@ -64,7 +64,7 @@ def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool
 def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
     record = built.weights.record
     source, origin, info = plan.source, plan.source.origin, plan.info
-    facts, tensors = read_facts(target.format, path), BACKENDS[target.format].inventory(path)
+    facts, tensors = read_facts(target.format, path), INSPECTORS[target.format].inventory(path)
     keys: dict[str, object] = {"model": origin.model_id, "revision": origin.commit}
     keys |= {"text_only": True} if source.normalised.text_only else {}
     keys |= {"transformers": source.normalised.transformers} if source.normalised.is_pinned else {}
@@ -93,7 +93,7 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
         tools={"modelkiln": version("modelkiln")} | record.tools,
         quantization=record.quantization,
         context_limit=record.context_limit,
-        oldest_release=BACKENDS[target.format].oldest_release(path),
+        oldest_release=INSPECTORS[target.format].oldest_release(path),
         serving=Serving(
             **sized_for(target.format, target.device, path, target.serve, record.context_limit),
             max_tokens=target.serve.max_tokens,

@@ -14,7 +14,7 @@ from typing import Any
 from modelkiln.common.devices import fit_here, has_device, real_device
 from modelkiln.flow.method import eight_bit_target
 from modelkiln.flow.plan import Plan
-from modelkiln.formats import BACKENDS
+from modelkiln.formats import BACKENDS, RUNTIMES
 from modelkiln.formats.base import Build
 from modelkiln.quantize.kl import measure_kl, scoring_spec
 from modelkiln.recipe.model import Target
@@ -42,10 +42,10 @@ def runtime_device(
     plan: Plan, target: Target, weight_bytes: int, serve: ServeOptions = _LEAST_SERVING
 ) -> str | None:
     """Returns the device on which the build can run such a file: a GPU if it can, else the CPU."""
-    backend, format = BACKENDS[target.format], target.format
+    format = target.format
     for device in (target.device, *["GPU"] * plan.compute.is_gpu, "CPU"):
         if has_device(format, device):
-            device = backend.logits_device(real_device(format, device))
+            device = RUNTIMES[format].logits_device(real_device(format, device))
             if fit_here(format, device, plan.info.shape, weight_bytes, serve).fits:
                 return device
     return None

@@ -1,23 +1,21 @@
-"""Defines the contract between the flow and a format."""
+"""Defines what the flow needs of a format, to make its files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from modelkiln.common.findings import Findings
 from modelkiln.quantize.inputs import WeightFiles, Windows
 from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
-from modelkiln.source.reference import ModelInfo, Reference
+from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.stages.cache import code_of
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import engine_path
-from modelkiln_serve.model.manifest import ContextLimit, TensorEntry
+from modelkiln_serve.model.manifest import ContextLimit
 from modelkiln_serve.model.settings import Format
-from modelkiln_serve.model.spec import ModelSpec
 
 StockMethod = Literal["stock", "imatrix", "nncf"]
 """The stock quantizer by itself, with an importance matrix, or with NNCF's calibrated methods."""
@@ -54,44 +52,16 @@ class Build:
         return Converted(stage.folder, engine_path(stage.folder, entrypoint), reused)
 
 
-@dataclass
-class RuntimeView:
-    """What the real runtime made of an artifact's tensors."""
-
-    error: str | None = None
-    unconsumed: list[str] = field(default_factory=list)
-    non_finite: list[str] = field(default_factory=list)
-
-
-class RuntimeJobs(NamedTuple):
-    """The jobs that load the format's runtime."""
-
-    inspect: Callable[[Path], RuntimeView]
-    describe: Callable[[], dict[str, Any]]
-    """Its `devices`, `build` and features."""
-    ovms_encoder: Callable[[ModelSpec], Any] | None = None
-    """An encoder as OpenVINO Model Server runs it, if that serves the format."""
-
-
 class Backend(ABC):
-    """Makes and reads one format's files. `path` is always the GGUF file, or the IR folder."""
+    """Makes one format's files. `path` is always the GGUF file, or the IR folder."""
 
     name: Format
     quants: Mapping[str, float]
     """Each quant's label, with its nominal bits per weight."""
-    runtime_packages: tuple[str, ...]
-    """What a gate's result depends on."""
     eight_bit_quant: str
     """The label of the conversion that stands in for a large source."""
     writer: Callable[[WeightFiles], Any]
     """Makes the format's `Writer`, in a job."""
-    runtime_jobs: RuntimeJobs
-    runs_from_disk = False
-    """Whether the runtime can compute with unquantized weights that do not fit in memory."""
-
-    def logits_device(self, device: str) -> str:
-        """Returns where `quality` can be scored for this device."""
-        return device
 
     def keeps_mxfp4(self, target: Target, info: ModelInfo) -> bool:
         """Tells whether experts stay in MXFP4, which holds such a source's exactly."""
@@ -162,47 +132,6 @@ class Backend(ABC):
         """Says what its mix of types costs in speed, where that is known."""
         return ""
 
-    def oldest_release(self, path: Path, /) -> str | None:
-        """Returns the oldest release of the runtime that loads the files, where they can tell."""
-        return None
-
     @abstractmethod
     def tools(self, build: Build) -> dict[str, str]:
         """Returns the versions of what made the files."""
-
-    # Looking at an artifact, whichever tool made it. Damage is a GateError.
-
-    @abstractmethod
-    def check_layout(self, path: Path, findings: Findings, /) -> None: ...
-
-    def check_vocabulary(self, path: Path, findings: Findings, /) -> None:  # noqa: B027
-        """Reports the faults of the tokenizer that the file itself shows."""
-
-    @abstractmethod
-    def inventory(self, path: Path) -> list[TensorEntry]: ...
-
-    @abstractmethod
-    def check_structure(self, path: Path, findings: Findings) -> None:
-        """Checks that the tensors agree with the artifact's own description of the model."""
-
-    @abstractmethod
-    def stated_quants(self, path: Path, /) -> list[str]:
-        """Returns the precisions that the file's own metadata and name claim."""
-
-    @abstractmethod
-    def check_precision(
-        self,
-        quant: str,
-        ratio: float | None,
-        tensors: list[TensorEntry],
-        bits: float,
-        findings: Findings,
-    ) -> None: ...
-
-    @abstractmethod
-    def check_against_source(self, path: Path, reference: Reference, findings: Findings, /) -> None:
-        """Compares the tensors by name and shape, and the RoPE settings, with the source's."""
-
-    @abstractmethod
-    def samples(self, path: Path, info: ModelInfo, /) -> dict[str, list[float]]:
-        """Reads each matrix's first values, up to scale and offset, by the source's names."""

@@ -8,8 +8,8 @@ from typing import Any
 from modelkiln.cases.model import CaseSet
 from modelkiln.common.findings import Findings
 from modelkiln.common.progress import Advance
-from modelkiln.formats import BACKENDS
-from modelkiln.formats.base import Backend
+from modelkiln.formats import BACKENDS, INSPECTORS, RUNTIMES
+from modelkiln.formats.inspecting import Inspector, RuntimeInfo
 from modelkiln.gates.probes.servers import SharedServer
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.artifact import Artifact
@@ -74,8 +74,12 @@ class GateContext:
         return self.source.reference if self.source else None
 
     @property
-    def backend(self) -> Backend:
-        return BACKENDS[self.format]
+    def inspector(self) -> Inspector:
+        return INSPECTORS[self.format]
+
+    @property
+    def runtime(self) -> RuntimeInfo:
+        return RUNTIMES[self.format]
 
     @property
     def manifest(self) -> Manifest | None:
@@ -103,9 +107,11 @@ class GateContext:
         """Returns the nominal bits per weight that select the default limits."""
         # A mix is held to the limits of 4 bits, or of fewer if that is all it has.
         mixed = min(4, self.manifest.bits_per_weight) if self.manifest else 4
-        return min((self.backend.quants.get(quant, mixed) for quant in self.quants), default=4)
+        return min(
+            (BACKENDS[self.format].quants.get(quant, mixed) for quant in self.quants), default=4
+        )
 
     @property
     def quants(self) -> list[str]:
         """Returns the quants that the model is labelled with: one, unless a label is wrong."""
-        return [self.manifest.quant] if self.manifest else self.backend.stated_quants(self.path)
+        return [self.manifest.quant] if self.manifest else self.inspector.stated_quants(self.path)

@@ -98,7 +98,7 @@ def report_on(ctx: GateContext, gates: list[GateResult]) -> ArtifactReport:
     report.gates, report.format, report.device = gates, ctx.format, ctx.device
     try:
         report.quant = report.variant = next(iter(ctx.quants), "")
-        report.tensors = len(ctx.backend.inventory(ctx.path))
+        report.tensors = len(ctx.inspector.inventory(ctx.path))
         files = ctx.path.iterdir() if ctx.path.is_dir() else [ctx.path]
         report.bytes = sum(file.stat().st_size for file in files if file.is_file())
     except (KilnError, OSError):

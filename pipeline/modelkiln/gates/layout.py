@@ -8,7 +8,7 @@ from modelkiln_serve.model.manifest import DAMAGE_REMEDY
 
 def check(ctx: GateContext, findings: Findings) -> None:
     try:
-        ctx.backend.check_layout(ctx.path, findings)
+        ctx.inspector.check_layout(ctx.path, findings)
     except (GateError, InputError) as error:
         findings.fail(str(error))
     unusable = bool(findings.problems)

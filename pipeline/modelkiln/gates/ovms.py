@@ -21,7 +21,7 @@ _TIMES, _COSINE_SLACK, _SCORE_SLACK, _LENGTH_SLACK = 2, 0.002, 0.02, 0.05
 
 
 def applies(ctx: GateContext) -> bool:
-    if not ctx.backend.runtime_jobs.ovms_encoder:
+    if not ctx.runtime.ovms_encoder:
         return False
     if ctx.manifest:
         return TASKS[ctx.manifest.task].is_encoder and is_listed(ctx.manifest)
@@ -55,7 +55,7 @@ def reason_to_leave_out(ctx: GateContext) -> str | None:
 
 def _measure(ctx: GateContext) -> dict[str, Any]:
     """Measures the encoder with both servers' inputs, on the CPU since all devices get the same."""
-    load = ctx.backend.runtime_jobs.ovms_encoder
+    load = ctx.runtime.ovms_encoder
     if not ctx.source or not (scores := ctx.source.scores) or not load:
         raise NotApplicableError("there are no outputs of the source to compare with")
     spec = encoder_spec(ctx, ctx.source.reference.info, "CPU")
@@ -68,7 +68,7 @@ def _measure(ctx: GateContext) -> dict[str, Any]:
     inputs = (
         ctx.manifest.digest,
         spec.serving.model_dump(),
-        installed(*ctx.backend.runtime_packages),
+        installed(*ctx.runtime.packages),
     )
     return dict(ctx.run.cached_json((inputs, scores), lambda: measure(load, spec, scores)))
 

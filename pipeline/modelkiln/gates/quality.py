@@ -20,13 +20,13 @@ def check(ctx: GateContext, findings: Findings) -> None:
         _judge_recorded(ctx, findings)
         return
     reference, info = ctx.source.reference, ctx.source.reference.info
-    samples = ctx.backend.samples(ctx.path, info.language_part())
+    samples = ctx.inspector.samples(ctx.path, info.language_part())
     if misplaced := misplaced_tensors(reference.samples, samples):
         findings.fail(f"weights are in the wrong place: {truncated_list(misplaced)}")
     if info.task_config.is_encoder:
         check_encoder(ctx, info, scores, findings)
         return
-    findings.device = device = ctx.backend.logits_device(ctx.device)
+    findings.device = device = ctx.runtime.logits_device(ctx.device)
     spec = scoring_spec(ctx.format, ctx.path, device, served_options(ctx))
     what, timeout = "the runtime, scoring the text,", ctx.options.timeout * 4
     measure = ctx.run.job(measure_kl, what, advance=ctx.advance, fresh=True, timeout=timeout)

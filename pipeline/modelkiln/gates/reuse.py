@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from modelkiln.formats import BACKENDS
+from modelkiln.formats import RUNTIMES
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.table import GATES, GateName
 from modelkiln.repository.admission import comparable_fields
@@ -57,7 +57,7 @@ def result_key(name: GateName, ctx: GateContext) -> object | None:
 
 def runtime_identity(format: Format, device: str) -> object:
     return (
-        installed(*BACKENDS[format].runtime_packages, *_SERVER_PACKAGES),
+        installed(*RUNTIMES[format].packages, *_SERVER_PACKAGES),
         {key: value for key, value in os.environ.items() if key.startswith(_RUNTIME_SETTINGS)},
         machine(),
         # The runtimes do not give a driver's version, and a new driver comes with a new boot.

@@ -131,8 +131,8 @@ def _measure_speed(
 
 def _runtime_build(ctx: GateContext) -> str:
     """Names the runtime's build. It is cached, as asking starts a second copy of the runtime."""
-    describe = ctx.run.job(ctx.backend.runtime_jobs.describe, "the runtime", fresh=True)
-    packages = installed(*ctx.backend.runtime_packages)
+    describe = ctx.run.job(ctx.runtime.describe, "the runtime", fresh=True)
+    packages = installed(*ctx.runtime.packages)
     return str(ctx.run.cached_json(("build", packages), lambda: describe()["build"]))
 
 

@@ -29,11 +29,11 @@ def precision_figures(tensors: list[TensorEntry], weight_bytes: int) -> dict[str
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    backend, path = ctx.backend, ctx.path
-    tensors = backend.inventory(path)
-    backend.check_structure(path, findings)
+    inspector, path = ctx.inspector, ctx.path
+    tensors = inspector.inventory(path)
+    inspector.check_structure(path, findings)
     if ctx.reference:
-        backend.check_against_source(path, ctx.reference, findings)
+        inspector.check_against_source(path, ctx.reference, findings)
     _check_runtime(ctx, findings)
     facts = read_facts(ctx.format, path)
     findings.figures = precision_figures(tensors, facts.stored_bytes)
@@ -41,7 +41,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
     bits = findings.figures["bits_per_weight"]
     for quant in ctx.quants:
         if quant != AUTO:
-            backend.check_precision(quant, target.ratio, tensors, bits, findings)
+            inspector.check_precision(quant, target.ratio, tensors, bits, findings)
         elif target.max_size and (size := facts.weight_bytes) > target.max_size:
             findings.fail(
                 f"its weight files take {size} bytes, over its max_size of {target.max_size}"
@@ -53,7 +53,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
 
 def _check_runtime(ctx: GateContext, findings: Findings) -> None:
     require_library(ctx.format)
-    inspect, what = ctx.backend.runtime_jobs.inspect, "the runtime, loading the model,"
+    inspect, what = ctx.runtime.inspect, "the runtime, loading the model,"
     view = ctx.run.job(inspect, what, fresh=True, timeout=ctx.options.timeout)(ctx.path)
     if view.unconsumed:
         count = len(view.unconsumed)

@@ -31,7 +31,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
     job = ctx.run.job(compare, "the runtime's tokenizer", fresh=True, timeout=ctx.options.timeout)
     found = job(ctx.format, ctx.path, facts, ctx.source.own_texts if ctx.source else (), is_encoder)
     vars(findings).update(vars(found))
-    ctx.backend.check_vocabulary(ctx.path, findings)
+    ctx.inspector.check_vocabulary(ctx.path, findings)
 
 
 def compare(

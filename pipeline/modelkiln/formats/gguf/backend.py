@@ -1,4 +1,4 @@
-"""Makes and reads GGUF files, with llama.cpp's converter and quantizer."""
+"""Makes GGUF files, with llama.cpp's converter and quantizer."""
 
 import shutil
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, bits_of
-from modelkiln.formats.base import Backend, Build, Converted, RuntimeJobs, StockMethod
-from modelkiln.formats.gguf import comparison, jobs, options, precision, speed, toolchain
+from modelkiln.formats.base import Backend, Build, Converted, StockMethod
+from modelkiln.formats.gguf import jobs, options, speed, toolchain
 from modelkiln.quantize.inputs import WeightFiles, Windows
 from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
@@ -29,20 +29,8 @@ _FIRST_RELEASES_ONLY = {"bitnet": "BitNet", "deepseek_v4": "DeepSeek V4"}
 
 class GgufBackend(Backend):
     name = "gguf"
-    runtime_packages = ("llama-cpp-python",)
     eight_bit_quant = "Q8_0"
-    runs_from_disk = True
     writer = staticmethod(jobs.writer.GgufWriter)
-    runtime_jobs = RuntimeJobs(jobs.inspection.inspect, jobs.inspection.describe_runtime)
-    check_layout = staticmethod(comparison.check_layout)
-    check_vocabulary = staticmethod(comparison.check_vocabulary)
-    inventory = staticmethod(comparison.inventory)
-    check_structure = staticmethod(comparison.check_block_count)
-    stated_quants = staticmethod(precision.stated_quants)
-    check_precision = staticmethod(precision.check_precision)
-    check_against_source = staticmethod(comparison.check_against_source)
-    samples = staticmethod(comparison.samples)
-
     quants: Mapping[str, float] = {label: bits_of(kind.main) for label, kind in FILE_TYPES.items()}
 
     def resolve_defaults(self, target: Target, info: ModelInfo) -> Target:
@@ -164,7 +152,7 @@ class GgufBackend(Backend):
     def context_limit(self, info: ModelInfo, path: Path, run: Run) -> ContextLimit | None:
         if not (window := info.sliding_window):
             return None
-        if run.job(jobs.inspection.sliding_window, "llama.cpp", fresh=True)(path):
+        if run.job(jobs.runtime.sliding_window, "llama.cpp", fresh=True)(path):
             return None
         reason = f"llama.cpp ignores this model's sliding window of {window} tokens"
         return ContextLimit(tokens=window, reason=reason)

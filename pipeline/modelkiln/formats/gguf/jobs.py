@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from modelkiln.formats.gguf import (
         compute_imatrix,
         converter,
-        inspection,
         quantize,
+        runtime,
         split,
         writer,
     )

@@ -1,24 +1,12 @@
-"""The OpenVINO IR format."""
+"""Makes OpenVINO IRs, with optimum-intel and NNCF."""
 
-import re
 import shutil
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from modelkiln.common.findings import Findings
-from modelkiln.formats.base import Backend, Build, Converted, RuntimeJobs, StockMethod
-from modelkiln.formats.openvino import (
-    comparison,
-    conversion,
-    jobs,
-    layout,
-    options,
-    precision,
-    releases,
-    weights,
-)
-from modelkiln.formats.openvino.ir import read_graph
+from modelkiln.formats.base import Backend, Build, Converted, StockMethod
+from modelkiln.formats.openvino import conversion, jobs, options
 from modelkiln.quantize.inputs import WeightFiles, Windows
 from modelkiln.recipe.model import Target
 from modelkiln.recipe.openvino import QUANTS
@@ -27,9 +15,7 @@ from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.stages import transformers_versions
 from modelkiln.stages.run import Run
-from modelkiln_serve.model.device import Device
-from modelkiln_serve.model.files import main_ir, model_irs, read_facts
-from modelkiln_serve.model.manifest import TensorEntry
+from modelkiln_serve.model.files import model_irs
 
 # The exporter takes more vision models than GenAI can run.
 _GENAI_VISION_TYPES = {
@@ -68,28 +54,13 @@ _UNSERVABLE = {
 class OpenVinoBackend(Backend):
     name = "openvino"
     quants = QUANTS
-    runtime_packages = ("openvino", "openvino-genai", "openvino-tokenizers")
     eight_bit_quant = "int8"
     writer = staticmethod(jobs.writer.OpenVinoWriter)
-    runtime_jobs = RuntimeJobs(
-        jobs.inspection.inspect,
-        jobs.inspection.describe_runtime,
-        jobs.ovms_encoder.OvmsEncoder,
-    )
     resolve_defaults = staticmethod(options.resolve_defaults)
     estimate_bytes = staticmethod(options.estimate_bytes)
     scratch_bytes = staticmethod(options.scratch_bytes)
     converter_identity = staticmethod(conversion.identity)
     transformers_version = staticmethod(conversion.transformers_version)
-    oldest_release = staticmethod(releases.oldest_release)
-    check_layout = staticmethod(layout.check_layout)
-    stated_quants = staticmethod(precision.stated_quants)
-    check_precision = staticmethod(precision.check_precision)
-    check_against_source = staticmethod(comparison.check_against_source)
-    samples = staticmethod(comparison.samples)
-
-    def logits_device(self, device: str) -> str:
-        return "CPU" if Device.parse(device).is_npu else device
 
     def unsupported_reason(self, source: Source, info: ModelInfo, run: Run) -> str | None:
         kind, exporter = source.config["model_type"], f"optimum-intel {version('optimum-intel')}"
@@ -156,18 +127,3 @@ class OpenVinoBackend(Backend):
         versions = {name: version(name) for name in conversion.TOOLS}
         release = self.transformers_version(build.source, build.source.info, build.run)
         return versions | {"transformers": release}
-
-    def inventory(self, path: Path) -> list[TensorEntry]:
-        main, *others = model_irs(path)
-        return weights.inventory(read_graph(main)) + [
-            tensor.model_copy(update={"name": f"{xml.stem}/{tensor.name}"})
-            for xml in others
-            for tensor in weights.inventory(read_graph(xml))
-        ]
-
-    def check_structure(self, path: Path, findings: Findings) -> None:
-        stated = read_facts(self.name, path).shape.layers
-        tensors = weights.inventory(read_graph(main_ir(path)))
-        layers = {index[1] for t in tensors if (index := re.search(r"\.(\d+)\.", t.name))}
-        if layers and len(layers) != stated:
-            findings.fail(f"config.json has {stated} layers, and the IR has {len(layers)}")

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
         compress,
         export_configs,
         exporter,
-        inspection,
         ovms_encoder,
         plain_granite,
+        runtime,
         writer,
     )
 else:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import openvino
 
-from modelkiln.formats.base import RuntimeView
+from modelkiln.formats.inspecting import RuntimeView
 from modelkiln.formats.openvino.ir import FLOAT_TYPES, Constant, Graph, read_graph
 from modelkiln.formats.openvino.weights import source_name
 from modelkiln_serve.engines import list_devices

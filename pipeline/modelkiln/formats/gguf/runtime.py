@@ -7,8 +7,8 @@ from pathlib import Path
 
 import llama_cpp
 
-from modelkiln.formats.base import RuntimeView
 from modelkiln.formats.gguf.native_log import captured_log
+from modelkiln.formats.inspecting import RuntimeView
 from modelkiln_serve.engines import list_devices
 from modelkiln_serve.engines.llamacpp.devices import runtime_build
 from modelkiln_serve.engines.llamacpp.loading import load_model
