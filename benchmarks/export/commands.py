@@ -36,10 +36,11 @@ def timed(
     env: dict[str, str] | None = None,
     watch: Callable[[int], None] | None = None,
     allowed: int = 0,
+    log: Path | None = None,
 ) -> tuple[float, str]:
     """Seconds, and standard output. `watch` gets the process id again and again.
 
-    Any exit status but 0 and `allowed` ends the benchmark.
+    Any exit status but 0 and `allowed` ends the benchmark. `log` gets all that it printed.
     """
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, words = time.perf_counter(), list(map(str, command))
@@ -52,9 +53,12 @@ def timed(
         failed, seconds = process.wait(), time.perf_counter() - started
         output.seek(0)
         errors.seek(0)
-        if failed not in (0, allowed):
-            sys.exit(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
-        return seconds, output.read()
+        printed, progress = output.read(), errors.read()
+    if log:
+        log.write_text(progress + printed)
+    if failed not in (0, allowed):
+        sys.exit(f"{' '.join(words)} failed:\n{progress[-3000:]}")
+    return seconds, printed
 
 
 class Steal:
@@ -81,11 +85,13 @@ class Machine:
             (cache_dir() / name).mkdir(exist_ok=True)
             (folder / "cache" / name).symlink_to(cache_dir() / name)
 
+    def command(self, verb: str, *arguments: object, **options: Any) -> tuple[float, str]:
+        """Returns a command's seconds and its output. `options` are those of `timed`."""
+        command = program("modelkiln"), verb, *arguments, "--out", self.folder / "models"
+        return timed(*command, env={"MODELKILN_CACHE": str(self.folder / "cache")}, **options)
+
     def report(self, verb: str, *arguments: object, **options: Any) -> tuple[float, dict]:
-        """Returns a command's seconds and its report. `options` are those of `timed`."""
-        command = program("modelkiln"), verb, *arguments, "--out", self.folder / "models", "--json"
-        env = {"MODELKILN_CACHE": str(self.folder / "cache")}
-        seconds, output = timed(*command, env=env, **options)
+        seconds, output = self.command(verb, *arguments, "--json", **options)
         return seconds, json.loads(output)
 
     def run(self, verb: str, *arguments: object, **options: Any) -> tuple[float, dict]:
