@@ -43,6 +43,8 @@ def plan(
         report = Report(
             artifacts=[_describe(plan, target, Path(out), run) for target in plan.targets]
         )
+        if len(plan.targets) > 1:
+            report.lines += _take_common_lines(report.artifacts)
         report.lines += plan.notes
         stored = _stored_variants(Path(out) / plan.name)
         report.variants = largest_first([*rows_of(report.artifacts), *stored])
@@ -55,6 +57,14 @@ def plan(
         for row in (row for row in report.variants if row.label in reasons):
             row.result, row.fault = "left out: will not fit", reasons[row.label]
         return report
+
+
+def _take_common_lines(artifacts: list[ArtifactReport]) -> list[str]:
+    """Takes the lines that they all have out of each, and returns those."""
+    common = [line for line in artifacts[0].lines if all(line in each.lines for each in artifacts)]
+    for each in artifacts:
+        each.lines = [line for line in each.lines if line not in common]
+    return common
 
 
 def _stored_variants(folder: Path) -> list[Variant]:

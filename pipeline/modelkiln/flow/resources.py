@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from modelkiln.common.devices import real_device
@@ -21,20 +20,22 @@ from modelkiln_serve.engines.support import require_support
 from modelkiln_serve.model.manifest import GateResult
 
 
-def _memory_shortages(plan: Plan, target: Target, deferred: bool) -> list[str]:
-    if "fit" in target.gates.skip:
-        return []
-    name, found = plan.id_of(target).served_name, []
+def _serving_shortages(plan: Plan, target: Target, deferred: bool) -> list[str]:
     # A deferred target runs on another machine, whose memory only the recipe can tell.
-    if not (fit := plan.fit(target)).fits and (target.serve.memory or not deferred):
-        found.append(f"{name} will not fit: {fit.describe()}")
-    if (needed := plan.least_memory(target)) > host_memory():
-        found.append(
-            f"making {name} takes {format_size(needed)} of memory, and this machine has "
-            f"{format_size(host_memory())}; use a larger one, or --ray (with swap space, "
-            "gates.skip: fit tries anyway)"
-        )
-    return found
+    is_known = "fit" not in target.gates.skip and (target.serve.memory or not deferred)
+    if not is_known or (fit := plan.fit(target)).fits:
+        return []
+    return [f"{plan.id_of(target).served_name} will not fit: {fit.describe()}"]
+
+
+def _making_shortages(plan: Plan, target: Target) -> list[str]:
+    if "fit" in target.gates.skip or (needed := plan.least_memory(target)) <= host_memory():
+        return []
+    return [
+        f"making {plan.id_of(target).served_name} takes {format_size(needed)} of memory, and this "
+        f"machine has {format_size(host_memory())}; use a larger one, or --ray (with swap space, "
+        "gates.skip: fit tries anyway)"
+    ]
 
 
 def split_off_unfit_rungs(
@@ -63,11 +64,12 @@ def check_resources(plan: Plan, out: Path, *, deferred: bool) -> tuple[Plan, lis
     """
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    shortages = partial(_memory_shortages, plan, deferred=deferred)
-    plan, unfit = split_off_unfit_rungs(plan, shortages)
+    plan, unfit = split_off_unfit_rungs(
+        plan, lambda each: _serving_shortages(plan, each, deferred) + _making_shortages(plan, each)
+    )
     for target in () if deferred else plan.targets:
         require_support(target.format, real_device(target.format, target.device), plan.info.task)
-    found = [each for target in plan.targets for each in shortages(target)]
+    found = [each for target in plan.targets for each in _making_shortages(plan, target)]
     found += [
         f"running {plan.name} on {plan.compute.device} takes {format_size(needed)} of its memory, "
         f"and it has {format_size(plan.compute.memory_bytes)}; use --compute cpu"
@@ -80,10 +82,11 @@ def check_resources(plan: Plan, out: Path, *, deferred: bool) -> tuple[Plan, lis
         (cache_dir(), cached),
         (out, plan.peak_disk_bytes - cached if shared else plan.output_bytes),
     )
-    if found:
-        if any(plan.method(target).solver != "never" for target in plan.targets):
-            found.append("Calibrating is a part of that, and --effort fast leaves it out.")
-        raise MachineError("\n".join(found))
+    if found and any(plan.method(target).solver != "never" for target in plan.targets):
+        found.append("Calibrating is a part of that, and --effort fast leaves it out.")
+    serving = [each for t in plan.targets for each in _serving_shortages(plan, t, deferred)]
+    if serving or found:
+        raise MachineError("\n".join(serving + found))
     return plan, unfit
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from modelkiln.cases.model import Answer
 from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.common.wording import shown
 from modelkiln.gates.benchmarks import ask_benchmarks
@@ -11,7 +12,7 @@ from modelkiln.gates.probes.cases import ask_case
 from modelkiln.gates.probes.client import ProbeError
 from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.repository.figures import remedy
-from modelkiln.tasks.model import AnsweredItem, Item, Outcome, Pair, SourceTasks
+from modelkiln.tasks.model import AnsweredItem, Item, Pair, SourceTasks, outcomes
 from modelkiln.tasks.recovery import Recovery
 
 LIMITS = ("min_recovery", "seed", "benchmarks", "benchmark_items")
@@ -58,20 +59,16 @@ def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
     answered = _within_context(source.answered, spec.serving.context)
     server, pairs = start_server(ctx, "speculate=off"), []
 
-    def outcome(item: Item) -> Outcome:
-        answer = ask_case(server, names[0], spec.task, item)
-        if answer.ran_out_reasoning:
-            answer = ask_case(server, names[0], spec.task, item.without_reasoning())
-        return item.outcome(answer)
+    def ask(items: list[Item]) -> list[Answer]:
+        return [ask_case(server, names[0], spec.task, item) for item in items]
 
     for each in answered:
+        item, needs_call = each.item, bool(each.item.expect.tool_call)
         try:
-            item, needs_call = each.item, bool(each.item.expect.tool_call)
-            pairs.append(
-                Pair(item.ability, item.last_request, outcome(item), each.source, needs_call)
-            )
+            (ours,) = outcomes([item], ask)
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error
+        pairs.append(Pair(item.ability, item.last_request, ours, each.source, needs_call))
         if ctx.advance:
             ctx.advance(len(pairs), len(answered))
     return pairs

@@ -1,6 +1,5 @@
 """Jobs that find which of the built-in tasks' items the source passes."""
 
-import json
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -13,7 +12,8 @@ from modelkiln.source.decoding import Decoder, open_decoder
 from modelkiln.source.model import SourceModel
 from modelkiln.source.spec import SourceSpec, StandIn
 from modelkiln.stages.children import report_progress
-from modelkiln.tasks.model import AnsweredItem, Item, Outcome
+from modelkiln.tasks.model import AnsweredItem, Item, Outcome, outcomes
+from modelkiln.tasks.tool_items import call_message
 from modelkiln_serve.engines.base import RefusedError
 from modelkiln_serve.engines.prefix_reuse import shared_length
 
@@ -32,12 +32,8 @@ def _tokens(asker: CaseAsker, item: Item) -> int:
 
 def _outcomes(asker: CaseAsker, decoder: Decoder, items: list[Item]) -> Iterator[Outcome]:
     # A batch reads its prompts' common start once, so only items with one setting make a batch.
-    for batch in (list(alike) for _, alike in groupby(items, lambda item: item.setting)):
-        pairs = list(zip(batch, asker.ask(decoder, batch), strict=True))
-        again = [item.without_reasoning() for item, answer in pairs if answer.ran_out_reasoning]
-        second = iter(asker.ask(decoder, again))
-        for item, answer in pairs:
-            yield item.outcome(next(second) if answer.ran_out_reasoning else answer)
+    for _, alike in groupby(items, lambda item: item.setting):
+        yield from outcomes(list(alike), partial(asker.ask, decoder))
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -49,12 +45,12 @@ def decode(spec: SourceSpec, stand_in: StandIn | None, items: list[Item]) -> lis
     decoder = open_decoder(spec, stand_in, context, _PARALLEL)
     groups = [list(group) for _, group in groupby(items, lambda item: item.ability)]
     for done, group in enumerate(groups, 1):
-        outcomes = list(_outcomes(asker, decoder, group[:_TRIAL_ITEMS]))
-        if any(outcome.passed for outcome in outcomes):
-            outcomes += _outcomes(asker, decoder, group[_TRIAL_ITEMS:])
+        found = list(_outcomes(asker, decoder, group[:_TRIAL_ITEMS]))
+        if any(outcome.passed for outcome in found):
+            found += _outcomes(asker, decoder, group[_TRIAL_ITEMS:])
         answered += (
             AnsweredItem(item=item, source=outcome, tokens=tokens[item.id])
-            for item, outcome in zip(group, outcomes, strict=False)
+            for item, outcome in zip(group, found, strict=False)
         )
         report_progress(done, len(groups))
     return answered
@@ -63,9 +59,7 @@ def decode(spec: SourceSpec, stand_in: StandIn | None, items: list[Item]) -> lis
 def _solved(asker: CaseAsker, item: Item) -> tuple[list[int], int]:
     """Returns the ids of an item's prompt and solution, and where the solution starts."""
     if call := item.expect.tool_call:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments)}
-        calls = [{"id": "call00001", "type": "function", "function": function}]
-        chat = [*item.chat, {"role": "assistant", "content": "", "tool_calls": calls}]
+        chat = [*item.chat, call_message(call.name, call.arguments)]
         prompt, history = asker.text(item), asker.text(item.model_copy(update={"messages": chat}))
         shared = shared_length(list(map(ord, prompt)), list(map(ord, history)))
         solution = history[shared:]

@@ -1,7 +1,7 @@
 """An item of the built-in tasks, and how a model did on it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel
@@ -60,6 +60,13 @@ class Item(Case):
 class Outcome(BaseModel):
     passed: bool
     reply: str
+
+
+def outcomes(items: list[Item], ask: Callable[[list[Item]], list[Answer]]) -> list[Outcome]:
+    """Asks the items, and then again without reasoning those that ran out of tokens in it."""
+    pairs = list(zip(items, ask(items), strict=True))
+    again = iter(ask([item.without_reasoning() for item, got in pairs if got.ran_out_reasoning]))
+    return [item.outcome(next(again) if got.ran_out_reasoning else got) for item, got in pairs]
 
 
 class Pair(NamedTuple):

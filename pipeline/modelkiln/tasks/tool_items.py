@@ -100,13 +100,18 @@ def _no_call(random: Random, _: _Tool, offered: list[Json]) -> Item:
     )
 
 
+def call_message(name: str, arguments: Json) -> Json:
+    """Returns the assistant's message that makes this call."""
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    call = {"id": _CALL_ID, "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
 def _result(random: Random, tool: _Tool, offered: list[Json]) -> Item:
     arguments, value = tool.draw(random), random.randint(13, 97)
-    function = {"name": tool.name, "arguments": json.dumps(arguments)}
-    call = {"id": _CALL_ID, "type": "function", "function": function}
     messages: list[Json] = [
         {"role": "user", "content": random.choice(tool.requests).format(**arguments)},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
+        call_message(tool.name, arguments),
         {"role": "tool", "tool_call_id": _CALL_ID, "content": json.dumps({tool.result: value})},
     ]
     return Item(
