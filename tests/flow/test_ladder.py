@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import modelkiln
-from modelkiln.flow import solving
+from modelkiln.flow import planning, solving
 from modelkiln.flow.ladder import distinct_rungs
 from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.planning import planned
@@ -19,25 +19,12 @@ from modelkiln.repository.store import Repository
 from modelkiln.stages.run import start_run
 from modelkiln_serve.model.manifest import GateResult
 from tests.support.artifacts import add_artifact
-from tests.support.verdicts import Recorder, gate_of
+from tests.support.verdicts import Counting, gate_of, outcome
 
 GGUF = {"quant": "ladder", "format": "gguf"}
 LITTLE_TEXT = {"targets.0.calibration.tokens": 256}
 SLOW_GATES = ["behaviour", "tasks", "tokenizer"]
 FAILED = [GateResult(gate="quality", status="failed", message="too far")]
-
-
-class Counting(Recorder):
-    def __init__(self):
-        super().__init__()
-        self.labels = []
-
-    def stage(self, label):
-        self.labels.append(label)
-        return super().stage(label)
-
-    def count(self, start):
-        return sum(label.startswith(start) for label in self.labels)
 
 
 def plan_of(source, settings=None, **flags):
@@ -145,6 +132,13 @@ def test_the_plan_counts_shared_work_once(tiny_source):
     assert 0 < shared.seconds < own.seconds and shared[1:] == own[1:]
 
 
+def test_the_plan_says_once_what_holds_for_every_rung(tiny_source, tmp_path):
+    report = modelkiln.plan(tiny_source, **GGUF, out=tmp_path)
+    said = [*report.lines, *(line for made in report.artifacts for line in made.lines)]
+    assert sum(line.startswith("Disk:") for line in said) == 1
+    assert sum(line.startswith("Memory to serve:") for line in said) == len(report.artifacts)
+
+
 def test_a_rung_that_does_not_fit_is_not_made(tiny_source, tmp_path):
     serve = {"serve.context": 512, "serve.parallel": 1}
     whole = plan_of(tiny_source, serve, **GGUF)
@@ -234,6 +228,14 @@ def test_rungs_that_fail_are_left_out_with_the_reason(tiny_source, tmp_path):
     row = next(row for row in report.variants if row.label == "Q3_K_M")
     assert row.result == "left out: failed tensors" and row.fault.startswith("rows")
     assert [artifact.manifest.variant for artifact in Repository(tmp_path).artifacts()] == ["Q8_0"]
+
+
+@pytest.mark.slow
+def test_a_rung_that_has_failed_starts_no_server(tiny_source, tmp_path, monkeypatch):
+    rung = Target(quant="Q8_0", gates={"max_kl": 1e-9, "skip": SLOW_GATES})
+    monkeypatch.setattr(planning, "distinct_rungs", lambda *_: ([rung], []))
+    report = outcome(modelkiln.export, tiny_source, **GGUF, out=tmp_path)
+    assert gate_of(report, "smoke").message == "not run, since quality failed"
 
 
 @pytest.mark.slow

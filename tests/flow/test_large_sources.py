@@ -6,18 +6,23 @@ import pytest
 from transformers import AutoTokenizer
 
 import modelkiln
-from modelkiln.flow import stand_in
+from modelkiln.cases.model import CASES_FILE, CaseSet
+from modelkiln.flow import plan, stand_in
 from modelkiln.source import spec
 from modelkiln.source.generate import confirm
 from modelkiln.source.reference import Generated, GreedyReply, Reference
 from modelkiln.source.replies import SourceReplies, WholeReply, built_in_questions, loops
+from modelkiln_serve.model.settings import ServeOptions
+from tests.serve.pictures import disc, showing
 from tests.support.sources import spec_of
 from tests.support.tiny import make_reasoning_model, make_tiny_model
-from tests.support.verdicts import Recorder, gate_of, outcome, statuses
+from tests.support.verdicts import Counting, gate_of, outcome, statuses
 
 pytestmark = pytest.mark.slow
 
 QUICK = {"gates.skip": ["tensors", "tokenizer"], "gates.max_kl": 10}
+QUANTIZING = ("Quantizing", "Compressing")
+NO_ROOM = ServeOptions(context=512, parallel=1, memory=10**6)
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +39,23 @@ def reference_of(report):
     return Reference.read(report.artifacts[0].path / "modelkiln-reference.json")
 
 
-@pytest.mark.parametrize("quant", ["Q5_0", "int8"])
-def test_its_conversion_writes_the_replies_the_turn_and_the_answers(quant, source, tmp_path):
+@pytest.mark.parametrize(
+    ("quant", "conversion"), [("Q8_0", "unquantized"), ("int8", "unquantized"), ("Q5_0", "8-bit")]
+)
+def test_its_conversion_writes_the_replies_the_turn_and_the_answers(
+    quant, conversion, source, tmp_path, monkeypatch
+):
+    if conversion == "8-bit":
+        monkeypatch.setattr(plan, "_BATCHED_SERVING", NO_ROOM)
     (cases := tmp_path / "cases.jsonl").write_text(json.dumps({"prompt": "?", "equals": "Rome."}))
     settings = QUICK | {"gates.cases": cases, "gates.min_pass_rate": 0}
-    report = modelkiln.export(source, quant=quant, effort="fast", out=tmp_path, settings=settings)
+    options = {"effort": "fast", "out": tmp_path, "progress": (progress := Counting())}
+    report = modelkiln.export(source, quant=quant, settings=settings, reuse=False, **options)
+    assert progress.count(f"Measuring the {conversion} conversion") == 1
+    # The source has answered before the file exists, so the file cannot have answered for it.
+    steps = [label.split()[0] for label in progress.labels]
+    assert sum(map(steps.count, QUANTIZING)) == 1 + (conversion == "8-bit")
+    assert "Asking" not in steps[max(i for i, s in enumerate(steps) if s in QUANTIZING) :]
     assert statuses(report)["behaviour"] == "passed"
     assert gate_of(report, "behaviour").figures["compared_with"] == "conversion"
     turn, replies = reference_of(report).turn, reference_of(report).replies.replies
@@ -47,12 +64,29 @@ def test_its_conversion_writes_the_replies_the_turn_and_the_answers(quant, sourc
     assert report.artifacts[0].cases[0].source_reply.strip() == "Paris."
 
 
+def test_its_unquantized_gguf_sees_the_images_of_cases(qwen_vl_source, tmp_path):
+    cases = [
+        {"messages": showing(disc(c), "?"), "max_tokens": 8, "equals": "a"} for c in ("red", "blue")
+    ]
+    (file := tmp_path / "cases.json").write_text(json.dumps(cases))
+    skip = ["conversion", "tensors", "tokenizer", "quality", "behaviour", "tasks"]
+    options = {"settings": {"gates.cases": file, "gates.skip": skip}, "defer_smoke": True}
+    (made,) = modelkiln.export(
+        qwen_vl_source, quant="Q8_0", out=tmp_path / "out", **options
+    ).artifacts
+    answers = CaseSet.model_validate_json((made.path / CASES_FILE).read_bytes()).source_answers
+    red, blue = answers.values()
+    assert not red.refusal and red.text != blue.text
+
+
 def test_without_a_sound_conversion_the_source_scores_the_artifacts_replies(tmp_path, monkeypatch):
     wide = make_tiny_model(tmp_path / "wide", hidden_size=128, tie_word_embeddings=False)
-    monkeypatch.setattr(stand_in, "_AGREEING_KL", 0)
+    monkeypatch.setattr(stand_in, "_AGREEING_KL", -1)
     options = {"effort": "fast", "out": tmp_path / "models", "settings": QUICK}
-    report = outcome(modelkiln.export, wide, quant="Q1_0", progress=(said := Recorder()), **options)
+    report = outcome(modelkiln.export, wide, quant="Q1_0", progress=(said := Counting()), **options)
     assert any("score the artifact's own replies" in note for note in said.notes)
+    assert any("score the tasks' solutions" in note for note in said.notes)
+    assert said.count("Measuring the unquantized") == 1
     result = gate_of(report, "behaviour")
     assert result.figures["compared_with"] == "artifact"
     # One bit a weight ruins it, and the source goes along with none of that.

@@ -16,6 +16,8 @@ from modelkiln.source.resolve import open_source
 from modelkiln.source.spec import Compute
 from modelkiln.source.stages import scored_depth
 from modelkiln.stages.run import start_run
+from modelkiln_serve.engines import memory
+from modelkiln_serve.model.settings import ServeOptions
 from tests.support.tiny import TOKENIZER_FILES, smol_file
 
 SLOW_CPU = Compute(flops=1e11, cpu_flops=1e11)
@@ -25,6 +27,7 @@ QWEN3_8B = QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden
 QWEN3_8B |= {"num_key_value_heads": 8}
 QWEN3_30B = QWEN3 | {"hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 4}
 QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+RAGGED = {"hidden_size": 4128, "intermediate_size": 12320, "head_dim": 130}
 
 
 def chosen(slowness=1, is_decoder=True, **keys):
@@ -110,6 +113,35 @@ def test_a_large_mixture_is_calibrated_in_the_memory_of_its_artifact(plan_of):
 def test_an_8b_default_needs_little_disk_beside_its_conversion(quant, plan_of):
     plan, _ = plan_of("qwen3", QWEN3_8B, quant)
     assert plan.checkpoint_bytes < plan.peak_disk_bytes < 30e9
+
+
+def test_a_stand_in_is_unquantized_where_that_fits_and_never_the_files_own_weights(
+    plan_of, monkeypatch
+):
+    plan, _ = plan_of("qwen3", QWEN3_8B, "Q4_K_M")
+    ragged, _ = plan_of("qwen3", QWEN3_8B | RAGGED, "Q6_K")
+
+    def stand_in(gigabytes, quant, plan=plan):
+        monkeypatch.setattr(memory, "host_memory", lambda: gigabytes * 10**9)
+        choice = plan.stand_in(Target(quant=quant))
+        return choice and ("8 bits" if choice.is_quantized else "unquantized")
+
+    assert {stand_in(32, q) for q in ("Q4_K_M", "Q8_0", "int8", "BF16")} == {"unquantized"}
+    roomy = plan.peak_disk_bytes
+    assert [stand_in(16, q) for q in ("Q4_K_M", "Q6_K", "int4")] == ["8 bits"] * 3
+    assert plan.peak_disk_bytes > roomy
+    assert {stand_in(16, q) for q in ("Q8_0", "int8", "BF16")} == {None}
+    # With these rows, llama.cpp writes Q6_K in the types of Q8_0.
+    assert (stand_in(16, "Q4_0", ragged), stand_in(16, "Q6_K", ragged)) == ("8 bits", None)
+    assert stand_in(8, "Q4_K_M") is None
+
+
+def test_less_effort_is_no_remedy_for_too_little_memory_to_serve(plan_of, tmp_path):
+    plan, target = plan_of("qwen3", QWEN3_8B | {"num_hidden_layers": 1, "hidden_size": 256}, "Q4_0")
+    target = target.model_copy(update={"serve": ServeOptions(memory=10**8)})
+    with pytest.raises(modelkiln.MachineError, match="will not fit") as refusal:
+        check_resources(replace(plan, targets=[target]), tmp_path, deferred=True)
+    assert "--effort" not in str(refusal.value)
 
 
 def test_the_time_is_said_with_a_way_to_shorten_it_and_a_gpu_counts(plan_of, tmp_path):

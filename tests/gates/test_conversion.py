@@ -7,7 +7,7 @@ import pytest
 
 import modelkiln
 from modelkiln.common.findings import Findings
-from modelkiln.flow import conversion as flow
+from modelkiln.flow.plan import Plan
 from modelkiln.gates.conversion import EXACT_KL, ConversionFigures, judge
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.source.outputs import ScoredWindow
@@ -99,7 +99,7 @@ def test_settings_for_training_or_a_gpu_are_dropped_and_listed(tmp_path):
 
 @pytest.mark.slow
 def test_a_gguf_too_large_unquantized_is_mapped_and_proven_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(flow, "runtime_device", lambda *_: None)
+    monkeypatch.setattr(Plan, "runtime_device", lambda *_: None)
     findings = conversion_of(source := make_tiny_model(tmp_path / "tiny", seed=5), "gguf")
     assert (findings.problems, findings.figures["layers"]) == ([], 2)
     path = next(converted(source, "BF16").artifacts[0].path.glob("*.gguf"))
@@ -117,7 +117,7 @@ def test_an_ir_too_large_unquantized_is_proven_by_its_first_layers(tmp_path, mon
         sizes.append(weight_bytes)
         return "CPU" if len(sizes) == 3 else None
 
-    monkeypatch.setattr(flow, "runtime_device", holds_the_third_size)
+    monkeypatch.setattr(Plan, "runtime_device", holds_the_third_size)
     findings = conversion_of(source, "openvino")
     assert sizes == sorted(set(sizes), reverse=True)
     assert not findings.problems

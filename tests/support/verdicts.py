@@ -61,6 +61,19 @@ class Recorder(modelkiln.Progress):
         self.notes.append(text)
 
 
+class Counting(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.labels = []
+
+    def stage(self, label):
+        self.labels.append(label)
+        return super().stage(label)
+
+    def count(self, start):
+        return sum(label.startswith(start) for label in self.labels)
+
+
 def cli(*arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modelkiln.flow.method import sampled_tokens
 from modelkiln.flow.plan import Plan
-from modelkiln.flow.stand_in import source_author
+from modelkiln.flow.stand_in import calibration_author
 from modelkiln.quantize import jobs
 from modelkiln.quantize.inputs import BUILT_IN_TEXT, Windows, window_length
 from modelkiln.recipe.model import Target
@@ -36,7 +36,7 @@ def calibration_windows(
     windows = cached((text, count), partial(read, spec, text, count))
     if not sampled_tokens(target, tokens) or not (lacking := count - len(windows)):
         return windows
-    author = source_author(plan, source, target, run)
+    author = calibration_author(plan, source, target, run)
 
     def sample() -> Windows:
         with author.open() as stand_in:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from modelkiln.common.devices import fit_here
 from modelkiln.common.findings import Findings
+from modelkiln.flow.method import conversion_key
 from modelkiln.flow.plan import Plan
-from modelkiln.flow.stand_in import runtime_device
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.base import Build, Converted
 from modelkiln.gates.conversion import EXACT_KL, ConversionFigures, judge
@@ -47,13 +47,16 @@ class Conversions:
     plan: Plan
     source: Checkpoint
     run: Run
-    _made: dict[str, Converted] = field(default_factory=dict)
-    """By variant. The cache shares them among variants, and checks an entry on every use."""
+    _made: dict[object, tuple[str, Converted]] = field(default_factory=dict)
+    """Each with the variant that first asked for it. The cache would hash it again on every use."""
 
     def of(self, target: Target) -> Converted:
-        if target.variant_name not in self._made:
-            self._made[target.variant_name] = convert(self.plan, self.source, target, self.run)
-        return self._made[target.variant_name]
+        plan, variant = self.plan, target.variant_name
+        make_room(plan.cache_bytes([target]) + plan.artifact_bytes(target))
+        if (key := conversion_key(target)) not in self._made:
+            self._made[key] = variant, convert(plan, self.source, target, self.run)
+        first, converted = self._made[key]
+        return converted if first == variant else converted._replace(reused=["conversion"])
 
     def prove(self, target: Target) -> Findings | None:
         """Does the work of the `conversion` gate. An encoder does not have it."""
@@ -74,7 +77,6 @@ class Conversions:
 
 def convert(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Converted:
     """Returns the source in the target's format, unquantized."""
-    make_room(plan.cache_bytes([target]) + plan.artifact_bytes(target))
     try:
         with (
             tempfile.TemporaryDirectory(dir=run.folder) as scratch,
@@ -101,7 +103,6 @@ def _figures(
 ) -> ConversionFigures:
     """Measures the conversion once for all variants of a format that are served alike."""
     backend, serve = BACKENDS[target.format], _scored_settings(plan, target)
-    is_float = backend.quants.get(target.quant, 0) >= 16
     layers, device = _layers_that_fit(plan, target, serve)
 
     def measure() -> object:
@@ -109,13 +110,14 @@ def _figures(
             return asdict(_measured(source, target, converted().model_path, device, serve, run))
         with tempfile.TemporaryDirectory(dir=run.folder) as scratch:
             cut = _first_layers(source, layers, Path(scratch), run)
+            make_room(plan.cache_bytes([target]))
             path = convert(plan, cut, target, run).model_path
             figures = _measured(cut, target, path, device, serve, run)
         return asdict(replace(figures, source_layers=source.info.shape.layers))
 
     inputs = (
         (source.identity, layers, source.spec(run).compute.device),
-        (backend.converter_identity(), target.quant if is_float else None, target.pre_tokenizer),
+        (backend.converter_identity(), conversion_key(target)),
         runtime_identity(target.format, device),
         (
             serve.model_dump(),
@@ -146,7 +148,7 @@ def _layers_that_fit(plan: Plan, target: Target, serve: ServeOptions) -> tuple[i
     bytes_a_weight = max(2, plan.checkpoint_bytes / plan.info.parameters)
     for count in range(layers, 0, -1):
         weights = int(bytes_a_weight * min(work.outer + count * work.layer, plan.info.parameters))
-        if device := runtime_device(plan, target, weights, serve):
+        if device := plan.runtime_device(target, weights, serve):
             return count, device
         if BACKENDS[target.format].runs_from_disk:
             return layers, "CPU"

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from modelkiln.common.devices import check_device
+from modelkiln.flow.conversion import Conversions
+from modelkiln.flow.method import eight_bit_target
 from modelkiln.flow.plan import Plan
-from modelkiln.flow.stand_in import StandInError, source_author
+from modelkiln.flow.stand_in import gate_author
 from modelkiln.formats import BACKENDS
 from modelkiln.gates.benchmarks import require_logprobs
 from modelkiln.gates.context import GateContext, SourceOutputs
@@ -14,6 +16,7 @@ from modelkiln.gates.find_models import report_on
 from modelkiln.gates.runner import run_gates
 from modelkiln.gates.smoke import served_model
 from modelkiln.gates.tasks import LIMITS
+from modelkiln.recipe.accuracy import FULL_BITS
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.recipe.model import Target
 from modelkiln.reports.report import ArtifactReport
@@ -24,7 +27,8 @@ from modelkiln.source.stages import Author, compute_benchmarks, compute_referenc
 from modelkiln.tasks.benchmarks import Benchmarks, collect_requests
 from modelkiln.tasks.items import USUAL_DEPTH, Selection
 from modelkiln.tasks.model import SourceTasks
-from modelkiln_serve.common.errors import InputError, MachineError
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.manifest import SourceRecord
 from modelkiln_serve.model.spec import ModelSpec
 
@@ -87,13 +91,15 @@ def _require_same_kind(spec: ModelSpec, source: Checkpoint, asked: Evaluation) -
 
 
 def _author(ctx: GateContext, source: Checkpoint) -> Author:
-    """Chooses what writes the source's text. It is never the model that is being judged."""
+    """Chooses what writes the source's text, as an export of so many bits would."""
     recorded = ctx.artifact.recipe.target.model_extra if ctx.artifact else None
     keys = {"format": ctx.format, "pre_tokenizer": (recorded or {}).get("pre_tokenizer")}
     target = BACKENDS[ctx.format].resolve_defaults(Target.model_validate(keys), source.info)
     plan = Plan("source", source, source.info, [target], {}, None, find_compute(ctx.run))
-    # A default target has 4 bits, so a conversion of 8 is made, and checked against the source.
-    return source_author(plan, source, target, ctx.run, lambda: ctx.path)
+    size = read_facts(ctx.format, ctx.path).weight_bytes
+    if ctx.bits >= FULL_BITS or size >= plan.eight_bit_bytes(target):
+        target = eight_bit_target(target, source.info)
+    return gate_author(plan, source, target, ctx.run, Conversions(plan, source, ctx.run).of)
 
 
 def _ask_source(ctx: GateContext, source: Checkpoint, asked: Evaluation, context: int) -> Reference:
@@ -102,18 +108,9 @@ def _ask_source(ctx: GateContext, source: Checkpoint, asked: Evaluation, context
     selection = Selection(asked.seed, min(USUAL_DEPTH, context), count, asked.abilities)
     with _author(ctx, source).kept_open() as author:
         if asked.benchmarks:
-            try:
-                reference.benchmarks = compute_benchmarks(
-                    source, run, author, asked.benchmarks, context
-                )
-            except StandInError as error:
-                raise MachineError(f"nothing can write the source's text, since {error}") from error
-            written_by = reference.benchmarks.written_by
-            reference.tasks = SourceTasks.of(asked.seed, [], [], written_by)
-        try:
-            if asked.abilities:
-                reference.tasks = compute_tasks(source, run, author, selection)
-        except StandInError as error:
-            run.progress.note(f"The source will score the items' solutions, since {error}")
-            reference.tasks = compute_tasks(source, run, Author("artifact"), selection)
+            scored = compute_benchmarks(source, run, author, asked.benchmarks, context)
+            reference.benchmarks = scored
+            reference.tasks = SourceTasks.of(asked.seed, [], [], scored.written_by)
+        if asked.abilities:
+            reference.tasks = compute_tasks(source, run, author, selection)
     return reference

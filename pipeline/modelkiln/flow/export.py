@@ -65,10 +65,11 @@ def _export_target(
     if (conversion := conversions.prove(target)) and conversion.problems:
         gates = [as_result("conversion", conversion, target.gates.strict)]
         return plan.stub(target, gates=gates, kept=run.folder)
-    built = build(plan, maker.source, target, run, cache(partial(maker.weights, target)))
+    weights = cache(partial(maker.weights, target))
+    built = build(plan, maker.source, target, run, conversions.of, weights)
     with (repository := Repository(options.out)).staging() as root:
-        packaged = package(plan, target, built, root, deferred)
-        artifact, verdicts = prove(packaged, target, built, conversion, run, deferred)
+        packaged, is_rung = package(plan, target, built, root, deferred), plan.is_rung(target)
+        artifact, verdicts = prove(packaged, target, built, conversion, run, deferred, is_rung)
         if any(verdict.result.status == "failed" for verdict in verdicts):
             made = ArtifactReport.of(artifact.manifest, None).with_cases(case_results(verdicts))
             return made.model_copy(update={"kept": run.folder})

@@ -103,8 +103,14 @@ def sampled_tokens(target: Target, tokens: int) -> int:
     return 0 if target.calibration.text else max(0, tokens - BUILT_IN_TOKENS)
 
 
+def conversion_key(target: Target) -> object:
+    """Returns the keys that decide a target's conversion. A float type has one of its own."""
+    is_float = BACKENDS[target.format].quants.get(target.quant, 0) >= 16
+    return target.format, target.quant if is_float else None, target.pre_tokenizer
+
+
 def eight_bit_target(target: Target, info: ModelInfo) -> Target:
-    """Describes the conversion that stands in for this target's source."""
+    """Describes the stock 8-bit conversion in this target's format."""
     backend = BACKENDS[target.format]
     keys = {"quant": backend.eight_bit_quant, "pre_tokenizer": target.pre_tokenizer}
     return backend.resolve_defaults(Target.model_validate(keys | {"effort": "fast"}), info)

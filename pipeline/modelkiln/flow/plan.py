@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from modelkiln.cases.model import CaseSet
-from modelkiln.common.devices import fit_here
+from modelkiln.common.devices import fit_here, has_device, real_device
 from modelkiln.flow.method import (
     Method,
     MethodName,
@@ -24,6 +25,7 @@ from modelkiln.source.spec import Compute
 from modelkiln.source.stages import scored_depth
 from modelkiln_serve.engines.memory import Fit
 from modelkiln_serve.model.manifest import ArtifactId
+from modelkiln_serve.model.settings import ServeOptions
 
 # Tokenizer files, the graph's XML and the reference results.
 _SMALL_FILES_BYTES = 20 * 10**6
@@ -37,6 +39,17 @@ _START_UP_SECONDS, _IMPORT_SECONDS = 25, 35
 # The short windows of `quality`; the prompts and replies of `smoke`, `behaviour` and `tasks`; and
 # those of the source.
 _SCORED_TOKENS, _DECODED_TOKENS, _SOURCE_DECODED_TOKENS = 1800, 9000, 8000
+_LEAST_SERVING = ServeOptions(context=512, parallel=1)
+# Each step reads all the weights, so an unquantized model is quick enough only in a batch.
+_BATCHED_SERVING = ServeOptions(context=512, parallel=8, kv_cache="f16")
+
+
+class StandInChoice(NamedTuple):
+    """The conversion that writes a large source's text, and where it runs."""
+
+    is_quantized: bool
+    """Whether it has 8 bits, where the unquantized one does not fit."""
+    device: str
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,9 @@ class Plan:
     """The variants of each ladder's rungs."""
     notes: list[str] = field(default_factory=list)
     """Why a ladder lacks one of its usual rungs."""
+
+    def is_rung(self, target: Target) -> bool:
+        return any(target.variant_name in rungs for rungs in self.ladders)
 
     def id_of(self, target: Target) -> ArtifactId:
         return ArtifactId(name=self.name, variant=target.variant_name, format=target.format)
@@ -100,15 +116,54 @@ class Plan:
         bits = BACKENDS[target.format].quants.get(target.quant, 0)
         return choose_method(target, self.info.is_decoder, bits, best_stock, seconds)
 
+    def runtime_device(
+        self, target: Target, weight_bytes: int, serve: ServeOptions = _LEAST_SERVING
+    ) -> str | None:
+        """Returns the device on which the build can run such a file: a GPU if one holds it."""
+        backend, format, shape = BACKENDS[target.format], target.format, self.info.shape
+        serve = serve.model_copy(update={"context": min(serve.context or 1, shape.max_context)})
+        for device in (target.device, *["GPU"] * self.compute.is_gpu, "CPU"):
+            if has_device(format, device):
+                device = backend.logits_device(real_device(format, device))
+                if fit_here(format, device, shape, weight_bytes, serve).fits:
+                    return device
+        return None
+
+    @property
+    def needs_stand_in(self) -> bool:
+        """Tells whether the source is too large for torch to decode."""
+        return self.info.is_decoder and not self.compute.can_decode(self.info)
+
+    def eight_bit_bytes(self, target: Target) -> int:
+        eight_bits = eight_bit_target(target, self.info)
+        return BACKENDS[target.format].estimate_bytes(eight_bits, self.info)
+
     def is_wide(self, target: Target) -> bool:
-        """Tells whether it has 8 bits or more, and so is close to the source as it is."""
-        return BACKENDS[target.format].quants.get(target.quant, 0) >= FULL_BITS
+        """Tells whether it has 8 bits or more, by its label or because its types fall back."""
+        backend = BACKENDS[target.format]
+        is_as_large = backend.estimate_bytes(target, self.info) >= self.eight_bit_bytes(target)
+        return is_as_large or backend.quants.get(target.quant, 0) >= FULL_BITS
+
+    def stand_in(self, target: Target) -> StandInChoice | None:
+        """Chooses the conversion that answers for the source in this target's gates, if any fits.
+
+        The unquantized one comes first, unless only the 8-bit one fits a GPU. A wide target never
+        gets the 8-bit one, since it would then be compared with itself.
+        """
+        own = BACKENDS[target.format].estimate_bytes(target, self.info)
+        floats = max(2 * self.info.parameters, self.checkpoint_bytes, own)
+        choices = []
+        if device := self.runtime_device(target, floats + _LIBRARIES_BYTES, _BATCHED_SERVING):
+            choices.append(StandInChoice(False, device))
+        device = self.runtime_device(target, self.eight_bit_bytes(target))
+        if device and not self.is_wide(target):
+            choices.append(StandInChoice(True, device))
+        return min(choices, key=lambda choice: choice.device == "CPU", default=None)
 
     def _calibration_key(self, target: Target) -> object:
         """Returns all that decides a target's Hessians or its importance matrix."""
         method, options = self.method(target), target.calibration
-        is_sampled = sampled_tokens(target, method.tokens) and self._needs_runtime()
-        author = (target.format, target.pre_tokenizer) if is_sampled else None
+        author = (target.format, target.pre_tokenizer) if self._samples_at_8_bits(target) else None
         return method.name, options.text, method.tokens, options.seed, author
 
     @cached_property
@@ -175,29 +230,22 @@ class Plan:
         source = self.workload.pass_seconds(_SCORED_TOKENS + depth, exact_flops)
         return own + _IMPORT_SECONDS + source + self._runtime_seconds(_SOURCE_DECODED_TOKENS)
 
-    def _needs_runtime(self) -> bool:
-        return self.info.is_decoder and not self.compute.can_decode(self.info)
-
-    def stand_in_bytes(self, target: Target) -> int:
-        """Estimates the size of the 8-bit conversion that writes a large source's text, or 0."""
-        samples = sampled_tokens(target, self.method(target).tokens)
-        if not self._needs_runtime() or (self.is_wide(target) and not samples):
-            return 0
-        return BACKENDS[target.format].estimate_bytes(
-            eight_bit_target(target, self.info), self.info
-        )
+    def _samples_at_8_bits(self, target: Target) -> bool:
+        """Tells whether an 8-bit conversion writes a part of its calibration text."""
+        return self.needs_stand_in and bool(sampled_tokens(target, self.method(target).tokens))
 
     def _passing_bytes(self, target: Target) -> int:
         """Estimates the most disk that is taken for a while, beside the conversion and files."""
-        # A stand-in comes before the target's own files, unless it is made for cases or another
-        # target's pass has written those.
-        is_late = target.variant_name in self.cases or self.solved_with(target)[0] is not target
-        own = 0 if is_late else self.artifact_bytes(target)
-        return max(
-            self.calibration_cost(target).disk_bytes,
-            BACKENDS[target.format].scratch_bytes(target, self.info),
-            self.stand_in_bytes(target) - own,
-        )
+        choice = self.stand_in(target) if self.needs_stand_in else None
+        samples, stand_in = self._samples_at_8_bits(target), 0
+        if samples or (choice and choice.is_quantized):
+            # It is gone before the target's own files come, unless another target's pass has
+            # written those, or the stock file has been measured before the text is sampled.
+            is_late = self.solved_with(target)[0] is not target
+            is_late |= samples and self.method(target).solver == "if_far"
+            stand_in = self.eight_bit_bytes(target) - (not is_late) * self.artifact_bytes(target)
+        scratch = BACKENDS[target.format].scratch_bytes(target, self.info)
+        return max(self.calibration_cost(target).disk_bytes, scratch, stand_in)
 
     def cache_bytes(self, targets: list[Target]) -> int:
         """Counts floats for each format, a rewritten source, the artifacts, and passing files."""
@@ -209,7 +257,7 @@ class Plan:
     def peak_disk_bytes(self) -> int:
         """The most that the cache and the repository take together on one disk."""
         freed = min(min(self._passing_bytes(t), self.artifact_bytes(t)) for t in self.targets)
-        lasting = self.cases or any(map(self.keeps_hessians, self.targets))
+        lasting = any(map(self.keeps_hessians, self.targets))
         return self.cache_bytes(self.targets) + self.output_bytes - (0 if lasting else freed)
 
     def compute_memory(self, target: Target) -> int:
@@ -231,8 +279,8 @@ class Plan:
             _WORKING_BYTES_A_WEIGHT * work.largest,
             self.checkpoint_bytes * self._holds_checkpoint(),
             # A runtime reads all of a file's weights for each token.
-            self.artifact_bytes(target) * (method.solver == "if_far" or self._needs_runtime()),
-            self.stand_in_bytes(target) * bool(sampled_tokens(target, method.tokens)),
+            self.artifact_bytes(target) * (method.solver == "if_far" or self.needs_stand_in),
+            self.eight_bit_bytes(target) if self._samples_at_8_bits(target) else 0,
         ]
         return _LIBRARIES_BYTES + max(steps)
 

@@ -22,6 +22,7 @@ def prove(
     conversion: Findings | None,
     run: Run,
     deferred: bool,
+    is_rung: bool,
 ) -> tuple[Artifact, list[Verdict]]:
     """The artifact with its gate results, and all that the gates said."""
     device = artifact.manifest.device
@@ -42,5 +43,6 @@ def prove(
         artifact = leave_out(artifact, root, OpenVinoModelServer.name, reason)
         ctx = replace(ctx, artifact=artifact)
     later = DEVICE_GATES if deferred else ()
-    verdicts = run_gates(ctx, GATES, later, reuse=True)
+    # A rung that fails is only left out, so one reason is enough.
+    verdicts = run_gates(ctx, GATES, later, reuse=True, gives_up=is_rung)
     return artifact.updated(gates=[verdict.result for verdict in verdicts]), verdicts

@@ -10,7 +10,7 @@ from typing import Any
 from modelkiln.flow.calibration_text import calibration_windows
 from modelkiln.flow.method import CLOSE_KL, Method
 from modelkiln.flow.plan import Plan
-from modelkiln.flow.stand_in import measure, runtime_device, wide_cache
+from modelkiln.flow.stand_in import measure
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.base import Build, StockMethod
 from modelkiln.quantize.inputs import LAID_OUT, UnsolvableError, WeightFiles, Windows
@@ -22,6 +22,8 @@ from modelkiln_serve.model.files import engine_path
 from modelkiln_serve.model.manifest import Quantization
 
 _STOCK_KL = "stock-kl"
+# A stock file of so many bits usually stands. It is measured in full, which `quality` then reuses.
+_SELDOM_FAR_BITS = 6
 _STOCK_NAMES = {
     "stock": "the stock quantizer",
     "imatrix": "the stock quantizer with an importance matrix",
@@ -72,12 +74,14 @@ class Quantizing:
         if method.solver == "never":
             self._stock_file = self._stock(method.stock, method.reason)
         elif method.solver == "if_far" and not mark.exists():
+            bits = BACKENDS[target.format].quants.get(target.quant, 0)
             close = self._stock(method.stock, "its file is already close to the source")
-            kl = self._measure(short=True)
+            kl = self._measure(short=bits < _SELDOM_FAR_BITS)
             if kl <= min(CLOSE_KL, target.gates.max_kl or CLOSE_KL) and not target.calibration.text:
                 note = f"{close.note.removesuffix('.')} (KL {kl:.3f})."
                 self._stock_file = close.model_copy(update={"note": note, "stock_kl": kl})
             else:
+                self.measured.clear()
                 (self.work / _STOCK_KL).write_text(str(kl))
                 mark.touch()
 
@@ -167,7 +171,7 @@ class Quantizing:
     def device(self) -> str:
         """The device on which the file is measured."""
         target = self.build.target
-        return runtime_device(self.plan, target, self.plan.artifact_bytes(target)) or "CPU"
+        return self.plan.runtime_device(target, self.plan.artifact_bytes(target)) or "CPU"
 
     def _measure(self, short: bool) -> float:
         """Returns the file's KL. The long window adds nothing to that, but `quality` needs it."""
@@ -175,7 +179,6 @@ class Quantizing:
         path = engine_path(build.folder, self.files.output.name)
         model = StandIn(build.target.format, path, self.device)
         windows = sys.maxsize if short else None
-        target = build.target.model_copy(update={"serve": wide_cache(build.target)})
-        figures = measure(build.source, target, model, build.run, windows)
+        figures = measure(build.source, build.target, model, build.target.quant, build.run, windows)
         self.measured = {} if short else {self.device: figures}
         return float(figures["kl"])

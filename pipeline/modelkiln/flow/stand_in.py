@@ -6,49 +6,32 @@ large source. Scoring a text takes one pass in all, so the source can still chec
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from modelkiln.common.devices import fit_here, has_device, real_device
-from modelkiln.flow.method import eight_bit_target
+from modelkiln.flow.method import conversion_key, eight_bit_target
 from modelkiln.flow.plan import Plan
 from modelkiln.formats import BACKENDS
-from modelkiln.formats.base import Build
+from modelkiln.formats.base import Build, Converted
+from modelkiln.quantize.inputs import WeightFiles
 from modelkiln.quantize.kl import measure_kl, scoring_spec
 from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
+from modelkiln.source.small_files import link
 from modelkiln.source.spec import StandIn
-from modelkiln.source.stages import Author, scores_for
+from modelkiln.source.stages import Author, StandInError, scores_for
 from modelkiln.stages.cache import code_of
 from modelkiln.stages.cache.pruning import make_room
 from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
-from modelkiln_serve.common.errors import GateError, InputError, KilnError, MachineError
-from modelkiln_serve.model.files import engine_path
+from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.model.files import engine_path, read_facts
 from modelkiln_serve.model.settings import ServeOptions
 
 # The limit of `quality` at 8 bits. A real mixture of experts can come near it.
 _AGREEING_KL, _CHECKED_WINDOWS = 0.05, 2
-_LEAST_SERVING = ServeOptions(context=512, parallel=1)
-
-
-class StandInError(MachineError):
-    """No conversion can stand in for the source here."""
-
-
-def runtime_device(
-    plan: Plan, target: Target, weight_bytes: int, serve: ServeOptions = _LEAST_SERVING
-) -> str | None:
-    """Returns the device on which the build can run such a file: a GPU if it can, else the CPU."""
-    backend, format = BACKENDS[target.format], target.format
-    for device in (target.device, *["GPU"] * plan.compute.is_gpu, "CPU"):
-        if has_device(format, device):
-            device = backend.logits_device(real_device(format, device))
-            if fit_here(format, device, plan.info.shape, weight_bytes, serve).fits:
-                return device
-    return None
 
 
 def wide_cache(target: Target) -> ServeOptions:
@@ -57,82 +40,113 @@ def wide_cache(target: Target) -> ServeOptions:
 
 
 def measure(
-    source: Checkpoint, target: Target, model: StandIn, run: Run, windows: int | None = None
+    source: Checkpoint,
+    target: Target,
+    model: StandIn,
+    name: str,
+    run: Run,
+    windows: int | None = None,
 ) -> dict[str, Any]:
-    """Scores a file as the target is served, as `quality` does; or on so many short windows."""
+    """Scores a file's weights as `quality` does for this target; or on so many short windows."""
     scores = scores_for(source, target.gates.text, target.serve.context, run)
-    what, label = "the runtime, scoring the text,", f"Measuring {target.quant} against the source"
+    what, label = "the runtime, scoring the text,", f"Measuring {name} against the source"
     job = run.job(measure_kl, what, label, fresh=True, timeout=target.gates.timeout * 4)
-    serve = target.serve.model_copy(update={"kv_cache": target.serve.kv_cache or "f16"})
-    return job(scoring_spec(*model, serve), scores, windows)
+    return job(scoring_spec(*model, wide_cache(target)), scores, windows)
 
 
-@contextmanager
-def _eight_bit_file(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Iterator[Path]:
-    backend = BACKENDS[target.format]
-    make_room(plan.cache_bytes([target]))
-    with tempfile.TemporaryDirectory(dir=run.folder) as temporary:
-        (folder := Path(temporary, "files")).mkdir()
-        eight_bits = eight_bit_target(target, plan.info)
-        build = Build(source, eight_bits, plan.name, folder, folder.parent, run)
-        with blaming_input(InputError, f"cannot convert {source.origin.label}: "):
-            files = backend.prepare(build, backend.convert(build).folder)
-            backend.quantize(build, replace(files, fits_memory=True))
-        yield engine_path(folder, files.output.name)
-
-
-@contextmanager
-def _failing_as(kind: type[KilnError], context: str) -> Iterator[None]:
-    """Keeps a runtime's failure from being blamed on the source."""
-    try:
-        yield
-    except GateError as error:
-        raise kind(f"{context}: {error}") from error
-
-
-def source_author(
+def gate_author(
     plan: Plan,
     source: Checkpoint,
     target: Target,
     run: Run,
-    artifact: Callable[[], Path] | None = None,
+    convert: Callable[[Target], Converted],
 ) -> Author:
-    """Chooses the source if it can decode, else a conversion of 8 bits or more.
+    """Chooses who answers for the source in a target's gates: itself, or `Plan.stand_in`.
 
-    `artifact` gives the target's own file, which serves if it has that many bits. With it, the
-    conversion must also agree with the source's scores; calibration text needs no such check.
+    A conversion must first agree with the source's scores, since `eval` has no `conversion` gate,
+    and a recipe may have loosened it.
     """
-    if not plan.info.is_decoder or plan.compute.can_decode(plan.info):
+    if not plan.needs_stand_in:
         return Author()
-    backend = BACKENDS[target.format]
-    is_own = artifact and plan.is_wide(target)
-    written = target if is_own else eight_bit_target(target, plan.info)
+    if not (choice := plan.stand_in(target)):
+        return Author("conversion", None, _refuse)
+    name = f"the {'8-bit' if choice.is_quantized else 'unquantized'} conversion"
 
     @contextmanager
-    def open_conversion() -> Iterator[StandIn]:
-        if not (device := runtime_device(plan, target, backend.estimate_bytes(written, plan.info))):
-            raise StandInError(f"a conversion to {written.quant} does not fit in memory here")
-        own = nullcontext(artifact()) if artifact and is_own else None
-        failing = _failing_as(StandInError, f"a conversion to {written.quant} does not run")
-        with own or _eight_bit_file(plan, source, target, run) as path, failing:
-            stand_in = StandIn(target.format, path, device)
-            judged = target.model_copy(update={"quant": written.quant, "serve": wide_cache(target)})
-            kl = measure(source, judged, stand_in, run, _CHECKED_WINDOWS)["kl"] if artifact else 0
+    def make() -> Iterator[StandIn]:
+        if choice.is_quantized:
+            model = _eight_bit_model(plan, source, target, run)
+        else:
+            model = _unquantized_model(plan, source, target, run, convert(target))
+        with model as path:
+            stand_in = StandIn(target.format, path, choice.device)
+            kl = measure(source, target, stand_in, name, run, _CHECKED_WINDOWS)["kl"]
             if kl > _AGREEING_KL:
-                raise StandInError(f"a conversion to {written.quant} is {kl:.3f} in KL from it")
+                raise StandInError(f"{name} is {kl:.3f} in KL from it")
             yield stand_in
 
-    tools = backend.converter_identity(), code_of(type(backend).__module__)
-    return Author("conversion", (written.quant, target.pre_tokenizer, tools), open_conversion)
+    return Author("conversion", (name, _identity(target)), make)
 
 
-def artifact_author(plan: Plan, target: Target, path: Path, digests: dict[str, str]) -> Author:
-    """Has the artifact write the replies, which the source then scores."""
-    device = runtime_device(plan, target, plan.artifact_bytes(target)) or "CPU"
+def _refuse() -> NoReturn:
+    raise StandInError("no conversion that is more precise than the file fits in memory here")
+
+
+def calibration_author(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Author:
+    """Chooses who samples calibration text: the source, or else its 8-bit conversion.
+
+    The choice never follows the machine's memory, since the text decides the file's bytes.
+    """
+    if not plan.needs_stand_in:
+        return Author()
 
     @contextmanager
-    def open_artifact() -> Iterator[StandIn]:
-        with _failing_as(GateError, "the artifact does not run"):
+    def make() -> Iterator[StandIn]:
+        if not (device := plan.runtime_device(target, plan.eight_bit_bytes(target))):
+            raise StandInError("an 8-bit conversion does not fit in memory here")
+        with _eight_bit_model(plan, source, target, run) as path:
             yield StandIn(target.format, path, device)
 
-    return Author("artifact", digests, open_artifact)
+    return Author("conversion", _identity(target), make)
+
+
+def _identity(target: Target) -> object:
+    backend = BACKENDS[target.format]
+    return conversion_key(target), backend.converter_identity(), code_of(type(backend).__module__)
+
+
+def _unquantized_model(
+    plan: Plan, source: Checkpoint, target: Target, run: Run, converted: Converted
+) -> AbstractContextManager[Path]:
+    """Gives the conversion as it is, unless it needs a projector beside it to see images."""
+    path = converted.model_path
+    if plan.info.task != "vision" or read_facts(target.format, path).task_config.task == "vision":
+        return nullcontext(path)
+    return _temporary_model(plan, source, target, run, lambda _, files: link(path, files.output))
+
+
+def _eight_bit_model(
+    plan: Plan, source: Checkpoint, target: Target, run: Run
+) -> AbstractContextManager[Path]:
+    def quantize(build: Build, files: WeightFiles) -> None:
+        BACKENDS[target.format].quantize(build, replace(files, fits_memory=True))
+
+    make_room(plan.cache_bytes([target]))
+    return _temporary_model(plan, source, eight_bit_target(target, plan.info), run, quantize)
+
+
+@contextmanager
+def _temporary_model(
+    plan: Plan,
+    source: Checkpoint,
+    target: Target,
+    run: Run,
+    write_weights: Callable[[Build, WeightFiles], None],
+) -> Iterator[Path]:
+    backend = BACKENDS[target.format]
+    with tempfile.TemporaryDirectory(dir=run.folder) as temporary:
+        (folder := Path(temporary, "files")).mkdir()
+        build = Build(source, target, plan.name, folder, folder.parent, run)
+        with blaming_input(InputError, f"cannot convert {source.origin.label}: "):
+            write_weights(build, files := backend.prepare(build, backend.convert(build).folder))
+        yield engine_path(folder, files.output.name)

@@ -82,7 +82,7 @@ class Backend(ABC):
     runtime_packages: tuple[str, ...]
     """What a gate's result depends on."""
     eight_bit_quant: str
-    """The label of the conversion that stands in for a large source."""
+    """Its label for 8 bits, as an encoder and a large source's stand-in may have."""
     writer: Callable[[WeightFiles], Any]
     """Makes the format's `Writer`, in a job."""
     runtime_jobs: RuntimeJobs

@@ -33,8 +33,12 @@ def run_gates(
     deferred: Collection[GateName] = (),
     *,
     reuse: bool = False,
+    gives_up: bool = False,
 ) -> list[Verdict]:
-    """Runs the named gates that apply, in order. With `reuse`, a cached pass is taken instead."""
+    """Runs the named gates that apply, in order. With `reuse`, a cached pass is taken instead.
+
+    With `gives_up`, no gate asks a server once any gate has failed.
+    """
     verdicts: dict[GateName, Verdict] = {}
 
     def verdict_of(name: GateName) -> Verdict:
@@ -46,6 +50,7 @@ def run_gates(
             return _without_running(name, "skipped", f"switched off by {who}")
         for other, earlier in verdicts.items():
             needed = other in GATES[name].needs or (earlier.unusable and GATES[name].opens_model)
+            needed |= gives_up and GATES[name].serves
             if needed and earlier.result.status == "failed":
                 verdict = _without_running(name, "skipped", f"not run, since {other} failed")
                 return verdict._replace(blocked=True)

@@ -41,7 +41,7 @@ class SourceReplies(BaseModel):
     written_by: Literal["source", "conversion", "artifact"] = "source"
     """Which model wrote them.
 
-    For a large source, that is its 8-bit conversion, or the artifact for as long as the source
+    For a large source, that is a conversion of it, or the artifact for as long as the source
     agrees with it.
     """
 

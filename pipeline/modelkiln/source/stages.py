@@ -30,8 +30,8 @@ from modelkiln.tasks.benchmarks import (
     score_responses,
 )
 from modelkiln.tasks.items import Selection, generate
-from modelkiln.tasks.model import SourceTasks
-from modelkiln_serve.common.errors import KilnError, MachineError
+from modelkiln.tasks.model import AnsweredItem, SourceTasks, Writer
+from modelkiln_serve.common.errors import GateError, KilnError, MachineError
 from modelkiln_serve.engines.memory import DEFAULT_CONTEXT
 from modelkiln_serve.model.encoder_steps import EncoderSteps
 
@@ -39,19 +39,46 @@ _USUAL_DEPTH = 1024
 _MOST_PAST_A_CHANGE = 2048
 
 
-class Author(NamedTuple):
-    """What decodes the source's text. `open` is called only if no cached text will do."""
+class StandInError(MachineError):
+    """No conversion can stand in for the source here."""
 
-    kind: Literal["source", "conversion", "artifact"] = "source"
+
+class Author(NamedTuple):
+    """What decodes the source's text. It is opened only if no cached text will do."""
+
+    kind: Literal["source", "conversion"] = "source"
     identity: object = None
-    open: Callable[[], AbstractContextManager[StandIn | None]] = nullcontext
+    make: Callable[[], AbstractContextManager[StandIn | None]] = nullcontext
+
+    @contextmanager
+    def open(self) -> Iterator[StandIn | None]:
+        """Gives the stand-in, and keeps its runtime's failure from being blamed on the source."""
+        try:
+            with self.make() as stand_in:
+                yield stand_in
+        except GateError as error:
+            if self.kind == "source":
+                raise
+            raise StandInError(f"its conversion does not run: {error}") from error
 
     @contextmanager
     def kept_open(self) -> Iterator["Author"]:
-        """Gives an author whose stand-in is made at most once, and lasts until the block ends."""
+        """Gives an author whose stand-in is tried at most once, and lasts until the block ends."""
         with ExitStack() as stack:
-            stand_in = cache(lambda: stack.enter_context(self.open()))
-            yield self._replace(open=lambda: nullcontext(stand_in()))
+
+            @cache
+            def attempt() -> StandIn | KilnError | None:
+                try:
+                    return stack.enter_context(self.make())
+                except KilnError as error:
+                    return error
+
+            def make() -> AbstractContextManager[StandIn | None]:
+                if isinstance(made := attempt(), KilnError):
+                    raise made
+                return nullcontext(made)
+
+            yield self._replace(make=make)
 
 
 def compute_reference(source: Checkpoint, run: Run) -> Reference:
@@ -141,56 +168,89 @@ def scores_for(source: Checkpoint, text: Path | None, context: int | None, run: 
 
 
 def compute_replies(
-    source: Checkpoint, run: Run, questions: list[Question], author: Author
+    source: Checkpoint,
+    run: Run,
+    questions: list[Question],
+    author: Author,
+    artifact: Callable[[], tuple[StandIn, object]],
 ) -> Generated:
-    """Computes what `behaviour` compares with, and a large source's turn for `smoke`."""
+    """Computes what `behaviour` compares with, and a large source's turn for `smoke`.
 
-    def write(path: Path) -> None:
-        spec, paths = source.spec(run), source.paths
-        with author.open() as stand_in:
-            label = f"Asking the {author.kind} the built-in questions"
-            answer = run.job(jobs.generate.answer, f"asking the {author.kind}", label, paths=paths)
-            written = answer(spec, stand_in, questions)
-        if stand_in:
-            what, label = "scoring the source", "Checking the replies with the source"
-            confirm = run.job(jobs.generate.confirm, what, label, paths=paths)
-            written = confirm(spec, written, author.kind == "artifact")
-        if written.replies:
-            written.replies.written_by = author.kind
-        path.write_bytes(written.model_dump_json().encode())
+    If the author cannot write the replies, the artifact does, and the source scores them.
+    `artifact` gives that model, with its identity.
+    """
+    spec, paths = source.spec(run), source.paths
 
-    device = source.spec(run).compute.device
-    inputs = source.fingerprint, len(questions), author.kind, author.identity, device
-    return Generated.model_validate_json(
-        cached_result("replies.json", source, run, inputs, write).read_bytes()
-    )
+    def cached(
+        kind: Literal["source", "conversion", "artifact"],
+        identity: object,
+        opening: AbstractContextManager[StandIn | None],
+    ) -> Generated:
+        def write(path: Path) -> None:
+            what, label = f"asking the {kind}", f"Asking the {kind} the built-in questions"
+            with opening as stand_in:
+                answer = run.job(jobs.generate.answer, what, label, paths=paths)
+                written = answer(spec, stand_in, questions)
+            if stand_in:
+                what, label = "scoring the source", "Checking the replies with the source"
+                confirm = run.job(jobs.generate.confirm, what, label, paths=paths)
+                written = confirm(spec, written, kind == "artifact")
+            if written.replies:
+                written.replies.written_by = kind
+            path.write_bytes(written.model_dump_json().encode())
+
+        inputs = source.fingerprint, len(questions), kind, identity, spec.compute.device
+        file = cached_result("replies.json", source, run, inputs, write)
+        return Generated.model_validate_json(file.read_bytes())
+
+    try:
+        return cached(author.kind, author.identity, author.open())
+    except StandInError as error:
+        run.progress.note(f"The source will score the artifact's own replies, since {error}")
+    model, identity = artifact()
+    return cached("artifact", identity, _running_artifact(model))
+
+
+@contextmanager
+def _running_artifact(model: StandIn) -> Iterator[StandIn]:
+    """Keeps the artifact's failure from being blamed on the source."""
+    try:
+        yield model
+    except GateError as error:
+        raise GateError(f"the artifact does not run: {error}") from error
 
 
 def compute_tasks(
     source: Checkpoint, run: Run, author: Author, selection: Selection
 ) -> SourceTasks:
-    """Computes what `tasks` compares with."""
-    items = generate(selection, source.info.task)
+    """Computes what `tasks` compares with: the author's answers, or else the source's scores."""
+    items, spec, paths = generate(selection, source.info.task), source.spec(run), source.paths
 
-    def write(path: Path) -> None:
-        spec, paths = source.spec(run), source.paths
-        if author.kind == "artifact":  # Its own answers would prove nothing.
-            what, label = "scoring the source", "Scoring the source on the tasks"
-            answered = run.job(jobs.answer_tasks.score, what, label, paths=paths)(spec, items)
-        else:
-            what, label = f"asking the {author.kind}", f"Asking the {author.kind} the tasks"
-            with author.open() as stand_in:
-                decode = run.job(jobs.answer_tasks.decode, what, label, paths=paths)
-                answered = decode(spec, stand_in, items)
-        written_by = "scores" if author.kind == "artifact" else author.kind
-        tasks = SourceTasks.of(selection.seed, selection.abilities, answered, written_by)
-        path.write_bytes(tasks.model_dump_json().encode())
+    def decode() -> list[AnsweredItem]:
+        what, label = f"asking the {author.kind}", f"Asking the {author.kind} the tasks"
+        with author.open() as stand_in:
+            job = run.job(jobs.answer_tasks.decode, what, label, paths=paths)
+            return list(job(spec, stand_in, items))
 
-    identity = None if author.kind == "artifact" else author.identity
-    asked = selection.seed, [item.id for item in items], list(selection.abilities)
-    inputs = source.fingerprint, asked, author.kind, identity, source.spec(run).compute.device
-    file = cached_result("tasks.json", source, run, inputs, write)
-    return SourceTasks.model_validate_json(file.read_bytes())
+    def score() -> list[AnsweredItem]:
+        what, label = "scoring the source", "Scoring the source on the tasks"
+        return list(run.job(jobs.answer_tasks.score, what, label, paths=paths)(spec, items))
+
+    def cached(by: Writer, identity: object, ask: Callable[[], list[AnsweredItem]]) -> SourceTasks:
+        def write(path: Path) -> None:
+            tasks = SourceTasks.of(selection.seed, selection.abilities, ask(), by)
+            path.write_bytes(tasks.model_dump_json().encode())
+
+        asked = selection.seed, [item.id for item in items], list(selection.abilities)
+        inputs = source.fingerprint, asked, by, identity, spec.compute.device
+        file = cached_result("tasks.json", source, run, inputs, write)
+        return SourceTasks.model_validate_json(file.read_bytes())
+
+    try:
+        return cached(author.kind, author.identity, decode)
+    except StandInError as error:
+        run.progress.note(f"The source will score the tasks' solutions, since {error}")
+        return cached("scores", None, score)
 
 
 def compute_benchmarks(
@@ -199,11 +259,6 @@ def compute_benchmarks(
     """Computes the source's scores on lm-evaluation-harness's tasks."""
     asked = collect_requests(benchmarks, run)
     author = author if asked.generates else Author()
-    if author.kind == "artifact":  # Its own text would prove nothing.
-        raise MachineError(
-            "a benchmark generates text, and nothing here can write the source's; use a machine "
-            "that an 8-bit conversion fits on, or only tasks of multiple choice"
-        )
 
     def write(path: Path) -> None:
         answer = run.job(jobs.answer_benchmarks.answer, "asking the source", paths=source.paths)
@@ -213,7 +268,13 @@ def compute_benchmarks(
 
     device = source.spec(run).compute.device
     inputs = source.fingerprint, asked.digest, context, author.kind, author.identity, device
-    file = cached_result("benchmarks.json", source, run, inputs, write)
+    try:
+        file = cached_result("benchmarks.json", source, run, inputs, write)
+    except StandInError as error:
+        raise MachineError(
+            f"a benchmark generates text, and nothing here can write the source's, since {error}; "
+            "use a larger machine, or only tasks of multiple choice"
+        ) from error
     responses = Responses.model_validate_json(file.read_bytes())
     return SourceBenchmarks(
         limit=benchmarks.limit,
