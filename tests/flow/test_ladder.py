@@ -136,7 +136,7 @@ def test_the_plan_says_once_what_holds_for_every_rung(tiny_source, tmp_path):
     report = modelkiln.plan(tiny_source, **GGUF, out=tmp_path)
     said = [*report.lines, *(line for made in report.artifacts for line in made.lines)]
     assert sum(line.startswith("Disk:") for line in said) == 1
-    assert sum(line.startswith("Memory to serve:") for line in said) == len(report.artifacts)
+    assert sum(line.startswith("Calibration:") for line in said) == len(report.artifacts)
 
 
 def test_a_rung_that_does_not_fit_is_not_made(tiny_source, tmp_path):

@@ -123,13 +123,14 @@ def test_a_stand_in_is_unquantized_where_that_fits_and_never_the_files_own_weigh
 
     def stand_in(gigabytes, quant, plan=plan):
         monkeypatch.setattr(memory, "host_memory", lambda: gigabytes * 10**9)
-        choice = plan.stand_in(Target(quant=quant))
+        target = Target(quant=quant)
+        choice = plan.stand_in(BACKENDS[target.format].resolve_defaults(target, plan.info))
         return choice and ("8 bits" if choice.is_quantized else "unquantized")
 
     assert {stand_in(32, q) for q in ("Q4_K_M", "Q8_0", "int8", "BF16")} == {"unquantized"}
-    roomy = plan.peak_disk_bytes
+    roomy = plan.cache_bytes(plan.targets)
     assert [stand_in(16, q) for q in ("Q4_K_M", "Q6_K", "int4")] == ["8 bits"] * 3
-    assert plan.peak_disk_bytes > roomy
+    assert plan.cache_bytes(plan.targets) > roomy
     assert {stand_in(16, q) for q in ("Q8_0", "int8", "BF16")} == {None}
     # With these rows, llama.cpp writes Q6_K in the types of Q8_0.
     assert (stand_in(16, "Q4_0", ragged), stand_in(16, "Q6_K", ragged)) == ("8 bits", None)

@@ -40,9 +40,8 @@ def plan(
     overrides = Overrides(format, quant, device, effort, name, settings or {})
     recipe = load_recipe(fspath(source), overrides)
     with start_run(progress, compute=compute_choice(compute)) as run, planned(recipe, run) as plan:
-        report = Report(
-            artifacts=[_describe(plan, target, Path(out), run) for target in plan.targets]
-        )
+        free = free_bytes(Path(out))
+        report = Report(artifacts=[_describe(plan, target, free, run) for target in plan.targets])
         if len(plan.targets) > 1:
             report.lines += _take_common_lines(report.artifacts)
         report.lines += plan.notes
@@ -77,14 +76,14 @@ def _stored_variants(folder: Path) -> list[Variant]:
     return [report.row(f"{report.variant} (stored)") for report in reports]
 
 
-def _describe(plan: Plan, target: Target, out: Path, run: Run) -> ArtifactReport:
+def _describe(plan: Plan, target: Target, free: int, run: Run) -> ArtifactReport:
     fit, info = plan.fit(target), plan.info
     transformers = BACKENDS[target.format].transformers_version(plan.source, info, run)
     figures, present = fit.figures(), has_device(target.format, target.device)
     # If `parallel` is unset, give the largest context that fits with one request at a time.
     figures["largest_context"] = largest = fit.estimate.largest_context(target.serve.parallel or 1)
     beside = target.serve.parallel or fit.estimate.largest_parallel(largest)
-    free, cached = free_bytes(out), plan.cache_bytes(plan.targets)
+    cached = plan.cache_bytes(plan.targets)
     memory, least = plan.export_memory(target), plan.least_memory(target)
     basis = "headers" if plan.source.tensors else "config"
     settings = target.model_dump(mode="json", exclude_none=True, exclude={"serve", "gates"})
