@@ -59,7 +59,7 @@ class Backend(ABC):
     quants: Mapping[str, float]
     """Each quant's label, with its nominal bits per weight."""
     eight_bit_quant: str
-    """The label of the conversion that stands in for a large source."""
+    """Its label for 8 bits, as an encoder and a large source's stand-in may have."""
     writer: Callable[[WeightFiles], Any]
     """Makes the format's `Writer`, in a job."""
 
