@@ -165,9 +165,11 @@ class Supervisor:
                 self.stamp,
                 options.prepare_timeout,
                 options.speculate == "auto",
-                options.prompt_cache == "shared",
             )
-            spec = self.spec.model_copy(update={"repeatable": options.repeatable})
+            is_shared = options.prompt_cache == "shared"
+            spec = self.spec.model_copy(
+                update={"repeatable": options.repeatable, "shares_cache": is_shared}
+            )
             self._send(LoadModel(spec, *settings))
             reason = await self._listen(process)
             since = self.available_since

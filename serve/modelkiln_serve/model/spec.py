@@ -31,6 +31,8 @@ class ModelSpec(BaseModel):
     proven: bool = False
     repeatable: bool = False
     """Each request runs alone, with no drafts and from an empty cache."""
+    shares_cache: bool = False
+    """Whether clients trust one another, and so may reuse any start of one another's prompts."""
     memory_bytes: int = 0
     """What it takes of its device's memory once it is loaded."""
     host_bytes: int = 0

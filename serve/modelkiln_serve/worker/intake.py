@@ -39,8 +39,9 @@ class Intake:
             return
         has_schema = request.sampling.json_schema is not None
         size = sum(map(size_of, request.prompts)) + len(request.prediction)
-        # The first request for a prompt's scores can load a model.
-        if not (has_schema or request.sampling.scores_prompt) and size <= SLICE_CHARACTERS:
+        # On OpenVINO, the first request of either kind loads the model a second time.
+        may_load = request.sampling.scores_prompt or request.sampling.repetition_penalty != 1
+        if not (has_schema or may_load) and size <= SLICE_CHARACTERS:
             # That takes a millisecond or two, and a thread would cost it a step.
             scheduler.submit(request_id, request)
             return

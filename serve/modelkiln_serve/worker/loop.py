@@ -32,7 +32,7 @@ _WARM_UP = EngineRequest(["Hello"], Sampling(temperature=0, ignore_eos=True), ma
 def serve(channel: Channel, load: LoadModel) -> None:
     """Loads the model, then loops: takes requests, runs one step, and reports to the front."""
     spec, stamp = pinned(load.spec, load.stamp)
-    scheduler, chat_format = start(spec, load.threads, load.speculate, load.shares_cache)
+    scheduler, chat_format = start(spec, load.threads, load.speculate)
     warm_up(scheduler)
     require_unchanged(spec, stamp)
     channel.send(Ready(chat_format, spec.digest, stamp))
@@ -74,7 +74,7 @@ def report_interval(streams: int, stream_interval: float) -> float:
 
 
 def start(
-    spec: ModelSpec, threads: int | None, speculate: bool = False, shares_cache: bool = False
+    spec: ModelSpec, threads: int | None, speculate: bool = False
 ) -> tuple[Scheduler | EncoderScheduler, ChatFormat]:
     """Loads the model, and queues the warm-up request."""
     if TASKS[spec.task].is_encoder:
@@ -85,7 +85,7 @@ def start(
     # How many drafts a step checks follows the clock.
     if speculate and not spec.repeatable:
         engine.speculate()
-    scheduler = Scheduler(engine, spec.serving, shares_cache)
+    scheduler = Scheduler(engine, spec.serving, spec.shares_cache)
     request = _WARM_UP
     if spec.task == "vision":
         from modelkiln_serve.engines.pixels import blank_image

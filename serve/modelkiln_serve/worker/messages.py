@@ -28,7 +28,6 @@ class LoadModel:
     """The stamp of the model's files at an earlier load, if there was one."""
     prepare_timeout: float
     speculate: bool
-    shares_cache: bool
 
 
 @dataclass(frozen=True)

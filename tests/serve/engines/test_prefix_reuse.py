@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from modelkiln_serve.engines import load_engine
-from modelkiln_serve.engines.base import CacheScope, Sampling
+from modelkiln_serve.engines.base import CacheScope, RefusedError, Sampling
+from modelkiln_serve.engines.openvino.batching import _prefix_cache
 from modelkiln_serve.engines.prefix_reuse import Conversation
 from tests.serve.harness import spec_of, user
 
@@ -23,29 +24,55 @@ def test_without_a_key_only_whole_prompts_and_replies_are_reused():
     assert lengths == [0, 0, 0, 3, 4, 4, 6, 6, 6, 9]
 
 
-def test_each_engine_reads_again_what_is_not_the_clients_own(tiny_repository, model, monkeypatch):
+def asking(spec):
     """GenAI tells no count, so the steps before the first token stand for the time."""
-    monkeypatch.setattr("modelkiln_serve.engines.llamacpp.engine.STEP_TOKENS", 256)
-    engine, numbers = (
-        load_engine(spec_of(tiny_repository, model, "m", parallel=8), 1),
-        itertools.count(),
-    )
+    engine, numbers = load_engine(spec, 1), itertools.count()
 
-    def ask(prompt, cache):
-        sampling = Sampling(temperature=0, seed=0, logprobs=0, ignore_eos=True, cache=cache)
-        engine.start(sequence := next(numbers), prompt, sampling, 1)
+    def ask(prompt, cache, **settings):
+        sampling = Sampling(0, seed=0, logprobs=0, ignore_eos=True, cache=cache, **settings)
+        engine.start(sequence := next(numbers), prompt, engine.prepare(sampling), 1)
         is_quick = bool(events := engine.step())
         while not events:
             events = engine.step()
         engine.release(sequence)
         return is_quick, events[0].logprob
 
+    return ask
+
+
+def test_each_engine_reads_again_what_is_not_the_clients_own(tiny_repository, model, monkeypatch):
+    monkeypatch.setattr("modelkiln_serve.engines.llamacpp.engine.STEP_TOKENS", 256)
+    ask = asking(spec_of(tiny_repository, model, "m", parallel=8))
     _, plain = ask(SECRET, CacheScope())
     for scope in (ANONYMOUS, ALICE, OFF, OFF):
         assert ask(SECRET, scope) == (False, pytest.approx(plain, abs=0.02))
     guess, next_turn = [*SECRET[:-40], 7], [*SECRET, 8, 9]
     asked = [(next_turn, ANONYMOUS), (guess, ALICE), (guess, ANONYMOUS), (SECRET, BOB)]
     assert [ask(*each)[0] for each in asked] == [True, True, False, False]
+    assert not any(ask(one, ANONYMOUS, repetition_penalty=1.1)[0] for one in (guess[1:], guess[1:-1]))
+    assert ask([*next_turn, 10], ANONYMOUS)[0]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_openvino_reuses_under_a_default_penalty_only_if_told_to(tiny_repository, is_shared):
+    penalty = {"repetition_penalty": 1.1}
+    spec = spec_of(tiny_repository, "openvino", "m", sampling=penalty)
+    ask = asking(spec.model_copy(update={"shares_cache": is_shared}))
+    ask(SECRET, ANONYMOUS, **penalty)
+    assert ask([*SECRET[:-40], 7], ANONYMOUS, **penalty)[0] == is_shared
+
+
+@pytest.mark.parametrize("unsalted", [{"device": "GPU"}, {"task": "vision"}])
+def test_genais_cache_is_off_where_clients_cannot_be_kept_apart(tiny_repository, unsalted):
+    spec = spec_of(tiny_repository, "openvino", "m").model_copy(update=unsalted)
+    assert _prefix_cache(spec) == (False, None)
+    assert _prefix_cache(spec.model_copy(update={"shares_cache": True})) == (True, None)
+
+
+def test_a_penalty_is_refused_where_no_second_copy_fits(tiny_repository):
+    ask = asking(spec_of(tiny_repository, "openvino", "m").model_copy(update={"device_bytes": 1}))
+    with pytest.raises(RefusedError, match="no room for another"):
+        ask(SECRET, ANONYMOUS, repetition_penalty=1.1)
 
 
 def test_idle_conversations_stay_cached_while_the_pool_has_room(tiny_repository):

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ import openvino_genai
 from openvino_genai import GenerationStatus
 
 from modelkiln_serve.common.errors import GateError
-from modelkiln_serve.engines.base import Failure, Sampling, Token
+from modelkiln_serve.engines.base import Failure, RefusedError, Sampling, Token
 from modelkiln_serve.engines.openvino.cache_salt import CacheSalt, embedding_rows
 from modelkiln_serve.engines.openvino.devices import cache_properties, compute_properties, members
 from modelkiln_serve.engines.openvino.generation import GenAiEngine, generation_config, refuse
 from modelkiln_serve.engines.openvino.graph import STEP_TOKENS
 from modelkiln_serve.engines.openvino.scored_replies import ScoredReplies
+from modelkiln_serve.engines.openvino.second_copy import SecondCopy
 from modelkiln_serve.engines.prefix_reuse import Conversation, settled_length
 from modelkiln_serve.model.files import main_ir
 from modelkiln_serve.model.spec import ModelSpec
@@ -23,20 +25,36 @@ from modelkiln_serve.model.spec import ModelSpec
 _REMEMBERED_PROMPTS, _END_TOKENS = 2048, 32
 
 
-def _caches_prefixes(spec: ModelSpec) -> bool:
+def _prefix_cache(spec: ModelSpec) -> tuple[bool, CacheSalt | None]:
+    """Tells whether GenAI may cache prefixes, and returns the salt that keeps clients apart."""
+    serving = spec.serving
     # GenAI restores a wrong recurrent state for a prompt that continues an earlier one.
-    return not (spec.serving.state or spec.repeatable)
-
-
-def _cache_salt(spec: ModelSpec) -> CacheSalt | None:
+    if serving.state or spec.repeatable:
+        return False, None
     # Only the CPU has been seen to take negative ids, and a vision prompt goes in as text.
-    if not _caches_prefixes(spec) or spec.device != "CPU" or spec.task == "vision":
-        return None
-    rows = embedding_rows(main_ir(spec.path))
-    return CacheSalt(rows, spec.serving.context * spec.serving.parallel) if rows else None
+    takes_salt = spec.device == "CPU" and spec.task != "vision"
+    rows = embedding_rows(main_ir(spec.path)) if takes_salt else None
+    salt = CacheSalt(rows, serving.context * serving.parallel) if rows else None
+    is_penalized = serving.sampling.get("repetition_penalty", 1) != 1
+    return (True, salt) if spec.shares_cache or (salt and not is_penalized) else (False, None)
 
 
-def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None, **properties: Any) -> Any:
+def _no_room_for_penalty(reason: str) -> RefusedError:
+    return RefusedError(
+        f"To keep a prompt with a repetition penalty private, OpenVINO {reason}. Use "
+        "frequency_penalty or a GGUF variant, or set serve.prompt_cache=shared.",
+        "repetition_penalty",
+        "unsupported_parameter",
+    )
+
+
+def create_pipeline(
+    spec: ModelSpec,
+    tokenizer: Any,
+    threads: int | None,
+    caches_prefixes: bool = False,
+    **properties: Any,
+) -> Any:
     serving = spec.serving
     on_gpu = all(name.startswith("GPU") for name in members(spec.device))
     block_tokens = 16 if on_gpu else 32
@@ -45,7 +63,7 @@ def create_pipeline(spec: ModelSpec, tokenizer: Any, threads: int | None, **prop
     scheduler.max_num_seqs = serving.parallel
     scheduler.max_num_batched_tokens = STEP_TOKENS
     scheduler.dynamic_split_fuse = True
-    scheduler.enable_prefix_caching = _caches_prefixes(spec)
+    scheduler.enable_prefix_caching = caches_prefixes
     properties |= cache_properties(serving.kv_cache, spec.device)
     properties |= compute_properties(spec.device, threads)
     return openvino_genai.ContinuousBatchingPipeline(
@@ -86,7 +104,14 @@ class _EarlierPrompts:
 class BatchingEngine(GenAiEngine):
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         super().__init__(spec)
-        self._pipeline = create_pipeline(spec, self.tokenizer.genai, threads)
+        self._caches_prefixes, self._salt = _prefix_cache(spec)
+        self._shares_cache = spec.shares_cache
+        create = partial(create_pipeline, spec, self.tokenizer.genai, threads)
+        self._pipeline = create(self._caches_prefixes)
+        # GenAI's prefix cache is on or off for a whole pipeline.
+        self._uncached = SecondCopy(
+            spec, create, lambda _: spec.serving.kv_cache_bytes, _no_room_for_penalty
+        )
         self._parallel = 1 if spec.repeatable else spec.serving.parallel
         self._handles: dict[int, Any] = {}
         self._earlier = _EarlierPrompts()
@@ -94,25 +119,39 @@ class BatchingEngine(GenAiEngine):
         self._cancelled = 0
         self._reads_schema = False
         self._scored = ScoredReplies(spec, threads)
-        self._caches_prefixes, self._salt = _caches_prefixes(spec), _cache_salt(spec)
         self._replies: dict[int, tuple[Conversation, list[int]]] = {}
 
     def check(self, sampling: Sampling) -> None:
         if not sampling.scores_prompt:
             super().check(sampling)
-            if self._caches_prefixes and not (sampling.cache.enabled or self._salt_for(sampling)):
-                what = "It cannot be false with a repetition penalty, a GPU or a vision model"
-                raise refuse("cache_prompt", what)
+            if self._needs_uncached(sampling):
+                self._uncached.load()
+            elif self._is_exposed(sampling) and not sampling.cache.enabled:
+                raise refuse(
+                    "cache_prompt",
+                    "With serve.prompt_cache=shared, it cannot be false with a repetition "
+                    "penalty, a GPU or a vision model",
+                )
         elif sampling.json_schema is not None:
             raise refuse(
                 "response_format", "A JSON schema cannot be combined with echo and logprobs"
             )
         else:
-            self._scored.load()
+            self._scored.graph.load()
 
     def _salt_for(self, sampling: Sampling) -> CacheSalt | None:
         # GenAI's penalty looks the prompt's ids up among the logits, and takes no negative one.
         return self._salt if sampling.repetition_penalty == 1 else None
+
+    def _is_exposed(self, sampling: Sampling) -> bool:
+        """Tells whether the served pipeline would cache a prompt for anyone to find."""
+        return self._caches_prefixes and not self._salt_for(sampling)
+
+    def _needs_uncached(self, sampling: Sampling) -> bool:
+        return self._is_exposed(sampling) and not self._shares_cache
+
+    def _pipelines(self) -> list[Any]:
+        return [one for one in (self._pipeline, self._uncached.loaded) if one is not None]
 
     def has_room(self) -> bool:
         # The step that first meets a schema reads it again, though it has been compiled.
@@ -139,17 +178,21 @@ class BatchingEngine(GenAiEngine):
             prompt, conversation = salt.write(prompt, sampling.cache, settled)
             self._replies[sequence] = conversation, []
         ids = openvino.Tensor(np.array([prompt], np.int64))
-        if self._earlier.is_continued_by(prompt):
+        pipeline = self._pipeline
+        if self._needs_uncached(sampling):
+            pipeline = self._uncached.load()
+        elif self._caches_prefixes and self._earlier.is_continued_by(prompt):
             self._continuing = sequence
         self._reads_schema = sampling.json_schema is not None
         config = generation_config(sampling, max_tokens, self.stop_ids)
-        self._handles[sequence] = self._pipeline.add_request(sequence, ids, config)
+        self._handles[sequence] = pipeline.add_request(sequence, ids, config)
 
     def step(self) -> list[Token | Failure]:
         return self._step_batch() + self._scored.step()
 
     def _step_batch(self) -> list[Token | Failure]:
-        self._pipeline.step()
+        for pipeline in self._pipelines():
+            pipeline.step()
         self._cancelled, self._reads_schema = 0, False
         events: list[Token | Failure] = []
         for sequence, handle in self._handles.items():
@@ -186,4 +229,6 @@ class BatchingEngine(GenAiEngine):
         return self._scored.scores[sequence]
 
     def kv_usage(self) -> float:
-        return float(self._pipeline.get_metrics().cache_usage) / 100 if self._handles else 0.0
+        busy = (one for one in self._pipelines() if one.has_non_finished_requests())
+        percent = sum(float(one.get_metrics().cache_usage) for one in busy)
+        return percent / 100 if self._handles else 0.0
