@@ -6,13 +6,12 @@ This one leaves a model its own order and layout, with a bound on each gap.
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
 Json = dict[str, Any]
 
-GAP = r" ?(\r?\n\n?( {0,24}|\t{0,6}))?"
-"""The whitespace that may stand between two of JSON's tokens."""
 # Any order of n keys takes 2^n rules, so larger objects keep the schema's order.
 MOST_UNORDERED_KEYS, _MOST_ORDER_RULES = 6, 512
 
@@ -45,6 +44,24 @@ def json_literal(value: Any) -> str:
     return literal(json.dumps(value, ensure_ascii=False))
 
 
+def punctuation(one_of: Callable[[str], str]) -> dict[str, str]:
+    """Returns the rules for JSON's punctuation, with all the whitespace that may stand beside it.
+
+    `one_of` writes a character class, which is all that the notations differ in here.
+    """
+    blank, indent = one_of(r" \n"), one_of(r" \t")
+    return {
+        "EDGE": f"{blank}{{1,2}}",
+        "LINE": rf'"\r"? "\n" "\n"? {indent}{{0,24}}',
+        "COMMA": '" "? "," " "? LINE?',
+        "COLON": '" "? ":" " "?',
+        "OPEN_OBJECT": '"{" " "? LINE?',
+        "CLOSE_OBJECT": '" "? LINE? "}"',
+        "OPEN_ARRAY": '"[" " "? LINE?',
+        "CLOSE_ARRAY": '" "? LINE? "]"',
+    }
+
+
 def may_be_padded(schema: Json) -> bool:
     """Tells whether whitespace may surround a reply.
 
@@ -63,7 +80,7 @@ def repeated(element: str, least: int, most: int | None) -> str:
 class JsonGrammar(ABC):
     """Translates a JSON schema into grammar rules. A subclass gives an engine's notation.
 
-    The subclass defines COMMA, COLON and the four brackets, each with the whitespace beside it.
+    The rules use those of `punctuation`, which the subclass adds to its grammar.
     """
 
     def __init__(self, schema: Json) -> None:

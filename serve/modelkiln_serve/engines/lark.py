@@ -3,28 +3,19 @@
 import json
 
 from modelkiln_serve.engines.json_grammar import (
-    GAP,
     Json,
     JsonGrammar,
     UnwritableError,
     json_literal,
     may_be_padded,
+    punctuation,
 )
 
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """The fixed JSON layout of any part of a schema that llguidance compiles by itself."""
 
 _OPTIONS = LAYOUT | {"json_allow_general_unicode_escapes": True}
-_TERMINALS = rf"""
-EDGE: /[ \n]{{1,2}}/
-COMMA: / ?,{GAP}/
-COLON: / ?: ?/
-OPEN_OBJECT: /\{{{GAP}/
-CLOSE_OBJECT: /{GAP}\}}/
-OPEN_ARRAY: /\[{GAP}/
-CLOSE_ARRAY: /{GAP}\]/
-KEY: /"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/
-"""
+_TERMINALS = punctuation("/[{}]/".format) | {"KEY": r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'}
 
 
 class _Lark(JsonGrammar):
@@ -50,6 +41,6 @@ def lark_of(schema: Json) -> str:
         root = (grammar := _Lark(schema)).value(schema)
     except UnwritableError:
         root = (grammar := _Lark(schema)).scalar(schema)
-    rules = "\n".join(f"{name}: {body}" for name, body in grammar.rules.items())
+    rules = "\n".join(f"{name}: {body}" for name, body in (grammar.rules | _TERMINALS).items())
     edge = "EDGE?" * may_be_padded(schema)
-    return f"start: {edge} {root} {edge}\n{rules}{_TERMINALS}"
+    return f"start: {edge} {root} {edge}\n{rules}\n"

@@ -12,6 +12,7 @@ from modelkiln_serve.engines.json_grammar import (
     json_literal,
     literal,
     may_be_padded,
+    punctuation,
     repeated,
 )
 from modelkiln_serve.engines.openvino.ebnf_numbers import number_options
@@ -27,18 +28,10 @@ _MOST_KEY_PLACES = 24
 _PLAIN = r'[^"\\\0-\x1f]'
 _NOT_PLAIN = '"\\'
 # What follows a rule, in `(= ...)`, lets XGrammar judge most tokens once instead of at each step.
-_SHARED = rf"""
-EDGE ::= [ \n]{{0,2}}
-LINE ::= "\r"? "\n" "\n"? [ \t]{{0,24}} (= [^ \t\r\n])
-COMMA ::= " "? "," " "? LINE?
-COLON ::= " "? ":" " "?
-OPEN_OBJECT ::= "{{" " "? LINE?
-CLOSE_OBJECT ::= " "? LINE? "}}"
-OPEN_ARRAY ::= "[" " "? LINE?
-CLOSE_ARRAY ::= " "? LINE? "]"
-ESCAPE ::= ["\\/bfnrt] | "u" [0-9a-fA-F]{{4}}
-REST ::= ("\"" | {_PLAIN} REST | "\\" ESCAPE REST) (= [ \r\n,:}}\]])
-"""
+_SHARED = punctuation("[{}]".format)
+_SHARED["LINE"] += r" (= [^ \t\r\n])"
+_SHARED["ESCAPE"] = r'["\\/bfnrt] | "u" [0-9a-fA-F]{4}'
+_SHARED["REST"] = rf'("\"" | {_PLAIN} REST | "\\" ESCAPE REST) (= [ \r\n,:}}\]])'
 
 
 class _Ebnf(JsonGrammar):
@@ -144,11 +137,11 @@ def ebnf_of(schema: Json) -> str:
 @lru_cache(maxsize=64)
 def _written(text: str) -> str:
     root = (grammar := _Ebnf(schema := json.loads(text))).value(schema)
-    rules = "\n".join(f"{name} ::= {body}" for name, body in grammar.rules.items())
+    rules = "\n".join(f"{name} ::= {body}" for name, body in (grammar.rules | _SHARED).items())
     # XGrammar prints such a letter as \xNN, and reads that back together with any digit after it.
     rules = re.sub(r"(?<=[\x7f-\xff])(?=[0-9a-fA-F])", '" "', rules)
     first, *others = rules.split(OPTION_END)
     rules = first + "".join(f" end{index} {text}" for index, text in enumerate(others))
     ends = "".join(f'end{index} ::= ""\n' for index in range(len(others)))
-    edge = "EDGE" * may_be_padded(schema)
-    return f"root ::= {edge} {root} {edge}\n{rules}{_SHARED}{ends}"
+    edge = "EDGE?" * may_be_padded(schema)
+    return f"root ::= {edge} {root} {edge}\n{rules}\n{ends}"
