@@ -45,6 +45,8 @@ class Conversation:
     tokens: list[int]
     ends: set[int]
     """The offset at which each whole prompt and reply in it ends."""
+    settled: int
+    """The length of its last prompt that a next turn would repeat."""
 
     @classmethod
     def begin(
@@ -53,7 +55,7 @@ class Conversation:
         """Starts the record of a new prompt. `earlier` is the one whose prefix it reuses."""
         known = earlier.reusable(prompt, scope) if earlier else 0
         ends = {end for end in earlier.ends if end <= known} if earlier else set()
-        return cls(scope, list(prompt), ends | {settled, len(prompt)})
+        return cls(scope, list(prompt), ends | {settled, len(prompt)}, settled)
 
     def finish(self, reply: list[int]) -> None:
         """Appends the tokens of the reply that the model has read, and so are cached."""

@@ -49,7 +49,9 @@ def test_each_engine_reads_again_what_is_not_the_clients_own(tiny_repository, mo
     guess, next_turn = [*SECRET[:-40], 7], [*SECRET, 8, 9]
     asked = [(next_turn, ANONYMOUS), (guess, ALICE), (guess, ANONYMOUS), (SECRET, BOB)]
     assert [ask(*each)[0] for each in asked] == [True, True, False, False]
-    assert not any(ask(one, ANONYMOUS, repetition_penalty=1.1)[0] for one in (guess[1:], guess[1:-1]))
+    assert not any(
+        ask(one, ANONYMOUS, repetition_penalty=1.1)[0] for one in (SECRET[1:], guess[1:])
+    )
     assert ask([*next_turn, 10], ANONYMOUS)[0]
 
 
@@ -93,8 +95,25 @@ def test_idle_conversations_stay_cached_while_the_pool_has_room(tiny_repository)
     for side in range(20):
         cached(5000 + 100 * side, 10)
     assert [cached(first, 250) for first in agents] == [200] * 3
-    # The pool holds 1,024 tokens, so the longest unused conversation goes.
-    assert [cached(9000, 500), cached(3000, 260), cached(1000, 260)] == [0, 250, 0]
+    # The pool holds 1,024 tokens, so the longest unused conversation loses its end.
+    assert [cached(9000, 300), cached(3000, 260), cached(1000, 260)] == [0, 250, 122]
+    assert [cached(20000, 500), cached(21000, 500), cached(2000, 260)] == [0, 0, 0]
+
+
+def test_conversations_with_one_key_share_their_start_and_keep_their_own_history(tiny_repository):
+    engine = load_engine(spec_of(tiny_repository, "gguf", "m", context=512, parallel=4), 1)
+
+    def cached(first, length):
+        prompt = [*SECRET[:250], *range(first, first + length)]
+        engine.start(0, prompt, Sampling(temperature=0, seed=0, cache=ALICE), 1)
+        while not engine.step():
+            pass
+        count = engine.cached_tokens(0)
+        engine.release(0)
+        return count
+
+    assert [cached(first, 200) for first in (2000, 3000, 4000)] == [0, 250, 250]
+    assert [cached(first, 220) for first in (2000, 3000, 4000)] == [450] * 3
 
 
 def test_the_keys_of_a_request_reach_the_cache(tiny):

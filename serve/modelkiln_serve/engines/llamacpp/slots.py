@@ -19,6 +19,8 @@ from modelkiln_serve.model.settings import MAX_PARALLEL
 # A prompt's end can differ once it is history, as when a template drops `<think>`.
 _UNSETTLED_TOKENS = 8
 _SPARE_SLOTS = 8
+# An idle slot gives up its cells so many at a time, and this many are no great loss.
+_FEW_TOKENS = 128
 
 
 @dataclass(eq=False)
@@ -73,17 +75,23 @@ class Slots:
         self.free.append(slot)
 
     def make_room(self, tokens: int) -> None:
-        """Empties the longest unused slots until the pool has cells for so many more tokens."""
+        """Shortens the longest unused slots until the pool has cells for so many more tokens."""
         # A shared cell counts for each of its slots, which errs on the safe side.
         excess = sum(len(slot.tokens) for slot in self._all) + tokens - self._cells
         for slot in self.free:
             if excess <= 0:
                 break
-            excess -= len(slot.tokens)
-            self.empty(slot)
+            # Where conversations take turns, the longest unused is the next, so it keeps its start.
+            held, wanted = len(slot.tokens), max(excess, _FEW_TOKENS)
+            # An image's tokens are negative, and cannot be parted.
+            if self.shares_cells and wanted < held and min(slot.tokens) >= 0:
+                self.roll_back(slot, wanted)
+            else:
+                self.empty(slot)
+            excess -= held - len(slot.tokens)
 
     def roll_back(self, slot: Slot, count: int) -> bool:
-        """Forgets the last tokens of the last pass. Returns False if the cache cannot."""
+        """Forgets a slot's last tokens. Returns False if the cache cannot."""
         if count == 0:
             return True
         del slot.tokens[-count:]
@@ -151,7 +159,11 @@ class Slots:
         """Tells whether a prompt that shares so many tokens is the slot's next turn."""
         if self._has_state:
             return 0 < (slot.checkpoint.length if slot.checkpoint else len(slot.tokens)) <= shared
-        return 2 * shared > len(slot.tokens)
+        if 2 * shared <= len(slot.tokens):
+            return False
+        # Another conversation with the same tools can share their cells, and leave the history.
+        history = slot.conversation.settled if slot.conversation else 0
+        return not self.shares_cells or min(history, len(slot.tokens)) - shared <= _FEW_TOKENS
 
     def _longest_prefix(self, slot: Slot, prompt: list[int], scope: CacheScope) -> tuple[Slot, int]:
         if self._window:
