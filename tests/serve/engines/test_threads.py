@@ -42,3 +42,22 @@ def test_own_work_counts_as_available_time():
     before = available_seconds()
     sum(range(2 * 10**6))
     assert available_seconds() > before
+
+
+def test_work_that_has_just_ended_takes_no_thread_from_a_prompt():
+    times = {"clock": 0, "available": 0}
+    threads = ThreadCount(2, lambda: times["clock"], lambda: times["available"])
+
+    def spend(seconds, free):
+        times.update(clock=times["clock"] + seconds, available=times["available"] + seconds * free)
+
+    spend(30, free=0)
+    threads.resume()
+    assert threads.now() == 2
+    spend(0.2, free=1)
+    assert (threads.now(reads_prompt=True), threads.now()) == (2, 1)
+    spend(0.2, free=1)
+    assert threads.now(reads_prompt=True) == 1
+    spend(30, free=2)
+    threads.resume()
+    assert threads.now() == 2

@@ -127,6 +127,8 @@ class LlamaEngine(Engine):
         constraint = grammar.copy() if grammar else None
         tiles = prompt.tiles if isinstance(prompt, TiledPrompt) else Tiles()
         words = [token for token in prompt if token >= 0] if tiles else prompt
+        if not self._sequences:
+            self._threads.resume()
         if self._repeatable:
             self._slots.clear()
         slot, sampler = self._slots.take(prompt, sampling.cache), Sampler(sampling, words)
@@ -155,12 +157,13 @@ class LlamaEngine(Engine):
         if not (unread := self._schedule()):
             return []
         # A step with a prompt in it tells nothing of what drafts cost.
-        costs = self._costs if all(one.decoding for one in unread) else None
+        reads_prompt = not all(one.decoding for one in unread)
+        costs = None if reads_prompt else self._costs
         drafts = costs.drafts({one: one.guess() for one in unread}) if costs else {}
         self.drafted = sum(map(len, drafts.values()))
         chunks = [one.chunk(tokens, drafts.get(one, [])) for one, tokens in unread.items()]
         self._slots.make_room(sum(len(chunk.tokens) for chunk in chunks))
-        threads = self._threads.now()
+        threads = self._threads.now(reads_prompt)
         llama_cpp.llama_set_n_threads(self._context, threads, threads)
         started = time.perf_counter()
         logits = self._forward.run(chunks)

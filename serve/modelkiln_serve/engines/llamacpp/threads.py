@@ -33,20 +33,38 @@ class ThreadCount:
         available: Callable[[], float] = available_seconds,
     ) -> None:
         self._most, self._clock, self._available = most, clock, available
-        self._count = most
+        self._count = self._count_before = most
         self._sampled_at = self._next_try = clock()
         self._had = available()
 
-    def now(self) -> int:
+    def resume(self) -> None:
+        """Ends a time without work. What kept the cores busy then may well be over.
+
+        An agent's tool, for one, ends just before the next request.
+        """
+        if sample := self._sample():
+            self._count = self._count_before = min(self._most, max(self._count, sample[0]))
+
+    def now(self, reads_prompt: bool = False) -> int:
         """Returns the count for the next step."""
+        if sample := self._sample():
+            self._follow(*sample)
+        # A prompt's step is long, and comes when the front has just been busy with its request.
+        return max(self._count, self._count_before) if reads_prompt else self._count
+
+    def _sample(self) -> tuple[int, float] | None:
+        """Returns the cores that were free since the last sample, and its age, if it is due."""
         if self._most == 1 or (now := self._clock()) - self._sampled_at < _SAMPLE_SECONDS:
-            return self._count
+            return None
         had, seconds = self._available(), now - self._sampled_at
-        count = round((had - self._had) / seconds)
+        free = round((had - self._had) / seconds)
         self._sampled_at, self._had = now, had
-        if count == self._count and now > self._next_try:
-            count += 1
-        if (count := max(1, min(self._most, count))) != self._count:
+        return free, seconds
+
+    def _follow(self, free: int, seconds: float) -> None:
+        self._count_before, now = self._count, self._sampled_at
+        if free == self._count and now > self._next_try:
+            free += 1
+        if (count := max(1, min(self._most, free))) != self._count:
             wait = min(_SAMPLES_BETWEEN_TRIES * seconds, _LONGEST_WAIT_SECONDS)
             self._count, self._next_try = count, now + wait
-        return count
