@@ -36,7 +36,7 @@ def run_clients(port: int, chats: list[list[Chat]], sampling: dict[str, Any]) ->
     """Each client streams the replies to its own list of chats, one after another."""
 
     async def client(own: list[Chat]) -> list[tuple[float, bytes]]:
-        return [await _stream(port, chat, sampling) for chat in own]
+        return [await stream(port, chat, sampling) for chat in own]
 
     async def everyone() -> list[list[tuple[float, bytes]]]:
         return await asyncio.gather(*map(client, chats))
@@ -45,11 +45,12 @@ def run_clients(port: int, chats: list[list[Chat]], sampling: dict[str, Any]) ->
     replies = [reply for own in asyncio.run(everyone()) for reply in own]
     seconds = time.perf_counter() - started
     # Replies are parsed once the clock has stopped, so that more chunks cost a server nothing.
-    tokens = sum(_completion_tokens(data) for _, data in replies)
+    tokens = sum(usage(data)["completion_tokens"] for _, data in replies)
     return Result(tokens / seconds, statistics.median(wait for wait, _ in replies))
 
 
-async def _stream(port: int, chat: Chat, sampling: dict[str, Any]) -> tuple[float, bytes]:
+async def stream(port: int, chat: Chat, sampling: dict[str, Any]) -> tuple[float, bytes]:
+    """Returns the seconds until the first token, and the whole response."""
     request = {"model": "bench", "messages": chat, "max_tokens": REPLY_TOKENS, "ignore_eos": True}
     request |= {"stream": True, "stream_options": {"include_usage": True}, **sampling}
     body = json.dumps(request).encode()
@@ -69,9 +70,10 @@ async def _stream(port: int, chat: Chat, sampling: dict[str, Any]) -> tuple[floa
         writer.close()
 
 
-def _completion_tokens(data: bytes) -> int:
+def usage(data: bytes, reply_tokens: int = REPLY_TOKENS) -> Any:
+    """Reads a streamed response's usage, and checks the length of its reply."""
     last = [line for line in data.splitlines() if line.startswith(b"data: {")][-1]
-    count: int = json.loads(last.removeprefix(b"data: "))["usage"]["completion_tokens"]
-    if count != REPLY_TOKENS:
-        raise RuntimeError(f"a reply has {count} tokens instead of {REPLY_TOKENS}")
-    return count
+    counts = json.loads(last.removeprefix(b"data: "))["usage"]
+    if (count := counts["completion_tokens"]) != reply_tokens:
+        raise RuntimeError(f"a reply has {count} tokens instead of {reply_tokens}")
+    return counts

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 import psutil
@@ -23,8 +24,15 @@ class Server:
 
     def memory_bytes(self) -> int:
         """Resident memory of all its processes. Pages that they share count for each."""
+        return sum(one.rss for one in self._memories())
+
+    def allocated_bytes(self) -> int:
+        """Resident memory without mapped files, whose pages the system can take back."""
+        return sum(one.rss - getattr(one, "shared", 0) for one in self._memories())
+
+    def _memories(self) -> list[Any]:
         process = psutil.Process(self.pid)
-        return sum(one.memory_info().rss for one in [process, *process.children(recursive=True)])
+        return [one.memory_info() for one in [process, *process.children(recursive=True)]]
 
 
 @contextmanager

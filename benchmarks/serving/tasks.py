@@ -13,7 +13,10 @@ from typing import Any
 from benchmarks.serving.load import fresh_chat
 
 Request = dict[str, Any]
-_MODULES = "calendar difflib fractions ftplib heapq netrc posixpath shlex shutil statistics wave"
+MODULES = (
+    *("calendar", "difflib", "fractions", "ftplib", "heapq", "netrc", "posixpath", "shlex"),
+    *("shutil", "statistics", "wave"),
+)
 _QUESTIONS = (Path(__file__).parents[1] / "questions.txt").read_text().splitlines()
 _FACTS = {
     "name": ["Ana Ruiz", "Tom Becker", "Mei Tanaka", "Omar Haddad", "Lena Novak"],
@@ -38,10 +41,10 @@ def _ask(text: str, max_tokens: int, **settings: Any) -> Request:
 
 
 @cache
-def _functions() -> list[tuple[str, str]]:
+def library_functions() -> list[tuple[str, str]]:
     """Functions of Python's own library, each with its first argument."""
     found = []
-    for module in _MODULES.split():
+    for module in MODULES:
         text = Path(sysconfig.get_path("stdlib"), f"{module}.py").read_text()
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef) and node.args.args:
@@ -52,7 +55,7 @@ def _functions() -> list[tuple[str, str]]:
 
 
 def edit(source: random.Random) -> Request:
-    code, argument = source.choice(_functions())
+    code, argument = source.choice(library_functions())
     name = source.choice(["value", "item", "given", "subject"])
     order = f"Rename `{argument}` to `{name}` in this function. Reply with only the whole function."
     return _ask(f"{order}\n\n```python\n{code}\n```", 320)
