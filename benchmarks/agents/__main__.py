@@ -85,7 +85,7 @@ def _checks(program: Path, gguf: Path, task: str, folder: Path) -> Iterator[tupl
     (note := talk.work / "note.txt").write_text("KilnNote")
     Image.new("RGB", (64, 64), "red").save(picture := talk.work / "picture.png")
     Image.new("RGB", (64, 64), "red").save(paper := talk.work / "paper.pdf")
-    pages = [talk.work / f"page{number}.txt" for number in range(19)]
+    pages = [talk.work / f"page{number}.txt" for number in range(client.pages)]
     for number, page in enumerate(pages):
         # Digits take more tokens than a client expects, so it cannot compact in time.
         page.write_text("\n".join(str((number + line + 2) ** 60)[:50] for line in range(28)))

@@ -5,15 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.agents.server import CONTEXT, KEY, NAME, PORT
+from benchmarks.agents.server import KEY, NAME, PORT
 
 URL = f"http://127.0.0.1:{PORT}"
 
-# Codex compacts only by its own count, never because of an error, so it must be told the context.
 _CODEX_CONFIG = f"""model = "{NAME}"
 model_provider = "modelkiln"
-model_context_window = {CONTEXT}
-model_auto_compact_token_limit = 22000
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
@@ -22,6 +19,7 @@ otel.metrics_exporter = "none"
 [model_providers.modelkiln]
 name = "modelkiln"
 base_url = "{URL}/v1"
+model_catalog_url = "{URL}/v1/models"
 env_key = "MODELKILN_API_KEY"
 """
 
@@ -38,6 +36,8 @@ class Client(NamedTuple):
     """The arguments of a turn in which the user sends that file."""
     indirect: tuple[str, str]
     """A call of a tool in a namespace, or one that loads a tool; and what the next prompt shows."""
+    pages: int
+    """So many pages of digits overflow the context that its own prompt leaves."""
 
 
 def _call(name: str, **arguments: str) -> str:
@@ -54,6 +54,7 @@ CLIENTS = {
         lambda path: _call("view_image", path=str(path)),
         lambda path: ["What is this?", "--image", str(path)],
         (_call("goals__get_goal"), '{"goal":null'),
+        23,
     ),
     "claude": Client(
         ["--print"],
@@ -66,5 +67,6 @@ CLIENTS = {
         lambda path: _call("Read", file_path=str(path)),
         lambda path: [f"What is @{path.name} ?"],
         (_call("ToolSearch", query="select:WebFetch"), '"name": "WebFetch"'),
+        19,
     ),
 }

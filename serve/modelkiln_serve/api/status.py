@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import Response
 
+from modelkiln_serve.api.codex_catalog import codex_catalog
 from modelkiln_serve.api.errors import ApiError
 from modelkiln_serve.api.pool import Pool
 from modelkiln_serve.api.residency import Version
@@ -15,9 +16,13 @@ class StatusRoutes:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._created = pool, int(time.time())
 
-    async def models(self) -> Response:
-        models = list(map(self._describe, self._pool.by_name))
-        return json_response({"object": "list", "data": models})
+    async def models(self, client_version: str | None = None) -> Response:
+        """Lists the models. Codex, which sends its version, gets them in its own form too."""
+        listing = {"object": "list", "data": list(map(self._describe, self._pool.by_name))}
+        if client_version is not None:
+            specs = {name: version.spec for name, version in self._pool.by_name.items()}
+            listing["models"] = codex_catalog(specs)
+        return json_response(listing)
 
     async def model(self, name: str) -> Response:
         return json_response(self._describe(name))

@@ -22,6 +22,13 @@ def test_routes_answer_under_both_prefixes(tiny, prefix):
     assert client.completions.create(model="gguf", prompt="a", max_tokens=1).choices
 
 
+def test_codex_is_told_the_context(tiny):
+    assert "models" not in tiny.http.get("/v1/models").json()
+    entry, _ = tiny.http.get("/v1/models?client_version=0.177.4").json()["models"]
+    assert (entry["slug"], entry["context_window"]) == ("gguf", 512)
+    assert entry["base_instructions"] and 0 < entry["auto_compact_token_limit"] < 512
+
+
 def test_a_wrong_name_lists_the_right_ones(tiny):
     with pytest.raises(openai.NotFoundError, match="Served here: gguf, openvino") as caught:
         tiny.client.chat.completions.create(**HELLO | {"model": "other"})
