@@ -89,7 +89,8 @@ def report(contenders: dict[str, Contender]) -> None:
     print("|---" * (len(heads) + 2) + "|")
     for name, one in contenders.items():
         ratio = contenders["modelkiln"].seconds / one.seconds
-        waits = (f"{mean(waits):.2f} ({max(waits):.2f})" for waits in one.waits.values())
+        kinds = (one.waits[kind] for kind in _REPLY_TOKENS)
+        waits = (f"{mean(seconds):.2f} ({max(seconds):.2f})" for seconds in kinds)
         cells = [name, f"{one.seconds:.1f}", f"**{ratio:.2f}**", *waits, str(one.tokens_read)]
         print("|", " | ".join([*cells, f"{one.peak_bytes / 1e6:.0f}"]), "|", flush=True)
 

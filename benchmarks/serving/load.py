@@ -66,6 +66,8 @@ async def stream(port: int, chat: Chat, sampling: dict[str, Any]) -> tuple[float
         data = await reader.readuntil(b'"delta":{"content":')
         wait = time.perf_counter() - started
         return wait, data + await reader.readuntil(b"data: [DONE]")
+    except asyncio.IncompleteReadError as error:
+        raise RuntimeError(f"a stream broke off with {error.partial[-500:]!r}") from error
     finally:
         writer.close()
 
