@@ -8,8 +8,6 @@ healthy file should pass them all, and a stock 4-bit file of a small model shoul
 import argparse
 import random
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +18,6 @@ from modelkiln.common.findings import Findings
 from modelkiln.gates import behaviour
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.find_models import CheckOptions, find_models
-from modelkiln.gates.smoke import start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.recipe.loading import load_recipe
 from modelkiln.repository.figures import REPLY_FAULTS
@@ -71,12 +68,8 @@ def ask_source(model: str, run: Run) -> SourceReplies:
 
 
 def ask_artifact(ctx: GateContext, source: SourceReplies) -> SourceReplies:
-    """Asks in a batch, which is three times as fast as the gate and only breaks ties otherwise."""
     settings = f"parallel={_AT_ONCE}", "context=256", "prompt_cache=shared"
-    with closing(ctx.server), ThreadPoolExecutor(_AT_ONCE) as pool:
-        server = start_server(ctx, *settings)
-        ask = partial(behaviour.ask, server, ctx.manifest, source.max_tokens)
-        replies = list(pool.map(ask, source.questions))
+    replies = behaviour.ask_all(ctx, ctx.manifest, source.questions, source.max_tokens, *settings)
     return source.model_copy(update={"replies": replies})
 
 

@@ -1,14 +1,27 @@
 import json
 import shutil
+from contextlib import closing
+from functools import partial
 
 import pytest
 
 import modelkiln
 from modelkiln.common.findings import Findings
 from modelkiln.gates import behaviour
+from modelkiln.gates.find_models import CheckOptions, find_models
+from modelkiln.gates.probes.client import ProbeReply
+from modelkiln.gates.smoke import start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.figures import REPLY_FAULTS
-from modelkiln.source.replies import Question, SourceReplies, WholeReply, loops
+from modelkiln.source.replies import (
+    Question,
+    RenderedPrompt,
+    SourceReplies,
+    WholeReply,
+    built_in_questions,
+    loops,
+)
+from modelkiln.stages.run import start_run
 from tests.serve.harness import Server
 from tests.support.tiny import SMOL, make_model_with_channels, make_reasoning_model
 from tests.support.verdicts import assert_fails, gate_of, outcome, statuses, verdict
@@ -61,6 +74,27 @@ def test_a_limit_on_loops_holds_whatever_the_source_does_and_is_on_the_card(repo
     assert not report.artifacts[0].verified
     assert modelkiln.smoke(folder, settings={"gates.max_loop_rate": 1}).artifacts[0].verified
     assert "accepts up to 100% (gates.max_loop_rate)" in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("variant", ["Q8_0", "int8"])
+def test_the_batched_replies_are_the_chat_routes_and_repeat(tiny_repository, variant):
+    questions = built_in_questions()[:12]
+    with start_run(modelkiln.Progress()) as run:
+        (ctx,) = find_models(tiny_repository / "tiny" / variant, CheckOptions(), run)
+        first, again = (behaviour.ask_all(ctx, ctx.manifest, questions, 8) for _ in range(2))
+        with closing(ctx.server):
+            ask = partial(start_server(ctx).ask, "tiny", max_tokens=8)
+            alone = [ask([{"role": "user", "content": each.text}]) for each in questions]
+    assert first == again and len({reply.text for reply in first}) > 1
+    # Batching may tip a near tie.
+    pairs = zip(first, alone, strict=True)
+    assert sum(one.text.strip() == other.text.strip() for one, other in pairs) >= 8
+
+
+def test_a_reply_counts_only_until_it_loops():
+    whole = ProbeReply(LOOP + " ".join(map(str, range(999))), finish_reason="stop")
+    cut = behaviour._until_it_loops(RenderedPrompt("", []), whole)
+    assert loops(cut.text) and not cut.ended and not loops(whole.text)
 
 
 def said(text, ended=True):

@@ -2,23 +2,35 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.common.wording import shown
 from modelkiln.gates.context import GateContext
-from modelkiln.gates.probes.client import ProbeError, Prompt, Server
-from modelkiln.gates.smoke import REPEATABLE, start_server
+from modelkiln.gates.probes.client import ProbeError, ProbeReply
+from modelkiln.gates.smoke import start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.figures import REPLY_FAULTS, remedy
-from modelkiln.source.replies import FEWEST_TOKENS, Question, SourceReplies, WholeReply, loops
+from modelkiln.source.replies import (
+    FEWEST_TOKENS,
+    Question,
+    RenderedPrompt,
+    SourceReplies,
+    WholeReply,
+    loops,
+)
 from modelkiln.tasks.recovery import chance_of_split
+from modelkiln_serve.chat.prompt import Conversation, build_prompt
+from modelkiln_serve.engines import load_tokenizer
 from modelkiln_serve.model.manifest import Manifest
+from modelkiln_serve.model.settings import Format
 from modelkiln_serve.model.task import TASKS
 
 # A shorter text has no language that can be told.
 _FEWEST_LETTERS = 20
-_FIRST_WORDS_CHARACTERS = 32
+_FIRST_WORDS_CHARACTERS, _CHARACTERS_A_TOKEN = 32, 4
 # These two come from `python -m benchmarks.false_alarms`; docs/gates-serving.md has its results.
 _SIGNIFICANCE, _LEAST_EXCESS = 0.025, 7
 _STAND_INS = {
@@ -93,7 +105,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
             f"a context of {manifest.serving.context} tokens is too short for whole replies",
             f"serve it with {source.longest_prompt + FEWEST_TOKENS} or more (serve.context)",
         )
-    replies, findings.device = _ask_all(ctx, manifest, source, room), ctx.device
+    replies, findings.device = ask_all(ctx, manifest, source.questions, room), ctx.device
     judge(source, replies, room, ctx.options, _remedy(manifest), findings)
 
 
@@ -166,27 +178,48 @@ def _remedy(manifest: Manifest) -> str:
     return remedy(manifest.quantization)
 
 
-def ask(server: Server, manifest: Manifest, room: int, question: Question) -> WholeReply:
-    """Asks one question greedily, and stops reading the reply once it loops."""
-    prompt: Prompt = [{"role": "user", "content": question.text}]
-    prompt = question.as_plain_prompt if manifest.task == "completion" else prompt
-    # The source was asked without its penalty too, which would hide a loop from both.
-    reply = server.stream(manifest.name, prompt, loops, max_tokens=room, repetition_penalty=1)
-    return WholeReply(text=reply.text, answer=reply.answer, ended=reply.finish_reason == "stop")
+def render_prompts(
+    format: Format, path: Path, questions: list[Question], is_chat: bool
+) -> list[RenderedPrompt]:
+    """A job: makes each question's prompt as the server's chat route would."""
+    tokenizer, prompts = load_tokenizer(format, path), []
+    for question in questions:
+        text = question.as_plain_prompt
+        if is_chat:
+            chat = Conversation([{"role": "user", "content": question.text}])
+            (text,) = build_prompt(chat, tokenizer.chat_format).texts
+        prompts.append(RenderedPrompt(text, tokenizer.encode(text, add_special=not is_chat)))
+    return prompts
 
 
-def _ask_all(
-    ctx: GateContext, manifest: Manifest, source: SourceReplies, room: int
+def ask_all(
+    ctx: GateContext, manifest: Manifest, questions: list[Question], room: int, *settings: str
 ) -> list[WholeReply]:
-    server, replies = start_server(ctx, REPEATABLE), []
-    for question in source.questions:
+    """Asks the questions greedily, in batches, since a step reads all weights for any number.
+
+    They go in one request to a new server that guesses no tokens, so they round alike in every run.
+    """
+    job = ctx.run.job(render_prompts, "the tokenizer", fresh=True, timeout=ctx.options.timeout)
+    prompts = job(ctx.format, ctx.path, questions, manifest.task != "completion")
+    ids = [prompt.ids for prompt in prompts]
+    with closing(ctx.server):
+        server = start_server(ctx, "speculate=off", *settings)
         try:
-            replies.append(ask(server, manifest, room, question))
+            # The source was asked without its penalty too, which would hide a loop from both.
+            replies = server.complete_together(
+                manifest.name, ids, ctx.advance, max_tokens=room, repetition_penalty=1
+            )
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error
-        if ctx.advance:
-            ctx.advance(len(replies), len(source.questions))
-    return replies
+    return list(map(_until_it_loops, prompts, replies))
+
+
+def _until_it_loops(prompt: RenderedPrompt, reply: ProbeReply) -> WholeReply:
+    """Cuts a reply where it is first seen to loop, as the source's replies are."""
+    starts = (reply.text[:end] for end in range(0, len(reply.text), _CHARACTERS_A_TOKEN))
+    if looping := next(filter(loops, starts), None):
+        return WholeReply.to(prompt, looping, ended=False)
+    return WholeReply.to(prompt, reply.text, reply.finish_reason == "stop")
 
 
 def _example(kind: str, exchanges: list[Exchange]) -> str:

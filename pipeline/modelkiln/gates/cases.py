@@ -12,7 +12,7 @@ from modelkiln.common.wording import truncated_list
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.cases import ask_case
 from modelkiln.gates.probes.client import ProbeError, Server
-from modelkiln.gates.smoke import REPEATABLE, served_model, start_server
+from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.figures import remedy
 from modelkiln.stages.run import Run
@@ -34,7 +34,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
         return
     names, spec = served_model(ctx)
     task = ctx.manifest.task if ctx.manifest else spec.task
-    findings.device, server = ctx.device, start_server(ctx, REPEATABLE)
+    findings.device, server = ctx.device, start_server(ctx, "repeatable=true")
     answers = ask_all(server, names[0], task, asked, ctx.advance)
     results, known = judged(asked.cases, answers, ctx.run), asked.source_answers
     answered = [case for case in asked.cases if case.id in known]

@@ -21,8 +21,6 @@ from modelkiln_serve.engines.support import why_sequential
 from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.spec import ModelSpec
 
-REPEATABLE = "repeatable=true"
-
 
 def _served_path(ctx: GateContext) -> Path:
     """Returns the path to serve: the trial repository if it lists the model, else the model.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,9 +12,8 @@ from modelkiln.source.decoding import Completion, Decoder, open_decoder
 from modelkiln.source.describe_tokenizer import load_tokenizer, render
 from modelkiln.source.model import SourceModel
 from modelkiln.source.reference import Generated, GreedyReply, ModelInfo
-from modelkiln.source.replies import Question, SourceReplies, WholeReply, loops
+from modelkiln.source.replies import Question, RenderedPrompt, SourceReplies, WholeReply, loops
 from modelkiln.source.spec import SourceSpec, StandIn
-from modelkiln_serve.chat.reasoning import THINK_END, THINK_START
 
 _MAX_TOKENS, _TURN_TOKENS = 112, 24
 # A model that has ended no reply after this many tokens is taken for a base model, for which this
@@ -29,18 +28,13 @@ _CLEAR_REGRET = 2.0
 _LOOP_REGRET = 1.0
 
 
-class _Prompt(NamedTuple):
-    text: str
-    ids: list[int]
-
-
-def _prompt(tokenizer: Any, info: ModelInfo, question: str, plain: str) -> _Prompt:
+def _prompt(tokenizer: Any, info: ModelInfo, question: str, plain: str) -> RenderedPrompt:
     is_chat = bool(info.tokenizer.template)
     text = render(tokenizer, [{"role": "user", "content": question}]) if is_chat else plain
-    return _Prompt(text, tokenizer.encode(text, add_special_tokens=not is_chat))
+    return RenderedPrompt(text, tokenizer.encode(text, add_special_tokens=not is_chat))
 
 
-def _prompts(tokenizer: Any, info: ModelInfo, questions: list[Question]) -> list[_Prompt]:
+def _prompts(tokenizer: Any, info: ModelInfo, questions: list[Question]) -> list[RenderedPrompt]:
     return [_prompt(tokenizer, info, q.text, q.as_plain_prompt) for q in questions]
 
 
@@ -48,11 +42,8 @@ def _turn_prompt(tokenizer: Any, info: ModelInfo) -> list[int]:
     return _prompt(tokenizer, info, prompts.SHORT_QUESTION, prompts.PLAIN_PROMPT).ids
 
 
-def _reply(tokenizer: Any, prompt: _Prompt, ids: list[int], ended: bool) -> WholeReply:
-    text = tokenizer.decode(ids, skip_special_tokens=True)
-    reasons = prompt.text.rstrip().endswith(THINK_START) or text.lstrip().startswith(THINK_START)
-    answer = text.partition(THINK_END)[2] if reasons else text
-    return WholeReply(text=text, answer=answer, ended=ended)
+def _reply(tokenizer: Any, prompt: RenderedPrompt, ids: list[int], ended: bool) -> WholeReply:
+    return WholeReply.to(prompt, tokenizer.decode(ids, skip_special_tokens=True), ended)
 
 
 def greedy_turn(decoder: Decoder, tokenizer: Any, info: ModelInfo) -> GreedyReply:
@@ -120,7 +111,7 @@ def _cut_where_source_differs(
     model: SourceModel,
     tokenizer: Any,
     info: ModelInfo,
-    prompt: _Prompt,
+    prompt: RenderedPrompt,
     ids: list[int],
     reply: WholeReply,
 ) -> WholeReply:

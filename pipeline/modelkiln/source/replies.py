@@ -2,9 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel
+
+from modelkiln_serve.chat.reasoning import THINK_END, THINK_START
 
 FEWEST_TOKENS = 32
 """A shorter reply shows nothing of how it ends."""
@@ -22,11 +24,23 @@ class Question(BaseModel):
         return f"Question: {self.text}\nAnswer:"
 
 
+class RenderedPrompt(NamedTuple):
+    text: str
+    ids: list[int]
+
+
 class WholeReply(BaseModel):
     text: str
     """The whole text, with any reasoning."""
     answer: str
     ended: bool
+
+    @classmethod
+    def to(cls, prompt: RenderedPrompt, text: str, ended: bool) -> Self:
+        """Splits a reply's answer from its reasoning, which the prompt may have opened."""
+        reasons = prompt.text.rstrip().endswith(THINK_START)
+        reasons |= text.lstrip().startswith(THINK_START)
+        return cls(text=text, answer=text.partition(THINK_END)[2] if reasons else text, ended=ended)
 
     @property
     def is_still_reasoning(self) -> bool:

@@ -9,9 +9,11 @@ from typing import Any
 
 import httpx
 
+from modelkiln.common.progress import Advance
 from modelkiln_serve.common.errors import GateError
 
 _CHECK_EVERY = 16
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 Sample = dict[str, str | None]
 Prompt = str | list[int] | list[dict[str, Any]]
@@ -138,23 +140,43 @@ class Server:
         self, model: str, prompt: Prompt, enough: Callable[[str], bool], **settings: Any
     ) -> ProbeReply:
         """Streams a reply, and hangs up once `enough` is true of its text."""
-        reply, deadline = ProbeReply(), time.monotonic() + self.timeout
-        settings |= {"stream": True, "stream_options": {"include_usage": True}}
-        with self._post(model, prompt, settings) as response:
-            for line in response.iter_lines():
-                data = line.removeprefix("data:").strip() if line.startswith("data:") else None
-                if data == "[DONE]":
-                    return reply
-                if data:
-                    said = len(reply.text)
-                    reply.absorb(json.loads(data))
-                    # A reply that is growing is slow, and has not hung.
-                    deadline = time.monotonic() + self.timeout if reply.text[said:] else deadline
-                    for length in _checked_lengths(said, reply):
-                        if enough(reply.text[:length]):
-                            return reply.hung_up_at(length)
-                if time.monotonic() > deadline:
-                    raise httpx.ReadTimeout("")
+        reply = ProbeReply()
+        with self._post(model, prompt, settings | _STREAMED) as response:
+            for chunk in self._chunks(response):
+                said = len(reply.text)
+                reply.absorb(chunk)
+                for length in _checked_lengths(said, reply):
+                    if enough(reply.text[:length]):
+                        return reply.hung_up_at(length)
+        return reply
+
+    def complete_together(
+        self, model: str, prompts: list[list[int]], advance: Advance | None, **settings: Any
+    ) -> list[ProbeReply]:
+        """Continues these prompts in one request, so that timing cannot change their batches."""
+        replies = [ProbeReply() for _ in prompts]
+        body = {"model": model, "prompt": prompts, "temperature": 0} | settings | _STREAMED
+        with self.post("/completions", body) as response:
+            for chunk in self._chunks(response):
+                for choice in chunk["choices"]:
+                    replies[choice["index"]].absorb({"choices": [choice]})
+                if advance:
+                    advance(sum(bool(reply.finish_reason) for reply in replies), len(replies))
+        return replies
+
+    def _chunks(self, response: httpx.Response) -> Iterator[dict[str, Any]]:
+        deadline = time.monotonic() + self.timeout
+        for line in response.iter_lines():
+            data = line.removeprefix("data:").strip() if line.startswith("data:") else None
+            if data == "[DONE]":
+                return
+            if data:
+                (news := ProbeReply()).absorb(chunk := json.loads(data))
+                # A reply that is growing is slow, and has not hung.
+                deadline = time.monotonic() + self.timeout if news.text else deadline
+                yield chunk
+            if time.monotonic() > deadline:
+                raise httpx.ReadTimeout("")
         raise ProbeError("a stream ended without data: [DONE]")
 
     def _post(
