@@ -2,6 +2,9 @@
 
 Each of 50 model-written requests is sent free, and then with its call forced or its schema set.
 Where the free reply fits, the constrained one must be the same. Otherwise it must fit.
+
+A cached prompt is rounded differently from one request to the next, which can tip a near tie. So
+a reply that has changed is asked again on a `repeatable` server, which is slower, and that decides.
 """
 
 import argparse
@@ -18,9 +21,11 @@ from jsonschema import Draft202012Validator
 from benchmarks.serving import servers
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.model.settings import ServeOptions
+from modelkiln_serve.model.spec import ModelSpec
 
 Json = dict[str, Any]
 
+CHANGED = "FAULT: changed"
 CITIES = ["Paris", "São Paulo", "Tokyo", "Nairobi", "Oslo"]
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 TEXTS, UNIT = {"type": "array", "items": TEXT}, {"enum": ["celsius", "fahrenheit"]}
@@ -121,8 +126,6 @@ def outcome(http: httpx.Client, case: Case) -> str:
         response = http.post("/v1/chat/completions", json=settings | body)
         return response.raise_for_status().json()["choices"][0]["message"]
 
-    # A prompt that is read afresh is rounded differently, so both replies start from the cache.
-    ask(case.free | {"max_tokens": 1})
     free, bound = ask(case.free), ask(case.free | case.constraint)
     if not case.fits(bound):
         verdict = "FAULT: does not fit"
@@ -131,9 +134,21 @@ def outcome(http: httpx.Client, case: Case) -> str:
     elif (case.calls(free), free["content"]) == (case.calls(bound), bound["content"]):
         return "the same"
     else:
-        verdict = "FAULT: changed"
+        verdict = CHANGED
     print(f"{verdict}\n  free: {free}\n  constrained: {bound}", file=sys.stderr)
     return verdict
+
+
+def outcomes(spec: ModelSpec, asked: list[Case], *settings: str) -> Iterator[str]:
+    with (
+        servers.modelkiln(spec, *settings) as server,
+        httpx.Client(
+            base_url=f"http://127.0.0.1:{server.port}", timeout=600, trust_env=False
+        ) as http,
+    ):
+        for number, case in enumerate(asked, 1):
+            print(number, *case.constraint, verdict := outcome(http, case), file=sys.stderr)
+            yield verdict
 
 
 def main() -> int:
@@ -142,21 +157,17 @@ def main() -> int:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="settings")
     arguments = parser.parse_args()
     (spec,) = discover(arguments.artifact, options=ServeOptions(context=1024, parallel=2))
-    counts: Counter[tuple[str, ...]] = Counter()
-    # Drafts follow the clock, and can tip a near tie.
-    with (
-        servers.modelkiln(
-            spec, "speculate=off", "prompt_cache=shared", *arguments.settings
-        ) as server,
-        httpx.Client(
-            base_url=f"http://127.0.0.1:{server.port}", timeout=600, trust_env=False
-        ) as http,
-    ):
-        for number, case in enumerate(cases(), 1):
-            counts[found := (*case.constraint, outcome(http, case))] += 1
-            print(number, *found, file=sys.stderr)
+    asked, settings = list(cases()), arguments.settings
+    verdicts = list(outcomes(spec, asked, "speculate=off", "prompt_cache=shared", *settings))
+    if changed := [index for index, verdict in enumerate(verdicts) if verdict == CHANGED]:
+        again = outcomes(spec, [asked[index] for index in changed], "repeatable=true", *settings)
+        for index, verdict in zip(changed, again, strict=True):
+            verdicts[index] = f"{verdict}, if uncached"
+    counts = Counter(
+        (*case.constraint, verdict) for case, verdict in zip(asked, verdicts, strict=True)
+    )
     for (setting, verdict), count in sorted(counts.items()):
-        print(f"{setting:16} {verdict:20} {count:3}")
+        print(f"{setting:16} {verdict:32} {count:3}")
     return any(verdict.startswith("FAULT") for _, verdict in counts)
 
 
