@@ -80,7 +80,9 @@ def _genai_generate(spec: ModelSpec) -> Iterator[Generate]:
 
     from modelkiln_serve.engines.openvino.batching import create_pipeline
 
-    pipeline = create_pipeline(spec, openvino_genai.Tokenizer(spec.path), None)
+    pipeline = create_pipeline(
+        spec, openvino_genai.Tokenizer(spec.path), None, caches_prefixes=True
+    )
     config = openvino_genai.GenerationConfig(max_new_tokens=REPLY_TOKENS, ignore_eos=True)
 
     def generate(prompts: list[list[int]]) -> None:

@@ -8,6 +8,7 @@ import argparse
 import random
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
@@ -44,6 +45,7 @@ def main() -> None:
     with servers.modelkiln(spec) as server:
         for _ in range(rounds + 1):
             chats = [[fresh_chat(source) for _ in range(_CHATS)]]
+            time.sleep(0.5)  # The server must see that the cores are free again.
             idle = run_clients(server.port, chats, sampling).tokens_per_second
             with busy_process():
                 speeds.append((idle, run_clients(server.port, chats, sampling).tokens_per_second))

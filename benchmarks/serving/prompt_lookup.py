@@ -43,8 +43,10 @@ def main():
     arguments = parser.parse_args()
     spec = artifact("HuggingFaceTB/SmolLM2-360M-Instruct", "int4")
     tokenizer = IrTokenizer(spec.path)
-    plain = create_pipeline(spec, tokenizer.genai, None)
-    drafting = create_pipeline(spec, tokenizer.genai, None, prompt_lookup=True)
+    plain = create_pipeline(spec, tokenizer.genai, None, caches_prefixes=True)
+    drafting = create_pipeline(
+        spec, tokenizer.genai, None, caches_prefixes=True, prompt_lookup=True
+    )
     lookup = {"num_assistant_tokens": arguments.draft, "max_ngram_size": arguments.ngram}
     print("| Work | Clients | Temperature | Speed | Same replies |")
     for task, clients, temperature in ROWS:

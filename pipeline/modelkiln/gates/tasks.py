@@ -57,7 +57,7 @@ def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
         return []
     names, spec = served_model(ctx)
     answered = _within_context(source.answered, spec.serving.context)
-    server, pairs = start_server(ctx, "speculate=off"), []
+    server, pairs = start_server(ctx, "speculate=off", "prompt_cache=shared"), []
 
     def ask(items: list[Item]) -> list[Answer]:
         return [ask_case(server, names[0], spec.task, item) for item in items]

@@ -124,6 +124,10 @@ class Slots:
             llama_cpp.llama_memory_seq_rm(self._memory, slot.id, 0, -1)
             # In one pool this shares the cells and copies nothing.
             llama_cpp.llama_memory_seq_cp(self._memory, source.id, slot.id, 0, slot.position)
+            # An edited history probably replaces its earlier form, so that makes room first.
+            if source in self.free and 2 * length > len(source.tokens):
+                self.free.remove(source)
+                self.free.insert(0, source)
         slot.tokens = prompt[:length]
         return source.conversation
 

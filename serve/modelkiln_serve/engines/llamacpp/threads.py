@@ -43,7 +43,8 @@ class ThreadCount:
         An agent's tool, for one, ends just before the next request.
         """
         if sample := self._sample():
-            self._count = self._count_before = min(self._most, max(self._count, sample[0]))
+            count = max(self._count, self._count_before, sample[0])
+            self._count = self._count_before = min(self._most, count)
 
     def now(self, reads_prompt: bool = False) -> int:
         """Returns the count for the next step."""
