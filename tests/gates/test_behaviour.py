@@ -91,6 +91,15 @@ def test_the_batched_replies_are_the_chat_routes_and_repeat(tiny_repository, var
     assert sum(one.text.strip() == other.text.strip() for one, other in pairs) >= 8
 
 
+@pytest.mark.slow
+def test_a_template_that_takes_only_typed_parts_gets_the_questions(llava_repository):
+    questions = built_in_questions()
+    prompts = behaviour.render_prompts(
+        "openvino", llava_repository / "llava/int8", questions, "vision"
+    )
+    assert all(one.text in prompt.text for one, prompt in zip(questions, prompts, strict=True))
+
+
 def test_a_reply_counts_only_until_it_loops():
     whole = ProbeReply(LOOP + " ".join(map(str, range(999))), finish_reason="stop")
     cut = behaviour._until_it_loops(RenderedPrompt("", []), whole)

@@ -22,10 +22,11 @@ from modelkiln.source.replies import (
     loops,
 )
 from modelkiln.tasks.recovery import chance_of_split
+from modelkiln_serve.chat.images import IMAGE_MARK
 from modelkiln_serve.chat.prompt import Conversation, build_prompt
 from modelkiln_serve.engines import load_tokenizer
 from modelkiln_serve.model.manifest import Manifest
-from modelkiln_serve.model.settings import Format
+from modelkiln_serve.model.settings import Format, Task
 from modelkiln_serve.model.task import TASKS
 
 # A shorter text has no language that can be told.
@@ -124,7 +125,7 @@ def judge(
     total, figures = len(exchanges), findings.figures
     figures |= {"replies": total, "max_tokens": room, "compared_with": source.written_by}
     # `compare` shows where two artifacts part.
-    figures["answers"] = {question.text: reply.text for question, reply, _ in exchanges}
+    figures["answers"] = {question.text: reply.text.lstrip() for question, reply, _ in exchanges}
     said, broken, telling = [], {}, _comparable_ends(exchanges, source, room, options)
     for kind, key in zip(REPLY_FAULTS, LIMITS, strict=True):
         counted, limit = tally(kind, exchanges), getattr(options, key)
@@ -166,7 +167,7 @@ def _comparable_ends(
         exchanges = [
             each
             for each in exchanges
-            if each.reply.text.startswith(each.original.text)
+            if each.reply.text.lstrip().startswith(each.original.text.lstrip())
             or len(each.original.text) < _FIRST_WORDS_CHARACTERS
         ]
     return exchanges
@@ -179,16 +180,19 @@ def _remedy(manifest: Manifest) -> str:
 
 
 def render_prompts(
-    format: Format, path: Path, questions: list[Question], is_chat: bool
+    format: Format, path: Path, questions: list[Question], task: Task
 ) -> list[RenderedPrompt]:
     """A job: makes each question's prompt as the server's chat route would."""
     tokenizer, prompts = load_tokenizer(format, path), []
     for question in questions:
         text = question.as_plain_prompt
-        if is_chat:
-            chat = Conversation([{"role": "user", "content": question.text}])
+        if task != "completion":
+            turn = {"role": "user", "content": question.text}
+            chat = Conversation([turn], image_mark=IMAGE_MARK if task == "vision" else None)
             (text,) = build_prompt(chat, tokenizer.chat_format).texts
-        prompts.append(RenderedPrompt(text, tokenizer.encode(text, add_special=not is_chat)))
+        start = tokenizer.start_ids(text) if task == "vision" else []
+        ids = tokenizer.encode(text, add_special=task == "completion")
+        prompts.append(RenderedPrompt(text, start + ids))
     return prompts
 
 
@@ -200,7 +204,7 @@ def ask_all(
     They go in one request to a new server that guesses no tokens, so they round alike in every run.
     """
     job = ctx.run.job(render_prompts, "the tokenizer", fresh=True, timeout=ctx.options.timeout)
-    prompts = job(ctx.format, ctx.path, questions, manifest.task != "completion")
+    prompts = job(ctx.format, ctx.path, questions, manifest.task)
     ids = [prompt.ids for prompt in prompts]
     with closing(ctx.server):
         server = start_server(ctx, "speculate=off", *settings)
