@@ -11,7 +11,7 @@ from modelkiln.flow import plan, stand_in
 from modelkiln.source import spec
 from modelkiln.source.generate import confirm
 from modelkiln.source.reference import Generated, GreedyReply, Reference
-from modelkiln.source.replies import SourceReplies, WholeReply, built_in_questions, loops
+from modelkiln.source.replies import Question, SourceReplies, WholeReply, loops
 from modelkiln_serve.model.settings import ServeOptions
 from tests.serve.pictures import disc, showing
 from tests.support.sources import spec_of
@@ -93,9 +93,11 @@ def test_without_a_sound_conversion_the_source_scores_the_artifacts_replies(tmp_
     assert result.figures["source_unended_rate"] < 0.2 and result.status == "failed"
 
 
-def test_the_source_does_not_go_along_with_silence_or_a_loop(source):
-    found = spec_of(source)
-    questions, tokenizer = built_in_questions()[:3], AutoTokenizer.from_pretrained(source)
+def test_the_source_does_not_go_along_with_silence_or_a_loop(tmp_path):
+    # Taught on random questions, it misses a few, and which ones depends on the CPU.
+    questions = [Question(language="en", text="Which city?")] * 3
+    source = make_reasoning_model(tmp_path / "m", asked=questions[0].text)
+    found, tokenizer = spec_of(source), AutoTokenizer.from_pretrained(source)
     texts = ["", "<think>\nA city.\n</think>\n\nParis.", "It is the city of the city, " * 8]
     replies = [WholeReply(text=t, answer=t, ended=not loops(t)) for t in texts]
     prompt = tokenizer.apply_chat_template(
