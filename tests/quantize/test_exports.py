@@ -36,6 +36,8 @@ def export(source, out, targets, skip=("quality", "behaviour", "tasks"), **optio
     targets = [SMALL | {"variant": name} | keys for name, keys in targets.items()]
     targets = [t if "max_kl" in t else t | {"gates": {"max_kl": 3}} for t in targets]
     settings = {"targets": targets, "gates.skip": list(skip)}
+    # Its words are in no language, so which one they are taken for is chance.
+    settings |= {} if skip else {"gates.max_language_rate": 1}
     return modelkiln.export(source, out=out, settings=settings, defer_smoke=bool(skip), **options)
 
 
