@@ -58,10 +58,8 @@ def ask_benchmarks(ctx: GateContext) -> Compared:
             f"a context of {spec.serving.context} tokens is too short for its benchmarks",
             "export it again with serve.context set",
         )
-    server, advance = (
-        start_server(ctx, "speculate=off", "prompt_cache=shared"),
-        ctx.advance or (lambda *_: None),
-    )
+    server = start_server(ctx, "speculate=off", "prompt_cache=shared")
+    advance = ctx.advance or (lambda *_: None)
     try:
         responses = ask_requests(server, names[0], asked.requests, source.framing, advance)
     except ProbeError as error:

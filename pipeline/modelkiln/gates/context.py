@@ -107,9 +107,8 @@ class GateContext:
         """Returns the nominal bits per weight that select the default limits."""
         # A mix is held to the limits of 4 bits, or of fewer if that is all it has.
         mixed = min(4, self.manifest.bits_per_weight) if self.manifest else 4
-        return min(
-            (BACKENDS[self.format].quants.get(quant, mixed) for quant in self.quants), default=4
-        )
+        nominal = BACKENDS[self.format].quants
+        return min((nominal.get(quant, mixed) for quant in self.quants), default=4)
 
     @property
     def quants(self) -> list[str]:
