@@ -80,7 +80,7 @@ def test_a_model_that_the_solver_cannot_take_gets_the_stock_quantizers_best(
 
 def test_a_result_that_is_worse_than_the_stock_file_is_dropped(tiny_source, tmp_path, monkeypatch):
     kls = iter([0.2, 0.3])
-    monkeypatch.setattr(Quantizing, "_measure", lambda *_, short: next(kls))
+    monkeypatch.setattr(Quantizing, "_measure", lambda *_: next(kls))
     made = export(tiny_source, tmp_path / "a", settings=QUICK | LITTLE_TEXT)
     assert "no gain" in made.quantization.note
     assert weights_of(made) == weights_of(export(tiny_source, tmp_path, effort="fast"))

@@ -10,6 +10,7 @@ from modelkiln.flow import planning, solving
 from modelkiln.flow.ladder import distinct_rungs
 from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.planning import planned
+from modelkiln.flow.quantize import Quantizing
 from modelkiln.flow.release import drop_failed_rungs, sign_and_publish
 from modelkiln.flow.resources import check_resources
 from modelkiln.recipe.loading import Overrides, load_recipe
@@ -210,8 +211,31 @@ def test_one_pass_gives_each_rung_the_bytes_that_it_has_alone(tiny_source, tmp_p
 
     made = ladder.artifacts[-1]
     (alone,) = modelkiln.export(tiny_source, quant=made.quant, name="alone", **options).artifacts
-    assert "weights" not in alone.reused and made.quantization == alone.quantization
-    assert weights_of(made) == weights_of(alone)
+    assert "weights" not in alone.reused and weights_of(made) == weights_of(alone)
+    # Only the widest of the solved rungs had a stock file made and measured.
+    assert [bool(m.quantization.stock_kl) for m in ladder.artifacts] == [False, True, False, False]
+    assert "even the stock Q5_K_M was far" in made.quantization.note
+    assert alone.quantization.stock_kl > ladder.artifacts[1].quantization.stock_kl
+
+
+@pytest.mark.slow
+def test_if_the_wider_rung_gains_nothing_the_narrower_is_measured_itself(
+    tiny_source, tmp_path, monkeypatch
+):
+    # For each, the KL of the stock file and then of the solved one.
+    kls = {"Q5_0": iter([0.1, 0.2]), "Q4_0": iter([0.4, 0.3])}
+    monkeypatch.setattr(Quantizing, "_measure", lambda step, _: next(kls[step.build.target.quant]))
+    settings = LITTLE_TEXT | {"gates.skip": [*SLOW_GATES, "tensors"]}
+    narrow, wide = modelkiln.export(
+        tiny_source,
+        quant="Q4_0,Q5_0",
+        name="flat",
+        out=tmp_path,
+        settings=settings,
+        defer_smoke=True,
+    ).artifacts
+    assert "no gain" in wide.quantization.note
+    assert (narrow.quantization.method, narrow.quantization.stock_kl) == ("solver", 0.4)
 
 
 @pytest.mark.slow

@@ -1,11 +1,14 @@
 """Takes one target from its conversion to quantized files, by its `Method`."""
 
+import math
 import shutil
-import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from modelkiln.flow.calibration_text import calibration_windows
 from modelkiln.flow.method import CLOSE_KL, Method
@@ -21,14 +24,19 @@ from modelkiln_serve.common.errors import InputError, KilnError
 from modelkiln_serve.model.files import engine_path
 from modelkiln_serve.model.manifest import Quantization
 
-_STOCK_KL = "stock-kl"
-# A stock file of so many bits usually stands. It is measured in full, which `quality` then reuses.
-_SELDOM_FAR_BITS = 6
+_FAR_STOCK = "far-stock.json"
 _STOCK_NAMES = {
     "stock": "the stock quantizer",
     "imatrix": "the stock quantizer with an importance matrix",
     "nncf": "NNCF's calibrated methods",
 }
+
+
+class FarStock(BaseModel):
+    """A stock file that was measured, and found too far from the source to stand."""
+
+    quant: str
+    kl: float
 
 
 @dataclass
@@ -52,56 +60,90 @@ class Quantizing:
     files: WeightFiles = field(init=False)
     _stock_file: Quantization | None = None
     """How the stock quantizer made the file, if that one is final."""
+    _wider: "Quantizing | None" = None
+    """A target with more bits whose stock file is far, so that this one's was not made."""
 
-    def begin(self, converted: Path) -> None:
-        """Does all that comes before the solver.
+    def begin(self, converted: Path, others: list["Quantizing"]) -> None:
+        """Does all that comes before the solver. `others` have begun, and will share its pass.
 
         1. Run the stock quantizer, unless the solver will replace its values in any case.
         2. At `effort: auto`, measure that file, and let it stand if it is close to the source.
         """
         method, target, mark = self.method, self.build.target, self.work / LAID_OUT
-        if not mark.exists():
+        self._wider = next(filter(self._is_farther_than, others), None)
+        must_measure = method.solver == "if_far" and not self._wider
+        if not mark.exists() or (must_measure and not self._far_stock):
             for folder in (self.build.folder, self.work):
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
         self.files = BACKENDS[target.format].prepare(self.build, converted)
         if mark.exists() and not self.files.output.exists():  # It was interrupted after splitting.
             self.forget()
-            self.begin(converted)
+            self.begin(converted, others)
             return
         if method.stock != "stock" and method.tokens and not self.files.importance:
             self._calibrate_stock()
         if method.solver == "never":
             self._stock_file = self._stock(method.stock, method.reason)
-        elif method.solver == "if_far" and not mark.exists():
-            bits = BACKENDS[target.format].quants.get(target.quant, 0)
+        elif must_measure and not mark.exists():
             close = self._stock(method.stock, "its file is already close to the source")
-            kl = self._measure(short=bits < _SELDOM_FAR_BITS)
-            if kl <= min(CLOSE_KL, target.gates.max_kl or CLOSE_KL) and not target.calibration.text:
+            most = -1 if target.calibration.text else min(CLOSE_KL, target.gates.max_kl or CLOSE_KL)
+            if (kl := self._measure(most)) <= most:
                 note = f"{close.note.removesuffix('.')} (KL {kl:.3f})."
                 self._stock_file = close.model_copy(update={"note": note, "stock_kl": kl})
             else:
-                self.measured.clear()
-                (self.work / _STOCK_KL).write_text(str(kl))
+                self._keep(FarStock(quant=target.quant, kl=kl))
                 mark.touch()
+
+    def _is_farther_than(self, other: "Quantizing") -> bool:
+        """Tells whether this stock file must be far, since one with a whole bit more is."""
+        is_alike = self._judged_by == other._judged_by and self._bits + 1 <= other._bits
+        return is_alike and other.needs_solver and other._stock_kl is not None
+
+    @property
+    def _judged_by(self) -> object:
+        target = self.build.target
+        return self.method, target.format, target.imatrix, target.gates.text, target.gates.max_kl
 
     @property
     def needs_solver(self) -> bool:
         return not self._stock_file and self.outcome is None
 
+    def confirm(self) -> bool:
+        """Tells whether the pass may stand. It must beat the stock file that stood for this one."""
+        if not (wider := self._wider) or not isinstance(self.outcome, list):
+            return True
+        with suppress(KilnError):  # It is raised again in the wider target's own turn.
+            if (far := wider._far_stock) and wider._solved_kl < far.kl:
+                self._keep(far)
+                return True
+        return False
+
     def finish(self) -> Quantization:
         """Says how the weights were made. At `effort: auto`, solved ones must measure better."""
         if self._stock_file:
             return self._stock_file
-        is_measured = self.method.solver == "if_far"
-        stock_kl = float((self.work / _STOCK_KL).read_text()) if is_measured else None
-        return self._solved(stock_kl).model_copy(update={"stock_kl": stock_kl})
+        return self._solved(self._far_stock).model_copy(update={"stock_kl": self._stock_kl})
+
+    @property
+    def _stock_kl(self) -> float | None:
+        """The KL of its own stock file, if that was measured and found far."""
+        far = self._far_stock
+        return far.kl if far and far.quant == self.build.target.quant else None
+
+    @property
+    def _far_stock(self) -> FarStock | None:
+        file = self.work / _FAR_STOCK
+        return FarStock.model_validate_json(file.read_bytes()) if file.exists() else None
+
+    def _keep(self, far: FarStock) -> None:
+        (self.work / _FAR_STOCK).write_text(far.model_dump_json())
 
     def forget(self) -> None:
         """Keeps a later run from resuming with these files."""
         (self.work / LAID_OUT).unlink(missing_ok=True)
 
-    def _solved(self, stock_kl: float | None) -> Quantization:
+    def _solved(self, far: FarStock | None) -> Quantization:
         target, backend = self.build.target, BACKENDS[self.build.target.format]
         if isinstance(left := self.outcome, UnsolvableError):
             if target.quant == AUTO:
@@ -113,35 +155,39 @@ class Quantizing:
         if isinstance(left, KilnError):
             raise left
         assert left is not None
-        if stock_kl is None:
+        if not far:
             self.notices += left
             speed = backend.speed_note(self.files.output) if target.quant == AUTO else ""
             return self._record(
                 "solver", f"modelkiln's solver, since the effort is `best`. {speed}"
             )
-        if (kl := self._measure(short=False)) >= stock_kl:
+        if far.quant != target.quant:
+            why = f"even the stock {far.quant} was far from the source (KL {far.kl:.3f})"
+        elif (kl := self._solved_kl) < far.kl:
+            why = f"the stock file was far from the source (KL {far.kl:.3f}, now {kl:.3f})"
+        else:
             self.measured.clear()
-            reason = f"calibrating brought no gain (KL {kl:.3f})"
-            return self._stock(self.method.stock, reason)
+            return self._stock(self.method.stock, f"calibrating brought no gain (KL {kl:.3f})")
         text = "the recipe's" if target.calibration.text else "built-in"
         note = (
-            f"modelkiln's solver, calibrated on {self._tokens} tokens of {text} text, since "
-            f"the stock file was far from the source (KL {stock_kl:.3f}, now {kl:.3f})."
+            f"modelkiln's solver, calibrated on {self._tokens} tokens of {text} text, since {why}."
         )
         # Nobody asked for the solver, so what it left undone is no warning.
         said, self.notices = self.notices + left, []
         return self._record("solver", " ".join([note, *(f"{n[0].upper()}{n[1:]}." for n in said)]))
 
     def _record(self, method: str, note: str) -> Quantization:
-        target = self.build.target
-        bits = BACKENDS[target.format].quants.get(target.quant, 0)
         can_calibrate = self.plan.info.is_decoder and method != "solver"
         return Quantization(
             method=method,
             note=note.strip(),
-            remedy=cheapest_remedy(target, bits, can_calibrate),
+            remedy=cheapest_remedy(self.build.target, self._bits, can_calibrate),
             calibration_tokens=self._tokens if method != "stock" and self.method.tokens else None,
         )
+
+    @property
+    def _bits(self) -> float:
+        return BACKENDS[self.build.target.format].quants.get(self.build.target.quant, 0)
 
     @cached_property
     def windows(self) -> Windows:
@@ -173,12 +219,15 @@ class Quantizing:
         target = self.build.target
         return self.plan.runtime_device(target, self.plan.artifact_bytes(target)) or "CPU"
 
-    def _measure(self, short: bool) -> float:
-        """Returns the file's KL. The long window adds nothing to that, but `quality` needs it."""
-        build = self.build
+    @cached_property
+    def _solved_kl(self) -> float:
+        return self._measure(math.inf)
+
+    def _measure(self, most_kl: float) -> float:
+        """Returns the file's KL. Within `most_kl`, it also keeps all the figures of `quality`."""
+        build, target = self.build, self.build.target
         path = engine_path(build.folder, self.files.output.name)
-        model = StandIn(build.target.format, path, self.device)
-        windows = sys.maxsize if short else None
-        figures = measure(build.source, build.target, model, build.target.quant, build.run, windows)
-        self.measured = {} if short else {self.device: figures}
+        model = StandIn(target.format, path, self.device)
+        figures = measure(build.source, target, model, target.quant, build.run, most_kl=most_kl)
+        self.measured = {self.device: figures} if figures["kl"] <= most_kl else {}
         return float(figures["kl"])

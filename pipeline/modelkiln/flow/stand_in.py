@@ -1,9 +1,10 @@
-"""Who writes the source's text: the source itself, or a runtime with a conversion of it.
+"""Chooses who writes the source's text: the source, or a runtime with a conversion of it.
 
 Decoding takes a pass through all the weights for each token, which a CPU cannot afford for a
 large source. Scoring a text takes one pass in all, so the source can still check a stand-in.
 """
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -46,12 +47,13 @@ def measure(
     name: str,
     run: Run,
     windows: int | None = None,
+    most_kl: float = math.inf,
 ) -> dict[str, Any]:
-    """Scores a file's weights as `quality` does for this target; or on so many short windows."""
+    """Scores a file's weights as `quality` does for this target, with `measure_kl`."""
     scores = scores_for(source, target.gates.text, target.serve.context, run)
     what, label = "the runtime, scoring the text,", f"Measuring {name} against the source"
     job = run.job(measure_kl, what, label, fresh=True, timeout=target.gates.timeout * 4)
-    return job(scoring_spec(*model, wide_cache(target)), scores, windows)
+    return job(scoring_spec(*model, wide_cache(target)), scores, windows, most_kl)
 
 
 def gate_author(

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -66,8 +66,8 @@ class Weights:
 class WeightMaker:
     """Makes the weights of a plan's targets, each in its turn.
 
-    The first target that needs the solver takes with it the later ones that calibrate alike. Their
-    solved files wait in the cache's `unfinished` folders.
+    The first target that may need the solver takes with it the later ones that calibrate alike.
+    Their files wait in the cache's `unfinished` folders.
     """
 
     plan: Plan
@@ -106,23 +106,40 @@ class WeightMaker:
     def _key(self, target: Target) -> str:
         return key_of(self._inputs(target), "weights")
 
-    def _begin(self, target: Target, scratch: Path) -> Quantizing:
+    def _begin(self, target: Target, scratch: Path, others: list[Quantizing]) -> Quantizing:
         """Brings a target as far as the solver, unless it is there already."""
         if (key := self._key(target)) not in self._begun:
             converted, method = self.convert(target), self.plan.method(target)
             place = scratch if method.solver == "never" else self.run.unfinished.folder(key)
             build = Build(self.source, target, self.plan.name, place / _FILES, scratch, self.run)
-            (step := Quantizing(self.plan, build, method, place / _WORK)).begin(converted.folder)
+            step = Quantizing(self.plan, build, method, place / _WORK)
+            step.begin(converted.folder, others)
             self._begun[key] = step
         return self._begun[key]
 
     def _solve(self, target: Target, partners: list[Target], scratch: Path) -> None:
-        steps = {self._key(target): self._begin(target, scratch)}
-        for partner in partners:
-            with suppress(KilnError):  # It is raised again in the partner's own turn.
-                if self.is_sound(partner) and (step := self._begin(partner, scratch)).needs_solver:
-                    steps[self._key(partner)] = step
-        solve(list(steps.values()))
+        """Begins the targets, and solves in one pass those that need it.
+
+        The widest go first, since a far stock file spares the narrower ones theirs.
+        """
+        steps: dict[str, Quantizing] = {}
+        for each in sorted([target, *partners], key=self.plan.artifact_bytes, reverse=True):
+            # A partner's error is raised again in its own turn.
+            with nullcontext() if each is target else suppress(KilnError):
+                if each is target or self.is_sound(each):
+                    steps[self._key(each)] = self._begin(each, scratch, list(steps.values()))
+        if unsolved := {key: step for key, step in steps.items() if step.needs_solver}:
+            solve(list(unsolved.values()))
+        for key, step in unsolved.items():
+            if not step.confirm():
+                self._begun.pop(key).forget()
+
+    def _solved_step(self, target: Target, partners: list[Target], scratch: Path) -> Quantizing:
+        """Solves a target with its partners, and then alone if that pass did not stand."""
+        for others in (partners, []):
+            if not (step := self._begun.get(self._key(target))) or step.needs_solver:
+                self._solve(target, others, scratch)
+        return self._begun.pop(self._key(target))
 
     def _fill(
         self, target: Target, partners: list[Target], entry: Path
@@ -132,9 +149,7 @@ class WeightMaker:
             tempfile.TemporaryDirectory(dir=self.run.folder) as scratch,
             blaming_input(InputError, f"cannot convert {source.origin.label}: "),
         ):
-            if (step := self._begin(target, Path(scratch))).needs_solver:
-                self._solve(target, partners, Path(scratch))
-            del self._begun[self._key(target)]
+            step = self._solved_step(target, partners, Path(scratch))
             build, quantization = step.build, step.finish()
             entrypoint = backend.finish(build, step.files)
             path = engine_path(build.folder, entrypoint)

@@ -1,6 +1,7 @@
-"""A job: how far the served next-token distributions are from the source's."""
+"""Measures how far the served next-token distributions are from the source's."""
 
 import hashlib
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def scoring_spec(format: Format, path: Path, device: str, options: ServeOptions)
 
 
 def settings_of(spec: ModelSpec) -> dict[str, Any]:
-    """The figures that say what a score was taken with."""
+    """Returns the serving settings with which a score was taken."""
     keys = Split._fields if can_split(spec.format, spec.device) else ()
     return spec.serving.model_dump(include={"context", "parallel", "kv_cache", *keys})
 
@@ -94,12 +95,12 @@ def mean_kl(
 
 
 def measure_kl(
-    spec: ModelSpec, scores_file: Path, short_windows: int | None = None
+    spec: ModelSpec, scores_file: Path, short_windows: int | None = None, most_kl: float = math.inf
 ) -> dict[str, Any]:
     """Returns the figures of `quality`, and under `deep` the KL at the long window's places.
 
     Nothing is scored beyond the served context. With `short_windows`, at most so many windows
-    are scored, and the long one is not.
+    are scored, and the long one is not. Nor is it for a file whose KL is over `most_kl`.
     """
     scores, context = ReferenceLogprobs.load(scores_file), spec.serving.context
     spans = [slice(s.start, min(s.stop, s.start + context)) for s in scores.spans()[:short_windows]]
@@ -132,7 +133,7 @@ def measure_kl(
         "tokens": len(agrees),
         "by_kind": {kind: round(float(np.mean(values)), 5) for kind, values in kl.items()},
     }
-    if deep:
+    if deep and figures["kl"] <= most_kl:
         places = scores.deep_rows[scores.deep_rows < len(deep)]
         done = total - len(deep)
         logits = scorer.logits(deep, places.tolist(), lambda at: report_progress(done + at, total))
