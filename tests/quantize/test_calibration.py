@@ -4,8 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import modelkiln
-from modelkiln.quantize import sampling
-from modelkiln.quantize.calibration import file_windows, sampled_windows
+from modelkiln.quantize.calibration import OPENINGS, file_windows, sampled_windows
 from modelkiln.quantize.inputs import BUILT_IN_TEXT, SEARCH_TEXTS
 from modelkiln.recipe.keys import WINDOW
 from modelkiln.source.prompts import CONTINUED_TEXT, quality_texts
@@ -90,6 +89,6 @@ def test_no_built_in_text_shares_a_passage_with_the_gates():
     scored = " ".join([*(text for _, text in quality_texts(None)), *questions, CONTINUED_TEXT])
     assert not [q for q in questions if q in BUILT_IN_TEXT.read_text(encoding="utf-8")]
     others = [text for _, text in quality_texts(None, SEARCH_TEXTS)]
-    others += [file.read_text(encoding="utf-8") for file in (sampling.OPENINGS, BUILT_IN_TEXT)]
+    others += [file.read_text(encoding="utf-8") for file in (OPENINGS, BUILT_IN_TEXT)]
     for text in others:
         assert not [text[i : i + 50] for i in range(len(text) - 50) if text[i : i + 50] in scored]

@@ -31,7 +31,10 @@ class HessianAccumulator:
         self.sizes = self.squares = torch.zeros((), device=device)
 
     def add(self, inputs: Tensor, gradients: Tensor, window: int | None) -> None:
-        """Both are [tokens, any]. `window` is its length, if they are whole windows in order."""
+        """Adds tokens' inputs [tokens, columns], weighted by their gradients [tokens, rows].
+
+        If the tokens are whole windows in order, `window` is the length of one.
+        """
         sizes = torch.linalg.vector_norm(gradients, dim=1).float()
         if window:
             self.sink_inputs.append(inputs[::window].float() * sizes[::window, None])
@@ -53,7 +56,10 @@ class HessianAccumulator:
         self.tokens += len(inputs)
 
     def add_rounding(self, inputs: Tensor, gradients: Tensor, window: int | None) -> None:
-        """As `add`, with the gradients that reach the inputs. Sinks are too unlike to sample."""
+        """Adds the loss from rounding a sample of the inputs, given the gradients that reach them.
+
+        Attention sinks are too unlike other tokens to be sampled, so each of them counts.
+        """
         every = _ROUNDED_TOKENS if window else 1
         sample = slice(every - 1, None, every)
         self.rounding_losses += every * rounding_losses(inputs[sample], gradients[sample])
@@ -61,7 +67,7 @@ class HessianAccumulator:
             self.rounding_losses += rounding_losses(inputs[::window], gradients[::window])
 
     def add_lookups(self, gradients: Tensor, rows: Tensor) -> None:
-        """For an embedding: the rows that were looked up, and the gradients that reached them."""
+        """Adds an embedding's lookups: the rows that were read, and their gradients."""
         self.looked_up = self.looked_up + gradients.T @ gradients
         self.row_weights += torch.bincount(rows, minlength=len(self.row_weights))
         self.tokens += len(rows)

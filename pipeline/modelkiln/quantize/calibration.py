@@ -1,8 +1,9 @@
-"""Jobs that make windows of token ids to calibrate on: from a file, or sampled from the model."""
+"""Makes windows of token ids to calibrate on: from a file, or sampled from the model."""
 
+import json
 import random
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,13 @@ from modelkiln.quantize.inputs import (
     read_documents,
     window_length,
 )
-from modelkiln.quantize.sampling import openings, sample_documents
-from modelkiln.source.decoding import open_decoder
+from modelkiln.source.decoding import Completion, Decoder, open_decoder
 from modelkiln.source.spec import SourceSpec, StandIn
 from modelkiln.stages.children import report_progress
 from modelkiln_serve.common.errors import InputError
+from modelkiln_serve.engines.base import Sampling
 
+OPENINGS = Path(__file__).with_name("openings.json")
 # Bounds on the sampling batch. A decoding step reads every weight however few rows it has, so a
 # very small batch saves nothing.
 _FEWEST_SAMPLED, _MOST_SAMPLED = 8, 64
@@ -76,6 +78,41 @@ def file_windows(source: SourceSpec, path: Path, count: int) -> Windows:
         )
     count = min(count, len(windows))
     return [windows[index * len(windows) // count] for index in range(count)]
+
+
+def openings(tokenizer: Any, chance: random.Random) -> Iterator[list[int]]:
+    """Yields prompts: half open documents, a quarter are chats, and a quarter a random token."""
+    texts = json.loads(OPENINGS.read_text(encoding="utf-8"))
+    documents, requests = (
+        cycle(chance.sample(texts[kind], len(texts[kind]))) for kind in ("documents", "requests")
+    )
+    start = tokenizer("")["input_ids"][:1]
+    while True:
+        yield tokenizer(next(documents))["input_ids"]
+        yield [*start, chance.randrange(tokenizer.vocab_size)]
+        yield tokenizer(next(documents))["input_ids"]
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": next(requests)}]
+            yield tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+def sample_documents(
+    decoder: Decoder, prompts: list[list[int]], length: int, chance: random.Random
+) -> list[list[int]]:
+    """Continues each prompt to its stop token, or to `length` tokens in all.
+
+    The temperature is 1, with no cut-off, since real text is full of unlikely tokens too.
+    """
+    prompts = [prompt[-length // 2 :] for prompt in prompts]
+    made = [
+        Completion(prompt, length - len(prompt), Sampling(seed=chance.randrange(2**31)))
+        for prompt in prompts
+    ]
+    decoder.complete(made, advance=lambda *_: None)
+    return [
+        prompt + each.ids + ([] if each.stop is None else [each.stop])
+        for prompt, each in zip(prompts, made, strict=True)
+    ]
 
 
 def sampled_windows(source: SourceSpec, stand_in: StandIn | None, count: int, seed: int) -> Windows:

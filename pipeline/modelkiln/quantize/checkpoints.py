@@ -1,4 +1,4 @@
-"""Tensors that an interrupted job leaves for the next one."""
+"""Saves and loads the tensors that let an interrupted job resume."""
 
 from pathlib import Path
 

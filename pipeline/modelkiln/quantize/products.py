@@ -1,4 +1,4 @@
-"""Large float32 matrix products on a CPU, by NumPy's OpenBLAS.
+"""Computes large float32 matrix products on a CPU with NumPy's OpenBLAS.
 
 torch's x86 builds use MKL, which reaches about three quarters of that speed on AMD processors.
 """

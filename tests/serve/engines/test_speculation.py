@@ -144,7 +144,7 @@ def test_a_prediction_is_guessed_but_no_image_or_stop_token():
 def test_a_draft_is_as_long_as_pays():
     def lengths(seconds, chance, sequences=1):
         costs = StepCosts()
-        for rows in range(1, 50):
+        for rows in [*range(1, 50)] * 3:
             costs.record(rows, seconds(rows))
         guesses = [Guess(7, 0, chance**count) for count in range(1, MAX_DRAFT + 1)]
         return sum(map(len, costs.drafts(dict.fromkeys(range(sequences), guesses)).values()))
@@ -153,6 +153,21 @@ def test_a_draft_is_as_long_as_pays():
     assert 1 <= lengths(lambda rows: 3 + rows, 0.6) < lengths(lambda rows: 3 + rows, 0.95)
     assert lengths(lambda rows: 3 + rows, 0.6, sequences=16) == 0
     assert lengths(lambda rows: 2 + -(-rows // 4), 0.6) == 3
+
+
+def test_a_size_that_looked_slow_is_tried_again_soon_and_then_ever_more_seldom():
+    def drafted_steps(later_seconds):
+        costs, steps = StepCosts(), []
+        costs.record(1, 1)
+        costs.record(2, 10)
+        for step in range(300):
+            rows = 1 + len(costs.drafts({0: [Guess(7, 0, 0.9)]}).get(0, []))
+            costs.record(rows, 1 if rows == 1 else later_seconds)
+            steps += [step] * (rows - 1)
+        return steps
+
+    assert len(drafted_steps(1.2)) > 250
+    assert len(drafted_steps(10)) == 4
 
 
 def test_a_prediction_is_drafted_unless_speculation_is_off(smol_repository, tmp_path):

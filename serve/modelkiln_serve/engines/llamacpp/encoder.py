@@ -11,6 +11,7 @@ from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.common.errors import InputError, MachineError
 from modelkiln_serve.engines.encoder import Encoder, Floats, Input
 from modelkiln_serve.engines.llamacpp.loading import load_model, take_errors
+from modelkiln_serve.engines.llamacpp.threads import ThreadCount
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.model.settings import Pooling
 from modelkiln_serve.model.spec import ModelSpec
@@ -39,7 +40,8 @@ class LlamaEncoder(Encoder):
         self.control_tokens = self._vocabulary.chat_format.control_tokens
         self._width: int = llama_cpp.llama_model_n_embd_out(model)
         capacity = max(spec.serving.context, _PACK_TOKENS)
-        self._context = _create_context(model, spec, self.pooling, capacity, threads)
+        self._context = _create_context(model, spec, self.pooling, capacity)
+        self._threads = ThreadCount(threads or usable_cores())
         self._batch = llama_cpp.llama_batch_init(capacity, 0, 1)
         weakref.finalize(self, _free, self._batch, self._context, model)
 
@@ -60,6 +62,8 @@ class LlamaEncoder(Encoder):
         # An embedding model made from a decoder has a KV cache.
         if memory := llama_cpp.llama_get_memory(self._context):
             llama_cpp.llama_memory_clear(memory, False)
+        threads = self._threads.now()
+        llama_cpp.llama_set_n_threads(self._context, threads, threads)
         if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}: {take_errors()}")
         rows = (llama_cpp.llama_get_embeddings_seq(self._context, i) for i in range(len(pack)))
@@ -76,16 +80,13 @@ def _packs(batch: list[Input]) -> Iterator[list[Input]]:
     yield pack
 
 
-def _create_context(
-    model: Any, spec: ModelSpec, pooling: Pooling | None, capacity: int, threads: int | None
-) -> Any:
+def _create_context(model: Any, spec: ModelSpec, pooling: Pooling | None, capacity: int) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.embeddings = True
     params.pooling_type = _POOLINGS[pooling]
     # Every token of an input attends to every other, so an input cannot be split over passes.
     params.n_ctx = params.n_batch = params.n_ubatch = capacity
     params.n_seq_max = spec.serving.parallel
-    params.n_threads = params.n_threads_batch = threads or usable_cores()
     params.kv_unified = params.no_perf = True
     context = llama_cpp.llama_init_from_model(model, params)
     if not context:

@@ -14,6 +14,8 @@ from modelkiln_serve.engines.llamacpp.sampler import Floats
 from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.engines.schemas import unenforceable
 
+_AFTER_A_QUOTE = b': "', b":", b","
+
 
 class Constraint:
     """Follows one reply through its grammar."""
@@ -33,12 +35,19 @@ class Constraint:
         return self._matcher.get_error() or (None if allowed.any() else "no text fits it")
 
     def forced(self) -> list[int]:
-        """Returns the text that the schema foretells. Its last token may join with the next."""
+        """Returns the tokens that the schema foretells, with the usual punctuation after them.
+
+        Without that, the last token would be wrong, since a quote joins with what follows it.
+        """
         matcher = self._matcher if self._usual.is_error() else self._usual
         if not (text := matcher.compute_ff_bytes()):
             return []
         certain = matcher.compute_ff_tokens()
         rest = text[len(self._tokenizer.decode_bytes(certain)) :]
+        for ending in _AFTER_A_QUOTE if text.endswith(b'"') and matcher is self._matcher else ():
+            tokens = [*certain, *self._tokenizer.tokenize_bytes(rest + ending)]
+            if tokens == self.allowed_start(tokens):
+                return tokens
         return [*certain, *self._tokenizer.tokenize_bytes(rest)]
 
     def allowed_start(self, tokens: list[int]) -> list[int]:
