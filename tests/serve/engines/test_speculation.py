@@ -141,6 +141,23 @@ def test_a_prediction_is_guessed_but_no_image_or_stop_token():
     assert guessed(drafter) == [6]
 
 
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("{", ""),
+        ('{\n  "fav', 'ourite colour": "'),
+        ('{\n  "favourite colour": "gr', 'een",'),
+        ('{"favourite colour": "green', '", "note": "'),
+    ],
+)
+def test_a_schema_is_guessed_in_the_layout_of_the_reply(tiny_repository, reply, expected):
+    engine = load_engine(spec_of(tiny_repository, "gguf", "m"), 1)
+    constraint = engine.prepare(Sampling(json_schema=SCHEMA)).grammar.copy()
+    for token in engine.tokenizer.encode(reply, add_special=False):
+        assert constraint.advance(token) is None
+    assert engine.tokenizer.decode(constraint.forced()) == expected
+
+
 def test_a_draft_is_as_long_as_pays():
     def lengths(seconds, chance, sequences=1):
         costs = StepCosts()

@@ -15,6 +15,8 @@ from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.engines.schemas import unenforceable
 
 _AFTER_A_QUOTE = b': "', b":", b","
+# A reply that indents its JSON has begun to by then.
+_TOKENS_TO_SHOW_LAYOUT = 2
 
 
 class Constraint:
@@ -23,6 +25,7 @@ class Constraint:
     def __init__(self, matcher: LLMatcher, usual: LLMatcher, tokenizer: LLTokenizer) -> None:
         """Takes two matchers. `usual` allows one layout and order of keys, so it foretells more."""
         self._matcher, self._usual, self._tokenizer = matcher, usual, tokenizer
+        self._length = 0
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._usual.deep_copy(), self._tokenizer)
@@ -39,7 +42,8 @@ class Constraint:
 
         Without that, the last token would be wrong, since a quote joins with what follows it.
         """
-        matcher = self._matcher if self._usual.is_error() else self._usual
+        has_usual_layout = self._length >= _TOKENS_TO_SHOW_LAYOUT and not self._usual.is_error()
+        matcher = self._usual if has_usual_layout else self._matcher
         if not (text := matcher.compute_ff_bytes()):
             return []
         certain = matcher.compute_ff_tokens()
@@ -57,6 +61,7 @@ class Constraint:
         """Takes the reply's next token. Returns the reason if the grammar cannot go on."""
         self._matcher.consume_token(token)
         self._usual.consume_token(token)
+        self._length += 1
         return self._matcher.get_error() or None
 
 
