@@ -69,7 +69,7 @@ def ask_source(model: str, run: Run) -> SourceReplies:
 
 def ask_artifact(ctx: GateContext, source: SourceReplies) -> SourceReplies:
     settings = f"parallel={_AT_ONCE}", "context=256", "prompt_cache=shared"
-    replies = behaviour.ask_all(ctx, ctx.manifest, source.questions, source.max_tokens, *settings)
+    replies = behaviour.ask_all(ctx, source.questions, source.max_tokens, *settings)
     return source.model_copy(update={"replies": replies})
 
 
@@ -107,7 +107,7 @@ def main() -> None:
     with start_run(modelkiln.Progress()) as run:
         for folder in options.artifacts or exported():
             (ctx,) = find_models(folder, CheckOptions(), run)
-            manifest, model = ctx.manifest, ctx.manifest.source.model
+            manifest, model = ctx.subject.manifest, ctx.subject.manifest.source.model
             source = kept(model, partial(ask_source, model, run))
             served = kept(manifest.digest, partial(ask_artifact, ctx, source))
             file = f"{manifest.quant}, {manifest.quantization.method}"

@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import modelkiln
 from modelkiln.commands.eval import _source_of
 from modelkiln.gates.find_models import CheckOptions, find_models
-from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.source.spec import Compute
 from modelkiln.stages.run import start_run
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
@@ -90,9 +89,10 @@ def test_each_variant_of_a_repository_answers_for_itself(tiny_repository):
     with start_run(modelkiln.Progress()) as run:
         for ctx in find_models(tiny_repository, CheckOptions(), run):
             with closing(ctx.server):
-                (name, _), spec = served_model(ctx)
-                listed = start_server(ctx).listed_names()
-            assert name in listed and set(listed) <= set(ctx.names) and spec.format == ctx.format
+                (name, _), spec = ctx.subject.request_names, ctx.subject.served_spec()
+                listed = ctx.start_server().listed_names()
+            assert name in listed and set(listed) <= set(ctx.subject.names)
+            assert spec.format == ctx.subject.format
 
 
 def test_another_tools_damaged_gguf_fails_and_its_flipped_answers_are_shown(
@@ -225,6 +225,6 @@ def test_the_default_source_is_the_manifests_commit_and_runs_no_code(tmp_path):
     artifact = add_artifact(tmp_path, recipe=recorded)
     with start_run(modelkiln.Progress()) as run:
         (ctx,) = find_models(artifact.folder, CheckOptions(), run)
-    source = _source_of(ctx, None, {}).source
+    source = _source_of(ctx.subject, None, {}).source
     assert source.model.endswith("/acme/base") and source.revision == "c" * 40
     assert source.text_only and not source.trust_remote_code

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 import modelkiln
 from modelkiln.cluster.exchange import exchange_at
-from modelkiln.flow.options import ExportOptions
+from modelkiln.flow.preflight import ExportOptions
 from modelkiln.flow.release import sign_and_publish
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.reports.describe import describe

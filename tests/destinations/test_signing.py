@@ -9,7 +9,7 @@ import pytest
 from modelkiln.commands.publish import publish
 from modelkiln.commands.pull import pull
 from modelkiln.destinations.signing import Signer, Verifier
-from modelkiln.flow.options import ExportOptions
+from modelkiln.flow.preflight import ExportOptions
 from modelkiln.flow.release import sign_and_publish
 from modelkiln.recipe.loading import load_recipe
 from modelkiln.reports.describe import describe

@@ -8,8 +8,8 @@ import pytest
 import modelkiln
 from modelkiln.flow import planning, solving
 from modelkiln.flow.ladder import distinct_rungs
-from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.planning import planned
+from modelkiln.flow.preflight import ExportOptions
 from modelkiln.flow.release import drop_failed_rungs, sign_and_publish
 from modelkiln.flow.resources import check_resources
 from modelkiln.recipe.loading import Overrides, load_recipe

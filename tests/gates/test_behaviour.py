@@ -10,7 +10,6 @@ from modelkiln.common.findings import Findings
 from modelkiln.gates import behaviour
 from modelkiln.gates.find_models import CheckOptions, find_models
 from modelkiln.gates.probes.client import ProbeReply
-from modelkiln.gates.smoke import start_server
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.repository.figures import REPLY_FAULTS
 from modelkiln.source.replies import (
@@ -81,9 +80,9 @@ def test_the_batched_replies_are_the_chat_routes_and_repeat(tiny_repository, var
     questions = built_in_questions()[:12]
     with start_run(modelkiln.Progress()) as run:
         (ctx,) = find_models(tiny_repository / "tiny" / variant, CheckOptions(), run)
-        first, again = (behaviour.ask_all(ctx, ctx.manifest, questions, 8) for _ in range(2))
+        first, again = (behaviour.ask_all(ctx, questions, 8) for _ in range(2))
         with closing(ctx.server):
-            ask = partial(start_server(ctx).ask, "tiny", max_tokens=8)
+            ask = partial(ctx.start_server().ask, "tiny", max_tokens=8)
             alone = [ask([{"role": "user", "content": each.text}]) for each in questions]
     assert first == again and len({reply.text for reply in first}) > 1
     # Batching may tip a near tie.

@@ -9,8 +9,8 @@ from PIL import Image
 import modelkiln
 from modelkiln.cases.model import CASES_FILE, Answer
 from modelkiln.cases.reading import read_cases
+from modelkiln.commands.compare import ask_cases
 from modelkiln.common.progress import SILENT
-from modelkiln.flow.ask_cases import ask_cases
 from modelkiln.recipe.loading import load_recipe
 from modelkiln.repository.artifact import Artifact
 from modelkiln.source.fetch import fetch_source

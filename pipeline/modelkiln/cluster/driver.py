@@ -17,10 +17,9 @@ from modelkiln.cluster import ray_tasks
 from modelkiln.cluster.exchange import Exchange, exchange_at
 from modelkiln.cluster.portable import portable_recipe
 from modelkiln.destinations.visibility import refusal, restriction
-from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.planning import planned
-from modelkiln.flow.preflight import check_destinations
+from modelkiln.flow.preflight import ExportOptions, check_destinations
 from modelkiln.flow.release import drop_failed_rungs, sign_and_publish, store
 from modelkiln.flow.resources import disk_shortages, split_off_unfit_rungs
 from modelkiln.recipe.model import Recipe, Target

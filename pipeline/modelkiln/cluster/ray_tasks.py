@@ -10,7 +10,7 @@ from platform import node
 from modelkiln.cluster.exchange import Exchange, Listing
 from modelkiln.common.progress import SILENT
 from modelkiln.flow.export import export_recipe
-from modelkiln.flow.options import ExportOptions
+from modelkiln.flow.preflight import ExportOptions
 from modelkiln.flow.smoke import smoke_path
 from modelkiln.gates.find_models import CheckOptions
 from modelkiln.recipe.model import Recipe

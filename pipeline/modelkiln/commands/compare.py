@@ -4,23 +4,28 @@ from os import fspath
 from pathlib import Path
 from string import ascii_uppercase
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
+from modelkiln.common.case_result import CaseResult
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.flow.ask_cases import ask_cases
+from modelkiln.flow.smoke import with_cases
+from modelkiln.gates.context import GateContext
+from modelkiln.gates.find_models import CheckOptions, find_models
+from modelkiln.gates.runner import run_gates
 from modelkiln.reports.comparison import compared
 from modelkiln.reports.describe import describe_folder
 from modelkiln.reports.report import ArtifactReport, Report, short_names
 from modelkiln.repository.artifact import Artifact
 from modelkiln.repository.store import Repository, find_artifact_folders
-from modelkiln_serve.common.errors import InputError
+from modelkiln.stages.run import start_run
+from modelkiln_serve.common.errors import GateError, InputError
 from modelkiln_serve.model.layout import is_artifact
 
 
 def compare(
-    first: Place,
-    second: Place | None = None,
-    *more: Place,
-    cases: Place | None = None,
+    first: StrPath,
+    second: StrPath | None = None,
+    *more: StrPath,
+    cases: StrPath | None = None,
     progress: Progress = SILENT,
 ) -> Report:
     """Compares artifacts by what their gates recorded. The first is the baseline.
@@ -35,6 +40,19 @@ def compare(
         if cases and report.path:
             report.cases = ask_cases(Artifact.open(report.path), Path(cases), progress)
     return compared(reports, columns)
+
+
+def ask_cases(artifact: Artifact, cases: Path, progress: Progress) -> list[CaseResult]:
+    """Serves a stored artifact and asks it the cases in a file. Nothing is recorded."""
+    asked = CheckOptions(settings={"gates.cases": cases, "gates.skip": []})
+    with start_run(progress) as run:
+        found = find_models(artifact.folder, asked, run)[0]
+        if not isinstance(found, GateContext):
+            raise GateError(found.gates[0].message)
+        (verdict,) = run_gates(with_cases(found), ["cases"])
+        if not verdict.cases:
+            raise GateError(f"{artifact.folder} did not answer: {verdict.result.message}")
+        return list(verdict.cases)
 
 
 def _all_variants(path: Path) -> tuple[list[ArtifactReport], list[str]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.base import is_variant
 from modelkiln.destinations.signing import Verifier
@@ -29,12 +29,12 @@ class DeployReport(Report):
 
 
 def deploy(
-    path: Place,
+    path: StrPath,
     *,
     image: str,
     source: str,
     variant: str | None = None,
-    public_key: Place | None = None,
+    public_key: StrPath | None = None,
     progress: Progress = SILENT,
     **choices: Any,
 ) -> DeployReport:

@@ -6,12 +6,12 @@ from os import fspath
 from pathlib import Path
 from typing import Any
 
-from modelkiln.commands.arguments import Place, Settings
+from modelkiln.commands import Settings, StrPath
 from modelkiln.common.progress import SILENT, Progress
-from modelkiln.flow.evaluation import Evaluation, check_model, evaluate
+from modelkiln.flow.evaluation import EvalRequest, check_model, evaluate
 from modelkiln.gates.context import GateContext
-from modelkiln.gates.find_models import CheckOptions, Found, find_models
-from modelkiln.gates.smoke import served_model
+from modelkiln.gates.find_models import CheckOptions, FoundModels, find_models
+from modelkiln.gates.subject import Subject
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Recipe
 from modelkiln.reports.report import Report
@@ -31,10 +31,10 @@ _MOST_ITEMS = 100_000
 
 
 def eval(
-    path: Place,
+    path: StrPath,
     *,
-    source: Place | None = None,
-    tasks: Place | Sequence[Place] = (),
+    source: StrPath | None = None,
+    tasks: StrPath | Sequence[StrPath] = (),
     limit: int | None = None,
     seed: int = 0,
     name: str | None = None,
@@ -60,19 +60,19 @@ def eval(
     ):
         found = _text_models(Path(path), asked, run)
         models = [model for model in found if isinstance(model, GateContext)]
-        recipes = [_source_of(ctx, source, own) for ctx in models]
+        recipes = [_source_of(ctx.subject, source, own) for ctx in models]
         for ctx in models:
             check_model(ctx, evaluation)
         report.artifacts += [model for model in found if not isinstance(model, GateContext)]
         for ctx, recipe in zip(models, recipes, strict=True):
-            run.progress.note(f"Evaluating {ctx.names[0]}")
+            run.progress.note(f"Evaluating {ctx.subject.names[0]}")
             with open_source(recipe, run) as opened:
                 checkpoint = runnable(fetch_source(opened, run), run)
                 report.artifacts.append(evaluate(ctx, checkpoint, evaluation))
         return with_task_scores(report).checked()
 
 
-def _evaluation(tasks: Place | Sequence[Place], limit: int | None, seed: int) -> Evaluation:
+def _evaluation(tasks: StrPath | Sequence[StrPath], limit: int | None, seed: int) -> EvalRequest:
     if limit is not None and not 1 <= limit <= _MOST_ITEMS:
         raise InputError(f"--limit takes a number of items from 1 to {_MOST_ITEMS}, not {limit}")
     if not 0 <= seed < 2**32:
@@ -92,26 +92,28 @@ def _evaluation(tasks: Place | Sequence[Place], limit: int | None, seed: int) ->
         if close := difflib.get_close_matches(others[0], ABILITIES, 1, cutoff=0.8):
             raise InputError(f"no built-in task is named {others[0]}; did you mean {close[0]}?")
         require_harness(f"{others[0]} is not a built-in task ({', '.join(ABILITIES)}), so it")
-    return Evaluation(abilities, Benchmarks(others, limit, seed) if others else None, limit, seed)
+    return EvalRequest(abilities, Benchmarks(others, limit, seed) if others else None, limit, seed)
 
 
-def _text_models(path: Path, asked: CheckOptions, run: Run) -> Found:
+def _text_models(path: Path, asked: CheckOptions, run: Run) -> FoundModels:
     """Finds the models that generate text, and reports of those too damaged to tell."""
-    found: Found = []
-    for model in find_models(path, asked, run):
-        if not isinstance(model, GateContext):
-            found.append(model)
-        elif asked.name and asked.name not in model.names:
+    found: FoundModels = []
+    for item in find_models(path, asked, run):
+        if not isinstance(item, GateContext):
+            found.append(item)
+            continue
+        model = item.subject
+        if asked.name and asked.name not in model.names:
             raise InputError(f"{path} has no model named {asked.name}, but has {model.names[0]}")
-        elif model.artifact and (asked.device or asked.serve({}).model_fields_set):
+        if model.artifact and (asked.device or asked.serve({}).model_fields_set):
             raise InputError(
                 f"{model.names[0]} is evaluated as it is configured; --device and serve keys are "
                 "for another tool's model"
             )
-        elif not TASKS[served_model(model)[1].task].is_encoder:
-            found.append(model)
-        else:
+        if TASKS[model.served_spec().task].is_encoder:
             run.progress.note(f"Leaving out {model.names[0]}, which generates no text")
+        else:
+            found.append(item)
     if not found:
         raise InputError(
             f"{path} holds no model that generates text; to compare an encoder with its source, "
@@ -120,24 +122,24 @@ def _text_models(path: Path, asked: CheckOptions, run: Run) -> Found:
     return found
 
 
-def _source_of(ctx: GateContext, given: Place | None, settings: Mapping[str, Any]) -> Recipe:
+def _source_of(model: Subject, given: StrPath | None, settings: Mapping[str, Any]) -> Recipe:
     """Returns the source that is given, or else the Hub model and commit of the manifest."""
-    recorded = ctx.artifact.recipe.source if ctx.artifact else {}
+    recorded = model.recipe.source
     # `trust_remote_code` is left out: a manifest never gets to run code.
     keys = {f"source.{k}": recorded[k] for k in ("text_only", "transformers") if k in recorded}
     if given:
         recipe = load_recipe(fspath(given), Overrides(settings=dict(settings)))
         keys = {k: v for k, v in keys.items() if k[7:] not in recipe.source.model_fields_set}
         return load_recipe(fspath(given), Overrides(settings=keys | dict(settings)))
-    if not ctx.manifest:
-        raise InputError(f"{ctx.path} has no manifest to name its source; give --source MODEL")
-    if (record := ctx.manifest.source).adapter or not record.model:
+    if not model.manifest:
+        raise InputError(f"{model.path} has no manifest to name its source; give --source MODEL")
+    if (record := model.manifest.source).adapter or not record.model:
         made_of = (
             f"the adapter {record.adapter}" if record.adapter else f"the folder {record.folder}"
         )
         raise InputError(
-            f"{ctx.names[0]} was exported from {made_of}, and a manifest holds no local path; give "
-            "it, or the recipe, with --source"
+            f"{model.names[0]} was exported from {made_of}, and a manifest holds no local path; "
+            "give it, or the recipe, with --source"
         )
     keys |= {"source.revision": record.commit} if record.commit else {}
     # As a URL, the id cannot be taken for a local file or folder.

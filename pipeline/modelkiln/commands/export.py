@@ -5,12 +5,12 @@ from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place, Settings
+from modelkiln.commands import Settings, StrPath
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.signing import Signer
-from modelkiln.flow.batch import Start, expand, export_each
+from modelkiln.flow.batch import StartExport, expand, export_each
 from modelkiln.flow.export import export_recipe
-from modelkiln.flow.options import ExportOptions
+from modelkiln.flow.preflight import ExportOptions
 from modelkiln.recipe.loading import Overrides, load_recipe
 from modelkiln.recipe.model import Recipe
 from modelkiln.reports.report import Report
@@ -19,16 +19,16 @@ from modelkiln_serve.common.errors import InputError
 
 
 def export(
-    source: Place | Sequence[Place],
+    source: StrPath | Sequence[StrPath],
     *,
     format: str | None = None,
     quant: str | Sequence[str] | None = None,
     device: str | None = None,
     effort: str | None = None,
     name: str | None = None,
-    out: Place = "models",
+    out: StrPath = "models",
     settings: Settings = None,
-    publish: Place | Sequence[Place] | None = None,
+    publish: StrPath | Sequence[StrPath] | None = None,
     public: bool = False,
     plain_http: bool = False,
     signer: Signer | None = None,
@@ -36,7 +36,7 @@ def export(
     reuse: bool = True,
     compute: str = "auto",
     ray: str | None = None,
-    exchange: Place | None = None,
+    exchange: StrPath | None = None,
     progress: Progress = SILENT,
 ) -> Report:
     """Converts a recipe file, Hub id, Hub URL or model folder, and proves each artifact.
@@ -72,7 +72,7 @@ def export(
         recipe.publish = [*recipe.publish, *destinations]
         return recipe
 
-    def finish(start: Start) -> Report:
+    def finish(start: StartExport) -> Report:
         is_one = len(given) == 1 and sources == given
         return start(sources[0])() if is_one else export_each(sources, start)
 
@@ -84,5 +84,5 @@ def export(
         return finish(lambda text: cluster.start(recipe_of(text)))
 
 
-def _listed(places: Place | Sequence[Place]) -> list[str]:
+def _listed(places: StrPath | Sequence[StrPath]) -> list[str]:
     return [fspath(p) for p in ([places] if isinstance(places, str | PathLike) else places)]

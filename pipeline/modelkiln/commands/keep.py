@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.reports.describe import describe_deletions
 from modelkiln.reports.report import Report
 from modelkiln.repository.keeping import read_keep
@@ -10,7 +10,7 @@ from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import InputError
 
 
-def keep(path: Place, name: str, count: int | None = None) -> Report:
+def keep(path: StrPath, name: str, count: int | None = None) -> Report:
     """Sets how many earlier versions of a variant are kept, and deletes those beyond that.
 
     Without `count`, it only tells the number.

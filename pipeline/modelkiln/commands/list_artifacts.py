@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.reports.describe import describe_abandoned, describe_folder
 from modelkiln.reports.report import ArtifactReport, Report
 from modelkiln.repository.figures import date_of, source_name
@@ -20,7 +20,7 @@ from modelkiln_serve.model.layout import (
 _HEADINGS = ["Artifact", "Version", "Digest", "Exported", "Source", "Size", "State"]
 
 
-def list_artifacts(path: Place = "models", *, versions: bool = False) -> Report:
+def list_artifacts(path: StrPath = "models", *, versions: bool = False) -> Report:
     """Lists a repository's artifacts with their gate results, and with `versions` the kept ones."""
     folders = find_artifact_folders(Path(path))
     artifacts = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import fspath
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place, Settings
+from modelkiln.commands import Settings, StrPath
 from modelkiln.common.devices import has_device
 from modelkiln.common.disks import free_bytes
 from modelkiln.common.progress import SILENT, Progress, duration
@@ -24,14 +24,14 @@ from modelkiln_serve.model.layout import is_artifact
 
 
 def plan(
-    source: Place,
+    source: StrPath,
     *,
     format: str | None = None,
     quant: str | Sequence[str] | None = None,
     device: str | None = None,
     effort: str | None = None,
     name: str | None = None,
-    out: Place = "models",
+    out: StrPath = "models",
     settings: Settings = None,
     compute: str = "auto",
     progress: Progress = SILENT,

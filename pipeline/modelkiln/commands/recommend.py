@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.common.devices import has_device, real_device
 from modelkiln.recipe.errors import validated
 from modelkiln.reports.describe import describe_folder
@@ -23,7 +23,7 @@ from modelkiln_serve.model.settings import ServeOptions
 from modelkiln_serve.model.shape import ModelShape
 
 
-class _Sized(NamedTuple):
+class _FittingArtifact(NamedTuple):
     """Holds a proven artifact, and the settings under which it fits."""
 
     artifact: Artifact
@@ -31,7 +31,7 @@ class _Sized(NamedTuple):
 
 
 def recommend(
-    path: Place = "models", *, memory: str | int | None = None, context: int | None = None
+    path: StrPath = "models", *, memory: str | int | None = None, context: int | None = None
 ) -> Report:
     """Chooses among one model's variants. The report's first artifact is the choice.
 
@@ -43,7 +43,7 @@ def recommend(
     name, reports = _variants_of_one_model(Path(path))
     rows = {label: report.row(label) for label, report in reports.items()}
     outcome = Report(variants=[*rows.values()], brief=True)
-    fitting: dict[str, _Sized] = {}
+    fitting: dict[str, _FittingArtifact] = {}
     created = {label: r.created for label, r in reports.items() if r.verified and r.created}
     newest_first = sorted(created, key=created.__getitem__)[::-1]
     refused: dict[str, KilnError] = {
@@ -98,7 +98,7 @@ def _variants_of_one_model(path: Path) -> tuple[str, dict[str, ArtifactReport]]:
     return next(iter(models)), {folder.resolve().name: reports[folder] for folder in by_size}
 
 
-def _sized(report: ArtifactReport, row: Variant, asked: ServeOptions) -> _Sized:
+def _sized(report: ArtifactReport, row: Variant, asked: ServeOptions) -> _FittingArtifact:
     """Sizes a variant as the `fit` gate does, and puts that memory into its row.
 
     It raises an error that says why, if the variant is not proven or does not fit.
@@ -134,7 +134,7 @@ def _sized(report: ArtifactReport, row: Variant, asked: ServeOptions) -> _Sized:
         )
     if not fit.fits:  # The host cannot hold its side of a split.
         raise MachineError(fit.describe())
-    return _Sized(artifact, fit)
+    return _FittingArtifact(artifact, fit)
 
 
 def _check_context(context: int, manifest: Manifest, shape: ModelShape) -> None:
@@ -161,7 +161,7 @@ def _why(fit: Fit, fitting: int) -> str:
     )
 
 
-def _how_to_serve(sized: _Sized) -> list[str]:
+def _how_to_serve(sized: _FittingArtifact) -> list[str]:
     lines = ["Serve it with:", *_indented(_command("serve", sized))]
     if _changed_settings(sized):
         lines.append("It was proven with other settings. To prove these, and rewrite its configs:")
@@ -169,13 +169,13 @@ def _how_to_serve(sized: _Sized) -> list[str]:
     return _indented(*lines)
 
 
-def _changed_settings(sized: _Sized) -> dict[str, int]:
+def _changed_settings(sized: _FittingArtifact) -> dict[str, int]:
     served = sized.artifact.manifest.serving
     settings = {"context": sized.fit.context, "parallel": sized.fit.parallel}
     return {key: value for key, value in settings.items() if value != getattr(served, key)}
 
 
-def _command(verb: str, sized: _Sized) -> str:
+def _command(verb: str, sized: _FittingArtifact) -> str:
     settings = _changed_settings(sized)
     if verb == "smoke" and "memory" in sized.artifact.recipe.serve:
         settings["memory"] = sized.fit.estimate.budget  # `fit` would hold it to the recipe's.

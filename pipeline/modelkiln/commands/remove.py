@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.reports.describe import describe_deletions
 from modelkiln.reports.report import Report
 from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import InputError
 
 
-def remove(path: Place, name: str, *, versions: bool = False, waiting: bool = False) -> Report:
+def remove(path: StrPath, name: str, *, versions: bool = False, waiting: bool = False) -> Report:
     """Removes an artifact and all its versions from a repository.
 
     `name` is `name:variant`, or a plain name that has one variant. With `versions`, only the kept

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.reports.describe import describe_folder
 from modelkiln.reports.report import Report
 from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import InputError
 
 
-def repair(path: Place = "models") -> Report:
+def repair(path: StrPath = "models") -> Report:
     """Derives the configs from the manifests, and reports the artifacts that are damaged.
 
     Files that are hard-linked between versions become separate copies.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.reports.describe import describe_placed
 from modelkiln.reports.report import Report
 from modelkiln.repository.artifact import Artifact
@@ -10,7 +10,7 @@ from modelkiln.repository.store import Repository
 from modelkiln_serve.common.errors import GateError
 
 
-def rollback(path: Place, name: str, *, to: int | None = None) -> Report:
+def rollback(path: StrPath, name: str, *, to: int | None = None) -> Report:
     """Swaps the current version with version `to`, by default the last one that was proven.
 
     So a second rollback undoes the first.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place, Settings
+from modelkiln.commands import Settings, StrPath
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.flow.probe_url import smoke_url
 from modelkiln.flow.smoke import smoke_path
@@ -12,7 +12,7 @@ from modelkiln_serve.common.errors import InputError
 
 
 def smoke(
-    path: Place | None = None,
+    path: StrPath | None = None,
     *,
     url: str | None = None,
     name: str | None = None,

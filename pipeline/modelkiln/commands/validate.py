@@ -4,12 +4,12 @@ from dataclasses import replace
 from os import fspath
 from pathlib import Path
 
-from modelkiln.commands.arguments import Place, Settings
+from modelkiln.commands import Settings, StrPath
 from modelkiln.common.devices import has_device
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.signing import Verifier
 from modelkiln.gates.context import GateContext, SourceOutputs
-from modelkiln.gates.find_models import CheckOptions, Found, find_models, report_on
+from modelkiln.gates.find_models import CheckOptions, FoundModels, find_models, report_on
 from modelkiln.gates.runner import refuse_unused_keys, run_gates
 from modelkiln.gates.table import DEVICE_GATES, GATES
 from modelkiln.recipe.loading import Overrides, load_recipe
@@ -24,9 +24,9 @@ from modelkiln_serve.common.errors import InputError
 
 
 def validate(
-    path: Place,
+    path: StrPath,
     *,
-    source: Place | None = None,
+    source: StrPath | None = None,
     name: str | None = None,
     device: str | None = None,
     settings: Settings = None,
@@ -53,27 +53,25 @@ def _check(ctx: GateContext, has_source: bool, verifier: Verifier | None) -> Art
     # Only a source that was given now has been looked at now.
     static = (name for name, gate in GATES.items() if not gate.serves and not gate.export_only)
     names = [name for name in static if has_source or name != "source"]
-    able = [name for name in names if ctx.can_judge_quality or not GATES[name].compares]
-    refuse_unused_keys(ctx.asked, able, "needs --source here, or is not a part of `validate`")
-    elsewhere = ctx.device != "CPU" and not has_device(ctx.format, ctx.device)
-    deferred = [n for n in DEVICE_GATES if elsewhere and (has_source or not GATES[n].compares)]
-    folder = ctx.artifact.folder if ctx.artifact else ctx.path
+    able = [name for name in names if ctx.can_judge_quality or not GATES[name].needs_scores]
+    refuse_unused_keys(ctx.given_keys, able, "needs --source here, or is not a part of `validate`")
+    subject = ctx.subject
+    elsewhere = subject.device != "CPU" and not has_device(subject.format, subject.device)
+    deferred = [n for n in DEVICE_GATES if elsewhere and (has_source or not GATES[n].needs_scores)]
+    folder = subject.artifact.folder if subject.artifact else subject.path
     signature = [verifier.check(folder)] if verifier else []
-    return report_on(ctx, [v.result for v in run_gates(ctx, names, deferred)] + signature)
+    return report_on(subject, [v.result for v in run_gates(ctx, names, deferred)] + signature)
 
 
-def _with_source(found: Found, recipe: Recipe, run: Run) -> Found:
+def _with_source(found: FoundModels, recipe: Recipe, run: Run) -> FoundModels:
     with open_source(recipe, run) as opened:
         source = runnable(fetch_source(opened, run), run)
         reference = compute_reference(source, run)
 
         def compared(ctx: GateContext) -> GateContext:
-            scores, context = (
-                None,
-                ctx.manifest.serving.context if ctx.manifest else ctx.serve.context,
-            )
+            scores, context = None, ctx.subject.fit_options.context
             running = (gate for name, gate in GATES.items() if name not in ctx.options.skip)
-            if any(gate.compares and gate.applies(ctx) for gate in running):
+            if any(gate.needs_scores and gate.applies(ctx) for gate in running):
                 scores = scores_for(source, ctx.options.text, context, run)
             changes = source.normalised.changes
             own = tokenize_own_texts(source, ctx.options.text, (), run)

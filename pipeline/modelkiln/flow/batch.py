@@ -8,7 +8,7 @@ from modelkiln.reports.report import RecipeOutcome, Report, combined
 from modelkiln.source.adapter import ADAPTER_CONFIG
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
-Start = Callable[[str], Callable[[], Report]]
+StartExport = Callable[[str], Callable[[], Report]]
 """Begins a recipe's export, and gives what waits for its end."""
 
 _MODEL_MARKS = ("config.json", ADAPTER_CONFIG)
@@ -29,7 +29,7 @@ def expand(sources: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def export_each(sources: list[str], start: Start) -> Report:
+def export_each(sources: list[str], start: StartExport) -> Report:
     """Exports each source. All are begun first, so that a cluster works on them at once."""
     begun = [_begin(start, source) for source in sources]
     report = Report()
@@ -50,7 +50,7 @@ def export_each(sources: list[str], start: Start) -> Report:
     return report
 
 
-def _begin(start: Start, source: str) -> Callable[[], Report] | KilnError:
+def _begin(start: StartExport, source: str) -> Callable[[], Report] | KilnError:
     try:
         return start(source)
     except Exception as error:

@@ -27,7 +27,7 @@ from modelkiln.stages.run import Run
 from modelkiln.tasks.items import USUAL_DEPTH, Selection
 
 
-class Built(NamedTuple):
+class BuildOutputs(NamedTuple):
     weights: Weights
     source: SourceOutputs
     cases: CaseSet | None
@@ -41,7 +41,7 @@ def build(
     run: Run,
     convert: Callable[[Target], Converted],
     weights: Callable[[], Weights],
-) -> Built:
+) -> BuildOutputs:
     """Runs the source for the gates, and quantizes the conversion."""
 
     def artifact() -> tuple[StandIn, object]:
@@ -73,4 +73,4 @@ def build(
         own = tokenize_own_texts(source, gates.text, cases.cases if cases else (), run)
     changes = source.normalised.changes
     outputs = SourceOutputs(reference, scores, source.notices, changes, own_texts=own)
-    return Built(weights(), outputs, cases, source.fingerprint)
+    return BuildOutputs(weights(), outputs, cases, source.fingerprint)

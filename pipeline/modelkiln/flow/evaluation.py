@@ -14,7 +14,6 @@ from modelkiln.gates.benchmarks import require_logprobs
 from modelkiln.gates.context import GateContext, SourceOutputs
 from modelkiln.gates.find_models import report_on
 from modelkiln.gates.runner import run_gates
-from modelkiln.gates.smoke import served_model
 from modelkiln.gates.tasks import LIMITS
 from modelkiln.recipe.accuracy import FULL_BITS
 from modelkiln.recipe.keys import GateOptions
@@ -28,14 +27,13 @@ from modelkiln.tasks.benchmarks import Benchmarks, collect_requests
 from modelkiln.tasks.items import USUAL_DEPTH, Selection
 from modelkiln.tasks.model import SourceTasks
 from modelkiln_serve.common.errors import InputError
-from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.manifest import SourceRecord
 from modelkiln_serve.model.spec import ModelSpec
 
 _ITEMS_AN_ABILITY = 50
 
 
-class Evaluation(NamedTuple):
+class EvalRequest(NamedTuple):
     """What to ask."""
 
     abilities: Sequence[str]
@@ -44,33 +42,34 @@ class Evaluation(NamedTuple):
     seed: int
 
 
-def check_model(ctx: GateContext, asked: Evaluation) -> None:
+def check_model(ctx: GateContext, asked: EvalRequest) -> None:
     """Refuses a model that cannot be asked this here, before its source is fetched."""
-    check_device(ctx.format, ctx.device)
+    format, device = ctx.subject.format, ctx.subject.device
+    check_device(format, device)
     if asked.benchmarks:
-        spec, requests = served_model(ctx)[1], collect_requests(asked.benchmarks, ctx.run)
-        require_logprobs(requests, ctx.format, ctx.device, spec.task, spec.serving.state)
+        spec, requests = ctx.subject.served_spec(), collect_requests(asked.benchmarks, ctx.run)
+        require_logprobs(requests, format, device, spec.task, spec.serving.state)
         requests.require_context(spec.serving.context)
 
 
-def evaluate(ctx: GateContext, source: Checkpoint, asked: Evaluation) -> ArtifactReport:
-    spec = served_model(ctx)[1]
+def evaluate(ctx: GateContext, source: Checkpoint, asked: EvalRequest) -> ArtifactReport:
+    spec = ctx.subject.served_spec()
     _require_same_kind(spec, source, asked)
     # The recipe's own limit was set for the gate's few items, so only one given now counts.
     options = GateOptions(
         timeout=ctx.options.timeout,
-        min_recovery=ctx.options.min_recovery if "min_recovery" in ctx.asked else None,
+        min_recovery=ctx.options.min_recovery if "min_recovery" in ctx.given_keys else None,
         benchmarks=list(asked.benchmarks.names) if asked.benchmarks else [],
     )
     reference = _ask_source(ctx, source, asked, spec.serving.context)
-    ctx = replace(ctx, options=options, asked=LIMITS, source=SourceOutputs(reference))
+    ctx = replace(ctx, options=options, given_keys=LIMITS, source=SourceOutputs(reference))
     (verdict,) = run_gates(ctx, ["tasks"])
-    if ctx.manifest and not _was_made_from(ctx.manifest.source, source):
+    if ctx.subject.manifest and not _was_made_from(ctx.subject.manifest.source, source):
         verdict.result.warnings.append(
             f"{source.origin.label} is not the very checkpoint that it was exported from: the "
             "weights, the chat template or another file differs"
         )
-    return report_on(ctx, [verdict.result])
+    return report_on(ctx.subject, [verdict.result])
 
 
 def _was_made_from(record: SourceRecord, source: Checkpoint) -> bool:
@@ -78,7 +77,7 @@ def _was_made_from(record: SourceRecord, source: Checkpoint) -> bool:
     return is_same_commit or record.fingerprint in (None, source.fingerprint)
 
 
-def _require_same_kind(spec: ModelSpec, source: Checkpoint, asked: Evaluation) -> None:
+def _require_same_kind(spec: ModelSpec, source: Checkpoint, asked: EvalRequest) -> None:
     label = source.origin.label
     if not source.info.is_decoder:
         raise InputError(f"{label} generates no text, so it is not the source of {spec.names[0]}")
@@ -92,17 +91,18 @@ def _require_same_kind(spec: ModelSpec, source: Checkpoint, asked: Evaluation) -
 
 def _author(ctx: GateContext, source: Checkpoint) -> Author:
     """Chooses what writes the source's text, as an export of so many bits would."""
-    recorded = ctx.artifact.recipe.target.model_extra if ctx.artifact else None
-    keys = {"format": ctx.format, "pre_tokenizer": (recorded or {}).get("pre_tokenizer")}
-    target = BACKENDS[ctx.format].resolve_defaults(Target.model_validate(keys), source.info)
+    subject, recorded = ctx.subject, ctx.subject.recipe.target.model_extra or {}
+    keys = {"format": subject.format, "pre_tokenizer": recorded.get("pre_tokenizer")}
+    target = BACKENDS[subject.format].resolve_defaults(Target.model_validate(keys), source.info)
     plan = Plan("source", source, source.info, [target], {}, None, find_compute(ctx.run))
-    size = read_facts(ctx.format, ctx.path).weight_bytes
-    if ctx.bits >= FULL_BITS or size >= plan.eight_bit_bytes(target):
+    if subject.bits >= FULL_BITS or subject.facts().weight_bytes >= plan.eight_bit_bytes(target):
         target = eight_bit_target(target, source.info)
     return gate_author(plan, source, target, ctx.run, Conversions(plan, source, ctx.run).of)
 
 
-def _ask_source(ctx: GateContext, source: Checkpoint, asked: Evaluation, context: int) -> Reference:
+def _ask_source(
+    ctx: GateContext, source: Checkpoint, asked: EvalRequest, context: int
+) -> Reference:
     run, context = ctx.run, min(context, source.info.shape.max_context)
     reference, count = compute_reference(source, run), asked.limit or _ITEMS_AN_ABILITY
     selection = Selection(asked.seed, min(USUAL_DEPTH, context), count, asked.abilities)

@@ -5,10 +5,9 @@ from functools import cache, partial
 
 from modelkiln.flow.build import build
 from modelkiln.flow.conversion import Conversions
-from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.package import package
 from modelkiln.flow.planning import planned
-from modelkiln.flow.preflight import check_destinations, check_machine
+from modelkiln.flow.preflight import ExportOptions, check_destinations, check_machine
 from modelkiln.flow.prove import prove
 from modelkiln.flow.release import drop_failed_rungs, sign_and_publish, store
 from modelkiln.flow.resources import check_resources, expected_time

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln.cases.model import CASES_FILE
 from modelkiln.common.devices import fit_here, real_device
-from modelkiln.flow.build import Built
+from modelkiln.flow.build import BuildOutputs
 from modelkiln.flow.plan import Plan
 from modelkiln.formats import INSPECTORS
 from modelkiln.gates.tensors import precision_figures
@@ -31,7 +31,9 @@ from modelkiln_serve.model.manifest import (
 from modelkiln_serve.model.settings import Format, ServeOptions, Serving
 
 
-def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool) -> Artifact:
+def package(
+    plan: Plan, target: Target, built: BuildOutputs, root: Path, deferred: bool
+) -> Artifact:
     """Makes `root` a repository of this one artifact, which is not yet proven or sealed."""
     folder = root / plan.id_of(target).location
     (weights := built.weights).copy_to(folder)
@@ -61,7 +63,7 @@ def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool
     return artifact
 
 
-def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
+def _manifest(plan: Plan, target: Target, built: BuildOutputs, path: Path) -> Manifest:
     record = built.weights.record
     source, origin, info = plan.source, plan.source.origin, plan.info
     facts, tensors = read_facts(target.format, path), INSPECTORS[target.format].inventory(path)

@@ -1,12 +1,33 @@
-"""Refuses an export that the machine or a destination would refuse, before any work is done."""
+"""Holds an export's options, and checks them against the machine and the destinations early."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from modelkiln.common.devices import check_device
+from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.sending import check_destination
-from modelkiln.flow.options import ExportOptions
+from modelkiln.destinations.signing import Signer
 from modelkiln.flow.plan import Plan
 from modelkiln.recipe.model import Recipe
 from modelkiln.repository.store import Repository
+from modelkiln.stages.run import ComputeChoice
 from modelkiln_serve.common.errors import InputError, MachineError
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """The options that one command applies to all its recipes."""
+
+    out: Path
+    defer_smoke: bool = False
+    reuse: bool = True
+    plain_http: bool = False
+    signer: Signer | None = None
+    progress: Progress = SILENT
+    compute: ComputeChoice = "auto"
+    public: bool = False
+    claimed: set[str] = field(default_factory=set)
+    """The names and destination addresses that its earlier recipes have taken."""
 
 
 def check_machine(recipe: Recipe, defer_smoke: bool) -> None:

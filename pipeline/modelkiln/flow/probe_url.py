@@ -14,11 +14,12 @@ from modelkiln.common.progress import SILENT, Progress
 from modelkiln.gates import cases
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.find_models import CheckOptions, find_models, report_on
-from modelkiln.gates.probes.by_task import probe_server
 from modelkiln.gates.probes.client import ProbeError, Server
 from modelkiln.gates.probes.expectations import Expectations
 from modelkiln.gates.probes.speed import Speedometer
 from modelkiln.gates.runner import as_result, refuse_unused_keys
+from modelkiln.gates.smoke import probe_server
+from modelkiln.gates.subject import Subject
 from modelkiln.gates.table import GateName
 from modelkiln.recipe.keys import GateOptions
 from modelkiln.reports.report import ArtifactReport, Report
@@ -26,7 +27,6 @@ from modelkiln.stages.run import Run, start_run
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 from modelkiln_serve.configs.repository import configured_entries
 from modelkiln_serve.model.digest import combined_digest, file_sha256, model_files, short_digest
-from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.manifest import GateResult
 
 
@@ -53,27 +53,28 @@ def smoke_url(
                 report.artifacts.append(entry.with_cases(results))
             return report.checked()
         found = find_models(path, asked, run)
-        models = [item for item in found if isinstance(item, GateContext)]
+        contexts = [item for item in found if isinstance(item, GateContext)]
+        models = [ctx.subject for ctx in contexts]
         report.artifacts += [item for item in found if not isinstance(item, GateContext)]
         # OpenVINO Model Server and llama-server each serve one format of a repository.
         served = {s.format for s in models if set(_configured_names(s)) <= set(listed)}
-        for ctx in models:
-            if served and ctx.format not in served:
-                message = f"this server has no {ctx.format} model of the repository"
+        for ctx, model in zip(contexts, models, strict=True):
+            if served and model.format not in served:
+                message = f"this server has no {model.format} model of the repository"
                 gates, results = [GateResult(gate="smoke", status="skipped", message=message)], []
             else:
                 expected = _expectations(ctx, asked.name, listed)
                 # A plain name is one of the variants', and which one is the server's choice.
-                meant = {n: [m for m in models if n in m.names] or [ctx] for n in expected.names}
+                meant = {n: [m for m in models if n in m.names] or [model] for n in expected.names}
                 gates, results = _probe(server, expected, meant, options, run)
-            report.artifacts.append(report_on(ctx, gates).with_cases(results))
+            report.artifacts.append(report_on(model, gates).with_cases(results))
         return report.checked()
 
 
 def _probe(
     server: Server,
     expected: Expectations,
-    meant: dict[str, list[GateContext]],
+    meant: dict[str, list[Subject]],
     options: GateOptions,
     run: Run,
 ) -> tuple[list[GateResult], list[CaseResult]]:
@@ -95,7 +96,7 @@ def _probe(
     return [*gates, as_result("smoke", smoked, options.strict)], judged.cases
 
 
-def _check_digests(server: Server, meant: dict[str, list[GateContext]], findings: Findings) -> None:
+def _check_digests(server: Server, meant: dict[str, list[Subject]], findings: Findings) -> None:
     """Fails if the server reports a digest that is none of the expected models'."""
     states = server.get_json("/v1/config")
     told = {n: s.get("digest") for n in meant if isinstance(s := states.get(n), dict)}
@@ -111,10 +112,10 @@ def _check_digests(server: Server, meant: dict[str, list[GateContext]], findings
         findings.summary += "; it tells no digest, so it may run other weights"
 
 
-def _digest(ctx: GateContext) -> str:
-    if ctx.manifest:
-        return ctx.manifest.digest
-    files = model_files(ctx.path, read_facts(ctx.format, ctx.path).projector)
+def _digest(subject: Subject) -> str:
+    if subject.manifest:
+        return subject.manifest.digest
+    files = model_files(subject.path, subject.facts().projector)
     return combined_digest(map(file_sha256, files))
 
 
@@ -136,31 +137,32 @@ def _connect(url: str, timeout: float) -> Server:
     return server
 
 
-def _configured_names(ctx: GateContext) -> list[str]:
+def _configured_names(subject: Subject) -> list[str]:
     """Returns the model's names in its repository's config, or else its own names."""
-    if ctx.artifact and ctx.root:
-        for entry in configured_entries(ctx.root):
-            ours = [name for name in ctx.names if name in entry.names]
-            if ours and entry.path.resolve() == ctx.path.resolve():
+    if subject.artifact and subject.root:
+        for entry in configured_entries(subject.root):
+            ours = [name for name in subject.names if name in entry.names]
+            if ours and entry.path.resolve() == subject.path.resolve():
                 return ours
-    return ctx.names
+    return subject.names
 
 
 def _expectations(ctx: GateContext, name: str | None, listed: list[str]) -> Expectations:
-    names, manifest = [name] if name else _configured_names(ctx), ctx.manifest
-    if not name and not ctx.root:
+    subject = ctx.subject
+    names = [name] if name else _configured_names(subject)
+    if not name and not subject.root:
         # No config fixes the name, so any of its own will do.
         names = [own for own in names if own in listed][:1] or names[:1]
     try:
-        shape = read_facts(ctx.format, ctx.path).shape
+        shape = subject.facts().shape
     except KilnError:
         shape = None
     return Expectations(
         names=names,
         context=shape.max_context if shape else None,
-        task=manifest.task if manifest else shape.task if shape else "chat",
-        may_lack_template=not manifest,
-        max_tokens=ctx.serve.max_tokens,
+        task=subject.task or (shape.task if shape else "chat"),
+        may_lack_template=not subject.task,
+        max_tokens=subject.serve.max_tokens,
         turn=ctx.reference.turn if ctx.reference else None,
         bundled=False,
     )

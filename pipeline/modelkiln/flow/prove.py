@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from modelkiln.common.findings import Findings
-from modelkiln.flow.build import Built
+from modelkiln.flow.build import BuildOutputs
 from modelkiln.flow.package import leave_out
 from modelkiln.gates import ovms
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.runner import Verdict, run_gates
+from modelkiln.gates.subject import Subject
 from modelkiln.gates.table import DEVICE_GATES, GATES
 from modelkiln.recipe.model import Target
 from modelkiln.repository.artifact import Artifact
@@ -18,21 +19,19 @@ from modelkiln.stages.run import Run
 def prove(
     artifact: Artifact,
     target: Target,
-    built: Built,
+    built: BuildOutputs,
     conversion: Findings | None,
     run: Run,
     deferred: bool,
     is_rung: bool,
 ) -> tuple[Artifact, list[Verdict]]:
     """The artifact with its gate results, and all that the gates said."""
-    device = artifact.manifest.device
-    model = target.format, artifact.model_path, device, target.gates, target.serve, artifact
     root = artifact.folder.parents[artifact.manifest.location.count("/")]
+    trial = artifact.manifest.device, target.serve, root
     ctx = GateContext(
         run,
-        *model,
-        sealed=False,
-        root=root,
+        Subject.of_artifact(artifact, *trial, on_trial=True),
+        target.gates,
         source=built.source,
         cases=built.cases,
         build_notices=built.weights.record.notices,
@@ -41,8 +40,8 @@ def prove(
     )
     if reason := ovms.reason_to_leave_out(ctx):
         artifact = leave_out(artifact, root, OpenVinoModelServer.name, reason)
-        ctx = replace(ctx, artifact=artifact)
+        ctx = replace(ctx, subject=Subject.of_artifact(artifact, *trial, on_trial=True))
     later = DEVICE_GATES if deferred else ()
     # A rung that fails is only left out, so one reason is enough.
-    verdicts = run_gates(ctx, GATES, later, reuse=True, gives_up=is_rung)
+    verdicts = run_gates(ctx, GATES, later, reuse=True, stop_on_failure=is_rung)
     return artifact.updated(gates=[verdict.result for verdict in verdicts]), verdicts

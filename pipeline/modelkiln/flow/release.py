@@ -4,8 +4,8 @@ from pathlib import Path
 
 from modelkiln.common.case_result import CaseResult
 from modelkiln.destinations.sending import publish_artifacts
-from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.plan import Plan
+from modelkiln.flow.preflight import ExportOptions
 from modelkiln.recipe.model import Recipe
 from modelkiln.reports.comparison import with_comparison
 from modelkiln.reports.describe import describe_placed, served_names

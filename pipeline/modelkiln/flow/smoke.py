@@ -21,7 +21,7 @@ from modelkiln.gates.runner import (
     reused_gates,
     run_gates,
 )
-from modelkiln.gates.smoke import served_model
+from modelkiln.gates.subject import Subject
 from modelkiln.gates.table import GATES, GateName
 from modelkiln.reports.describe import describe, describe_placed
 from modelkiln.reports.report import ArtifactReport, Report
@@ -37,7 +37,7 @@ from modelkiln_serve.model.manifest import GateResult, Manifest, read_manifest
 from modelkiln_serve.model.settings import Serving
 from modelkiln_serve.model.split import Split
 
-_WITHOUT_SOURCE: list[GateName] = [name for name, gate in GATES.items() if gate.foreign]
+_WITHOUT_SOURCE: list[GateName] = [name for name, gate in GATES.items() if gate.runs_on_foreign]
 
 
 def smoke_path(
@@ -51,7 +51,7 @@ def smoke_path(
         found = [_version_to_prove(item, asked, run) for item in find_models(path, asked, run)]
         report = Report()
         models = [item for item in found if isinstance(item, GateContext)]
-        absent = [s for s in models if not has_device(s.format, s.device)]
+        absent = [s for s in models if not has_device(s.subject.format, s.subject.device)]
         with report.kept_on_failure():
             for item in found:
                 if not isinstance(item, GateContext):
@@ -59,11 +59,11 @@ def smoke_path(
                 elif item not in absent:
                     report.artifacts.append(_smoke_model(item, reuse))
             report.checked()
-            for ctx in absent:
+            for subject in (ctx.subject for ctx in absent):
                 try:
-                    check_device(ctx.format, ctx.device)
+                    check_device(subject.format, subject.device)
                 except MachineError as error:
-                    raise MachineError(f"cannot smoke {ctx.path}: {error}") from error
+                    raise MachineError(f"cannot smoke {subject.path}: {error}") from error
         return report
 
 
@@ -71,7 +71,10 @@ def _version_to_prove(
     item: GateContext | ArtifactReport, asked: CheckOptions, run: Run
 ) -> GateContext | ArtifactReport:
     """Returns the unproven version that waits to replace an artifact, or else the artifact."""
-    folder = item.artifact and item.artifact.folder if isinstance(item, GateContext) else item.path
+    if isinstance(item, GateContext):
+        folder = item.subject.artifact and item.subject.artifact.folder
+    else:
+        folder = item.path
     if folder and (root := root_of(folder := folder.resolve())):
         waiting = waiting_folder(root, folder.relative_to(root).as_posix())
         if is_artifact(waiting):
@@ -85,45 +88,51 @@ def with_cases(ctx: GateContext) -> GateContext:
     They are read before any gate runs, so that a bad file is an input error and not a failed gate.
     """
     stored = None
-    if ctx.artifact and (file := ctx.artifact.folder / CASES_FILE).is_file():
+    if ctx.subject.artifact and (file := ctx.subject.artifact.folder / CASES_FILE).is_file():
         with suppress(GateError):  # The layout gate reports the file.
             stored = read_stored(file)
     if ctx.options.cases:
-        task = ctx.manifest.task if ctx.manifest else served_model(ctx)[1].task
+        task = ctx.subject.task or ctx.subject.served_spec().task
         given = cases_for(task, ctx.options.cases)
         given.source_answers = stored.source_answers if stored else {}
         return replace(ctx, cases=given)
-    if not stored and (keys := set(GATES["cases"].limits).intersection(ctx.asked)):
+    if not stored and (keys := set(GATES["cases"].limits).intersection(ctx.given_keys)):
         raise InputError(f"gates.{min(keys)} needs the cases too; add --set gates.cases=FILE")
     return replace(ctx, cases=stored)
 
 
 def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     ctx = with_cases(ctx)
-    if "seed" in ctx.asked:
+    if "seed" in ctx.given_keys:
         raise InputError("gates.seed needs the source's answers; export again, or run eval --seed")
-    if "benchmark_items" in ctx.asked:
+    if "benchmark_items" in ctx.given_keys:
         raise InputError("gates.benchmark_items needs the source's answers; export again")
-    if not (stored := ctx.artifact):
-        refuse_unused_keys(ctx.asked, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported")
+    if not (stored := ctx.subject.artifact):
+        refuse_unused_keys(
+            ctx.given_keys, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported"
+        )
         verdicts = run_gates(ctx, _WITHOUT_SOURCE)
-        return report_on(ctx, [v.result for v in verdicts]).with_cases(case_results(verdicts))
+        return report_on(ctx.subject, [v.result for v in verdicts]).with_cases(
+            case_results(verdicts)
+        )
     if ctx.options.benchmarks:
         answered_benchmarks(ctx)  # A wrong name is no failed gate.
     if ctx.source and (scores := stored.folder / SCORES_FILE).is_file():
         ctx = replace(ctx, source=replace(ctx.source, scores=scores))
-    names = [name for name in GATES if _can_run(name, ctx, stored.manifest)]
+    names = [name for name in GATES if _can_run(name, ctx)]
     refuse_unused_keys(
-        ctx.asked, names, "has nothing of the source's to compare with; export again"
+        ctx.given_keys, names, "has nothing of the source's to compare with; export again"
     )
     artifact, verdicts, rewritten = stored, run_gates(ctx, ["layout"]), {}
     if verdicts[0].result.status != "failed":
-        artifact = stored.updated(serving=_serving(ctx, stored.manifest), device=ctx.device)
+        artifact = stored.updated(
+            serving=_serving(ctx.subject, stored.manifest), device=ctx.subject.device
+        )
         rewritten = serving_files(artifact.manifest)
         verdicts += _run_on_trial_copy(ctx, artifact, rewritten, names, reuse)
     elif stored.changes() and not stored.damage():
         # An edited config or licence says nothing against the model, so it stays in service.
-        return report_on(ctx, [verdicts[0].result])
+        return report_on(ctx.subject, [verdicts[0].result])
     gates = {gate.gate: gate for gate in stored.manifest.gates}
     # A gate that was blocked has found nothing, so its earlier result stands.
     for result in (verdict.result for verdict in verdicts if not verdict.blocked):
@@ -136,19 +145,15 @@ def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     return report.model_copy(update={"reused": reused_gates(verdicts), "kept": kept})
 
 
-def _can_run(name: GateName, ctx: GateContext, manifest: Manifest) -> bool:
-    reference = ctx.reference
+def _can_run(name: GateName, ctx: GateContext) -> bool:
+    """Tells whether `smoke` runs this gate after `layout`. One that has yet to pass always runs."""
+    reference, is_due = ctx.reference, ctx.subject.has_yet_to_pass(name)
     held = {"behaviour": reference and reference.replies, "tasks": reference and reference.tasks}
     if name in held:
-        return bool(held[name]) or _is_open(manifest.gate(name))
-    if GATES[name].compares:
-        return ctx.can_judge_quality or _is_open(manifest.gate(name))
+        return bool(held[name]) or is_due
+    if GATES[name].needs_scores:
+        return ctx.can_judge_quality or is_due
     return name not in ("source", "layout") and not GATES[name].export_only
-
-
-def _is_open(result: GateResult | None) -> bool:
-    """Tells whether a gate has yet to pass: it was deferred, or it failed."""
-    return result is not None and result.status in ("deferred", "failed")
 
 
 def _latest(earlier: GateResult | None, result: GateResult) -> GateResult:
@@ -161,12 +166,11 @@ def _latest(earlier: GateResult | None, result: GateResult) -> GateResult:
     return result.model_copy(update={"warnings": warnings})
 
 
-def _serving(ctx: GateContext, manifest: Manifest) -> Serving:
+def _serving(subject: Subject, manifest: Manifest) -> Serving:
     """Returns the serving sizes: those that `fit` proved, or else new ones for this device."""
     proven = manifest.serving.model_dump(include={"context", "parallel", *Split._fields})
-    settings = {} if _is_open(manifest.gate("fit")) else proven
-    options = ctx.serve.with_defaults(settings)
-    sizes = sized_for(ctx.format, ctx.device, ctx.path, options, manifest.context_limit)
+    options = subject.serve.with_defaults({} if subject.has_yet_to_pass("fit") else proven)
+    sizes = sized_for(subject.format, subject.device, subject.path, options, manifest.context_limit)
     max_tokens = options.max_tokens or manifest.serving.max_tokens
     return manifest.serving.model_copy(update=sizes | {"max_tokens": max_tokens})
 
@@ -188,8 +192,10 @@ def _run_on_trial_copy(
         for name, content in rewritten.items():
             (trial.folder / name).write_bytes(content)
         write_trial_configs(root, trial)
-        moved = replace(ctx, artifact=trial, path=trial.model_path, root=root, sealed=False)
-        return run_gates(moved, names, reuse=reuse)
+        moved = Subject.of_artifact(
+            trial, ctx.subject.device, ctx.subject.serve, root, on_trial=True
+        )
+        return run_gates(replace(ctx, subject=moved), names, reuse=reuse)
 
 
 def _record(stored: Artifact, smoked: Artifact, rewritten: dict[str, bytes]) -> ArtifactReport:

@@ -10,9 +10,8 @@ from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.common.wording import shown
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.client import ProbeError, ProbeReply
-from modelkiln.gates.smoke import start_server
 from modelkiln.recipe.keys import GateOptions
-from modelkiln.repository.figures import REPLY_FAULTS, remedy
+from modelkiln.repository.figures import REPLY_FAULTS
 from modelkiln.source.replies import (
     FEWEST_TOKENS,
     Question,
@@ -21,11 +20,10 @@ from modelkiln.source.replies import (
     WholeReply,
     loops,
 )
-from modelkiln.tasks.recovery import chance_of_split
+from modelkiln.tasks.recovery import mcnemar_p_value
 from modelkiln_serve.chat.images import IMAGE_MARK
 from modelkiln_serve.chat.prompt import Conversation, build_prompt
 from modelkiln_serve.engines import load_tokenizer
-from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.settings import Format, Task
 from modelkiln_serve.model.task import TASKS
 
@@ -70,7 +68,7 @@ class Tally(NamedTuple):
         replies.
         """
         is_large = self.only_ours - self.only_theirs >= _LEAST_EXCESS
-        return is_large and chance_of_split(self.only_ours, self.only_theirs) < _SIGNIFICANCE
+        return is_large and mcnemar_p_value(self.only_ours, self.only_theirs) < _SIGNIFICANCE
 
     def in_words(self, kind: str, total: int) -> str:
         ours, theirs = self.only_ours + self.both, self.only_theirs + self.both
@@ -93,21 +91,22 @@ def tally(kind: str, exchanges: Sequence[Exchange]) -> Tally:
 
 
 def applies(ctx: GateContext) -> bool:
-    return not (ctx.manifest and TASKS[ctx.manifest.task].is_encoder)
+    return not (ctx.subject.task and TASKS[ctx.subject.task].is_encoder)
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    manifest = ctx.manifest
-    if not manifest or not ctx.reference or not (source := ctx.reference.replies):
+    if not ctx.reference or not (source := ctx.reference.replies):
         raise CannotRunError("it holds no replies of its source", "export it again")
-    room = min(source.max_tokens, manifest.serving.context - source.longest_prompt)
+    serving = ctx.subject.served_spec().serving
+    room = min(source.max_tokens, serving.context - source.longest_prompt)
     if room < FEWEST_TOKENS:
         raise CannotRunError(
-            f"a context of {manifest.serving.context} tokens is too short for whole replies",
+            f"a context of {serving.context} tokens is too short for whole replies",
             f"serve it with {source.longest_prompt + FEWEST_TOKENS} or more (serve.context)",
         )
-    replies, findings.device = ask_all(ctx, manifest, source.questions, room), ctx.device
-    judge(source, replies, room, ctx.options, _remedy(manifest), findings)
+    replies, findings.device = ask_all(ctx, source.questions, room), ctx.subject.device
+    advice = "Set serve.kv_cache: f16. Failing that: " if serving.kv_cache == "q8" else ""
+    judge(source, replies, room, ctx.options, advice + ctx.subject.remedy, findings)
 
 
 def judge(
@@ -173,12 +172,6 @@ def _comparable_ends(
     return exchanges
 
 
-def _remedy(manifest: Manifest) -> str:
-    if manifest.serving.kv_cache == "q8":
-        return f"Set serve.kv_cache: f16. Failing that: {remedy(manifest.quantization)}"
-    return remedy(manifest.quantization)
-
-
 def render_prompts(
     format: Format, path: Path, questions: list[Question], task: Task
 ) -> list[RenderedPrompt]:
@@ -197,21 +190,22 @@ def render_prompts(
 
 
 def ask_all(
-    ctx: GateContext, manifest: Manifest, questions: list[Question], room: int, *settings: str
+    ctx: GateContext, questions: list[Question], room: int, *settings: str
 ) -> list[WholeReply]:
     """Asks the questions greedily, in batches, since a step reads all weights for any number.
 
     They go in one request to a new server that guesses no tokens, so they round alike in every run.
     """
     job = ctx.run.job(render_prompts, "the tokenizer", fresh=True, timeout=ctx.options.timeout)
-    prompts = job(ctx.format, ctx.path, questions, manifest.task)
-    ids = [prompt.ids for prompt in prompts]
+    subject = ctx.subject
+    prompts = job(subject.format, subject.path, questions, subject.served_spec().task)
+    name, ids = subject.request_names[0], [prompt.ids for prompt in prompts]
     with closing(ctx.server):
-        server = start_server(ctx, "speculate=off", *settings)
+        server = ctx.start_server("speculate=off", *settings)
         try:
             # The source was asked without its penalty too, which would hide a loop from both.
             replies = server.complete_together(
-                manifest.name, ids, ctx.advance, max_tokens=room, repetition_penalty=1
+                name, ids, ctx.advance, max_tokens=room, repetition_penalty=1
             )
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error

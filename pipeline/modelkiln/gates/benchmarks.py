@@ -7,7 +7,6 @@ from modelkiln.common.findings import CannotRunError, NotApplicableError
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.benchmarks import ask_requests
 from modelkiln.gates.probes.client import ProbeError
-from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.tasks.benchmarks import (
     Benchmarks,
     Requests,
@@ -23,7 +22,7 @@ from modelkiln_serve.engines.support import why_sequential
 from modelkiln_serve.model.settings import Format, StateKind, Task
 
 
-class Compared(NamedTuple):
+class BenchmarkComparison(NamedTuple):
     pairs: list[Pair]
     left_out: list[str]
     """The benchmarks of which the source passes no item."""
@@ -44,24 +43,23 @@ def require_logprobs(
         )
 
 
-def ask_benchmarks(ctx: GateContext) -> Compared:
+def ask_benchmarks(ctx: GateContext) -> BenchmarkComparison:
     """Asks the artifact the benchmarks that its source answered, and has the harness score it."""
     if not ctx.options.benchmarks:
         if ctx.reference and ctx.reference.benchmarks:
             _refuse_without_benchmarks(ctx)
-        return Compared([], [], {})
+        return BenchmarkComparison([], [], {})
     benchmarks, source = answered_benchmarks(ctx)
     asked = collect_requests(benchmarks, ctx.run)
-    names, spec = served_model(ctx)
+    name, spec = ctx.subject.request_names[0], ctx.subject.served_spec()
     if source.tokens > spec.serving.context:
         raise CannotRunError(
             f"a context of {spec.serving.context} tokens is too short for its benchmarks",
             "export it again with serve.context set",
         )
-    server = start_server(ctx, "speculate=off", "prompt_cache=shared")
-    advance = ctx.advance or (lambda *_: None)
+    server = ctx.start_server("speculate=off", "prompt_cache=shared")
     try:
-        responses = ask_requests(server, names[0], asked.requests, source.framing, advance)
+        responses = ask_requests(server, name, asked.requests, source.framing, ctx.advance)
     except ProbeError as error:
         raise ProbeError(f"{error}{server.exit_details()}") from error
     return compare(score_responses(benchmarks, responses, ctx.run), source.scores)
@@ -74,8 +72,8 @@ def answered_benchmarks(ctx: GateContext) -> tuple[Benchmarks, SourceBenchmarks]
         if collect_requests(benchmarks, ctx.run).digest == source.requests_digest:
             return benchmarks, source
     raise InputError(
-        f"the source of {ctx.names[0]} has not answered these gates.benchmarks; give those of its "
-        "export in their order, export it again, or run modelkiln eval --tasks"
+        f"the source of {ctx.subject.names[0]} has not answered these gates.benchmarks; give "
+        "those of its export in their order, export it again, or run modelkiln eval --tasks"
     )
 
 
@@ -84,18 +82,19 @@ def _refuse_without_benchmarks(ctx: GateContext) -> NoReturn:
 
     An earlier pass stands, since a result without them would take its place.
     """
-    earlier = ctx.manifest.gate("tasks") if ctx.manifest else None
     giving = "give them with --set gates.benchmarks=[...]"
-    if earlier and earlier.status == "passed" and "min_recovery" not in ctx.asked:
+    if ctx.subject.has_passed("tasks") and "min_recovery" not in ctx.given_keys:
         raise NotApplicableError(f"it passed with the recipe's benchmarks; to run it, {giving}")
     raise CannotRunError("the recipe has benchmarks", giving)
 
 
-def compare(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> Compared:
+def compare(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> BenchmarkComparison:
     pairs = list(_pairs(ours, source))
     able = {pair.task for pair in pairs if pair.source.passed}
     left_out = list(dict.fromkeys(pair.task for pair in pairs if pair.task not in able))
-    return Compared([pair for pair in pairs if pair.task in able], left_out, _metrics(ours, source))
+    return BenchmarkComparison(
+        [pair for pair in pairs if pair.task in able], left_out, _metrics(ours, source)
+    )
 
 
 def _pairs(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> Iterator[Pair]:

@@ -12,9 +12,7 @@ from modelkiln.common.wording import truncated_list
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.cases import ask_case
 from modelkiln.gates.probes.client import ProbeError, Server
-from modelkiln.gates.smoke import served_model, start_server
 from modelkiln.recipe.keys import GateOptions
-from modelkiln.repository.figures import remedy
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.settings import Task
 
@@ -23,32 +21,27 @@ _RETRAIN = "Train it further, or mend the case."
 
 
 def applies(ctx: GateContext) -> bool:
-    earlier = ctx.manifest.gate("cases") if ctx.manifest else None
-    is_open = earlier is not None and earlier.status in ("deferred", "failed")
-    return bool(ctx.cases or ctx.options.cases or is_open)
+    return bool(ctx.cases or ctx.options.cases or ctx.subject.has_yet_to_pass("cases"))
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
     if not (asked := ctx.cases):
         findings.fail("the artifact does not hold its cases; give them with --set gates.cases=FILE")
         return
-    names, spec = served_model(ctx)
-    task = ctx.manifest.task if ctx.manifest else spec.task
-    findings.device, server = ctx.device, start_server(ctx, "repeatable=true")
-    answers = ask_all(server, names[0], task, asked, ctx.advance)
+    name, task = ctx.subject.request_names[0], ctx.subject.served_spec().task
+    findings.device, server = ctx.subject.device, ctx.start_server("repeatable=true")
+    answers = ask_all(server, name, task, asked, ctx.advance)
     results, known = judged(asked.cases, answers, ctx.run), asked.source_answers
     answered = [case for case in asked.cases if case.id in known]
     originals = {r.id: r for r in judged(answered, [known[c.id] for c in answered], ctx.run)}
     for result in (result for result in results if result.id in originals):
         original = originals[result.id]
         result.source_reply, result.source_passes = original.reply, not original.fault
-    conclude(
-        results, ctx.options, findings, remedy(ctx.manifest.quantization if ctx.manifest else None)
-    )
+    conclude(results, ctx.options, findings, ctx.subject.remedy)
 
 
 def ask_all(
-    server: Server, name: str, task: Task, asked: CaseSet, advance: Advance | None
+    server: Server, name: str, task: Task, asked: CaseSet, advance: Advance
 ) -> list[Answer]:
     """Asks one at a time, since in a batch a reply's rounding depends on the other cases."""
     answers = []
@@ -58,8 +51,7 @@ def ask_all(
         except ProbeError as error:
             # The server's words could quote the prompt, and this message is recorded.
             raise ProbeError(f"line {case.line}: {str(error).partition(': ')[0]}") from error
-        if advance:
-            advance(len(answers), len(asked.cases))
+        advance(len(answers), len(asked.cases))
     return answers
 
 

@@ -13,16 +13,16 @@ from modelkiln_serve.model.split import WHOLE, Split
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    if ctx.artifact:
-        artifact = ctx.artifact
+    subject = ctx.subject
+    if artifact := subject.artifact:
         for consumer in consumers_of(artifact.manifest):
             consumer.check_artifact_files(artifact.folder, artifact.manifest, findings)
         findings.summary = "its own serving config parses and points at its files"
-        names = [artifact.manifest.served_name, artifact.manifest.name]
-        if ctx.root:
-            names = _check_listing(ctx, ctx.root, artifact, findings)
-    elif ctx.entry:
-        names = _check_foreign(ctx.entry, ctx.root, findings)
+        names = subject.names
+        if subject.root:
+            names = _check_listing(artifact, subject.root, subject.on_trial, findings)
+    elif subject.entry:
+        names = _check_foreign(subject.entry, subject.root, findings)
     else:
         raise NotApplicableError("a bare model has no serving config")
     if ctx.client_name and ctx.client_name not in names:
@@ -32,13 +32,12 @@ def check(ctx: GateContext, findings: Findings) -> None:
         )
 
 
-def _check_listing(
-    ctx: GateContext, root: Path, artifact: Artifact, findings: Findings
-) -> list[str]:
-    manifest, entries = artifact.manifest, configured_entries(root, ctx.format)
+def _check_listing(artifact: Artifact, root: Path, on_trial: bool, findings: Findings) -> list[str]:
+    """Checks the artifact's entries in its repository's configs, and returns their names."""
+    manifest, entries = artifact.manifest, configured_entries(root, artifact.manifest.format)
     own = [entry for entry in entries if entry.path.resolve() == artifact.model_path.resolve()]
     names = [name for entry in own for name in entry.names]
-    if ctx.sealed and not manifest.verified:
+    if not on_trial and not manifest.verified:
         if own:
             findings.fail(
                 f"it is not proven, yet the repository's configs serve it; {REPAIR_REMEDY}"

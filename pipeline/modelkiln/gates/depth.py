@@ -16,7 +16,7 @@ _FEWEST_PLACES = 16
 
 def depth_figures(ctx: GateContext, deep: list[tuple[int, float]]) -> dict[str, Any]:
     """Averages the KL over each doubling of the depth, up to any limit of the runtime's context."""
-    limit = ctx.manifest.context_limit if ctx.manifest else None
+    limit = ctx.subject.manifest and ctx.subject.manifest.context_limit
     shallow = [kl for row, kl in deep if row < WINDOW_TOKENS]
     places = [(row, kl) for row, kl in deep[len(shallow) :] if not limit or row < limit.tokens]
     depth = places[-1][0] + 1 if places else WINDOW_TOKENS
@@ -44,7 +44,7 @@ def past_rope_switch(ctx: GateContext, figures: dict[str, Any]) -> str | None:
 
 def _proven_elsewhere(ctx: GateContext, device: str | None) -> bool:
     """Tells whether `conversion` ran on another device, and so says nothing of this one."""
-    result = ctx.conversion or (ctx.manifest and ctx.manifest.gate("conversion"))
+    result = ctx.conversion or ctx.subject.results.get("conversion")
     return bool(result and result.device and result.device != device)
 
 
@@ -62,7 +62,7 @@ def judge_depth(ctx: GateContext, findings: Findings) -> None:
 
     A range is suspect if its KL is over _GROWTH * max(kl, shallow_kl) + _NOISE.
     """
-    figures, manifest = findings.figures, ctx.manifest
+    figures, manifest = findings.figures, ctx.subject.manifest
     if "depth" in figures:
         findings.summary += f"; compared to token {figures['depth']}"
         findings.summary += f" of {manifest.serving.context}" if manifest else ""

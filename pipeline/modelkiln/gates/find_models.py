@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from modelkiln.common.devices import real_device
 from modelkiln.formats import BACKENDS
 from modelkiln.gates.context import GateContext, SourceOutputs
+from modelkiln.gates.subject import Subject
 from modelkiln.recipe.errors import validated
 from modelkiln.recipe.keys import AUTO, GateOptions
 from modelkiln.recipe.loading import set_value
@@ -34,7 +35,7 @@ from modelkiln_serve.model.split import why_no_split
 _RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - UNRECORDED_GATE_KEYS
 
 
-Found = list[GateContext | ArtifactReport]
+FoundModels = list[GateContext | ArtifactReport]
 """The models at a path. A failed report stands in for one that is too damaged to open."""
 
 
@@ -71,35 +72,36 @@ class CheckOptions:
         return validated(ServeOptions, known | self._under("serve"))
 
 
-def find_models(path: Path, asked: CheckOptions, run: Run) -> Found:
+def find_models(path: Path, asked: CheckOptions, run: Run) -> FoundModels:
     folders = find_artifact_folders(path)
     found = [_own_model(folder, asked, run) for folder in folders]
     if not folders or has_configs(path):
         found += _foreign_models(path, folders, asked, run)
-    for ctx in (item for item in found if isinstance(item, GateContext)):
-        if refusal := why_no_split(ctx.format, ctx.device, asked.serve({})):
-            raise InputError(f"serve.{refusal[0]} cannot be set for {ctx.names[0]}: {refusal[1]}")
+    for model in (item.subject for item in found if isinstance(item, GateContext)):
+        if refusal := why_no_split(model.format, model.device, asked.serve({})):
+            raise InputError(f"serve.{refusal[0]} cannot be set for {model.names[0]}: {refusal[1]}")
     if not found:
         raise InputError(f"{path} holds no model")
     if asked.name:
         # A name that fits nothing is the fault to report; one that fits picks its model.
-        named = [s for s in found if isinstance(s, GateContext) and asked.name in s.names]
+        named = [s for s in found if isinstance(s, GateContext) and asked.name in s.subject.names]
         return list(named) or found
     return found
 
 
-def report_on(ctx: GateContext, gates: list[GateResult]) -> ArtifactReport:
-    if ctx.artifact:
-        report = ArtifactReport.of(ctx.artifact.manifest, ctx.artifact.folder)
+def report_on(subject: Subject, gates: list[GateResult]) -> ArtifactReport:
+    """Makes a model's report, with these results in the place of any recorded ones."""
+    if subject.artifact:
+        report = ArtifactReport.of(subject.artifact.manifest, subject.artifact.folder)
         intact = all(gate.status != "failed" for gate in gates)
         return report.model_copy(update={"gates": gates, "verified": report.verified and intact})
-    name = ctx.names[0]
-    report = ArtifactReport(name=name, variant="", served_name=name, path=ctx.path.absolute())
-    report.gates, report.format, report.device = gates, ctx.format, ctx.device
+    name, path = subject.names[0], subject.path
+    report = ArtifactReport(name=name, variant="", served_name=name, path=path.absolute())
+    report.gates, report.format, report.device = gates, subject.format, subject.device
     try:
-        report.quant = report.variant = next(iter(ctx.quants), "")
-        report.tensors = len(ctx.inspector.inventory(ctx.path))
-        files = ctx.path.iterdir() if ctx.path.is_dir() else [ctx.path]
+        report.quant = report.variant = next(iter(subject.quants), "")
+        report.tensors = len(subject.inspector.inventory(path))
+        files = path.iterdir() if path.is_dir() else [path]
         report.bytes = sum(file.stat().st_size for file in files if file.is_file())
     except (KilnError, OSError):
         pass  # The gates have named the damage.
@@ -124,11 +126,9 @@ def _own_model(folder: Path, asked: CheckOptions, run: Run) -> GateContext | Art
     with suppress(GateError):  # The layout gate reports the file.
         source = SourceOutputs(Reference.read(folder / REFERENCE_FILE))
     device = real_device(manifest.format, manifest.device)
-    model = manifest.format, artifact.model_path, device, options, serve, artifact
     root = repository.root if repository else None
-    return GateContext(
-        run, *model, root=root, client_name=asked.name, source=source, asked=asked.gate_keys
-    )
+    subject = Subject.of_artifact(artifact, device, serve, root, on_trial=False)
+    return GateContext(run, subject, options, asked.gate_keys, asked.name, source)
 
 
 def _foreign_models(
@@ -156,16 +156,6 @@ def _foreign_model(
     entry: ConfigEntry, root: Path | None, asked: CheckOptions, run: Run
 ) -> GateContext:
     device = real_device(entry.format, (asked.device or entry.device or "CPU").upper())
-    limits = entry.limits if "context" in entry.limits else {}
-    ctx = GateContext(
-        run,
-        entry.format,
-        entry.path,
-        device,
-        asked.gates({}),
-        asked.serve(limits),
-        asked=asked.gate_keys,
-    )
-    if root or entry.device or entry.fault:
-        return replace(ctx, entry=entry, root=root, client_name=asked.name if root else None)
-    return ctx
+    serve = asked.serve(entry.limits if "context" in entry.limits else {})
+    subject = Subject.of_foreign(entry, device, serve, root)
+    return GateContext(run, subject, asked.gates({}), asked.gate_keys, asked.name if root else None)

@@ -3,23 +3,19 @@
 from modelkiln.common.findings import Findings
 from modelkiln.gates.context import GateContext
 from modelkiln_serve.engines.memory import fit_model
-from modelkiln_serve.model.files import read_facts
 
 _PLOT_POINTS = 8
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    facts, options = read_facts(ctx.format, ctx.path), ctx.serve
-    if ctx.manifest:
-        options = options.model_copy(update=ctx.manifest.serving.pinned())
-    elif not options.context and (tuned_for := facts.task_config.max_input):
+    subject = ctx.subject
+    facts, options = subject.facts(), subject.fit_options
+    if not options.context and (tuned_for := facts.task_config.max_input):
         options = options.model_copy(update={"context": min(tuned_for, facts.shape.max_context)})
-    if not ctx.manifest and ctx.entry and ctx.entry.split:
-        options = options.with_defaults(ctx.entry.split._asdict())
-    fit = fit_model(ctx.format, ctx.device, facts.shape, facts.weight_bytes, options)
+    fit = fit_model(subject.format, subject.device, facts.shape, facts.weight_bytes, options)
     contexts = (facts.shape.max_context * n // _PLOT_POINTS for n in range(1, _PLOT_POINTS + 1))
     curve = [[context, fit.estimate.sides(context, fit.parallel)[0]] for context in contexts]
-    findings.device = ctx.device
+    findings.device = subject.device
     findings.figures = {**fit.figures(), "memory_by_context": curve}
     findings.summary = fit.describe()
     if not fit.fits:

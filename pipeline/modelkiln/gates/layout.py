@@ -8,15 +8,15 @@ from modelkiln_serve.model.manifest import DAMAGE_REMEDY
 
 def check(ctx: GateContext, findings: Findings) -> None:
     try:
-        ctx.inspector.check_layout(ctx.path, findings)
+        ctx.subject.inspector.check_layout(ctx.subject.path, findings)
     except (GateError, InputError) as error:
         findings.fail(str(error))
     unusable = bool(findings.problems)
     findings.summary = "the runtime's files are present and whole"
-    if ctx.artifact and ctx.sealed:
-        findings.problems += ctx.artifact.changes()
+    if ctx.subject.artifact and not ctx.subject.on_trial:
+        findings.problems += ctx.subject.artifact.changes()
         findings.summary += ", and match the manifest's digests"
-    if findings.problems and ctx.artifact and ctx.sealed:
-        findings.problems.insert(min(len(findings.problems), 4), DAMAGE_REMEDY)
+        if findings.problems:
+            findings.problems.insert(min(len(findings.problems), 4), DAMAGE_REMEDY)
     if unusable:
         raise UnusableError

@@ -13,7 +13,6 @@ from modelkiln.gates.encoder_quality import encoder_spec
 from modelkiln.repository.consumers import is_listed
 from modelkiln.stages.cache import installed
 from modelkiln_serve.common.errors import KilnError
-from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.task import TASKS
 
 # Both run the same weights, so twice the bundled server's error, and a little, is rounding.
@@ -21,12 +20,14 @@ _TIMES, _COSINE_SLACK, _SCORE_SLACK, _LENGTH_SLACK = 2, 0.002, 0.02, 0.05
 
 
 def applies(ctx: GateContext) -> bool:
-    if not ctx.runtime.ovms_encoder:
+    """Tells whether the model is an encoder that has a config for that server."""
+    subject = ctx.subject
+    if not subject.runtime.ovms_encoder:
         return False
-    if ctx.manifest:
-        return TASKS[ctx.manifest.task].is_encoder and is_listed(ctx.manifest)
+    if subject.manifest:
+        return TASKS[subject.manifest.task].is_encoder and is_listed(subject.manifest)
     with suppress(KilnError):  # `layout` names the damage.
-        return bool(ctx.entry) and read_facts(ctx.format, ctx.path).task_config.is_encoder
+        return bool(subject.entry) and subject.facts().task_config.is_encoder
     return False
 
 
@@ -55,21 +56,18 @@ def reason_to_leave_out(ctx: GateContext) -> str | None:
 
 def _measure(ctx: GateContext) -> dict[str, Any]:
     """Measures the encoder with both servers' inputs, on the CPU since all devices get the same."""
-    load = ctx.runtime.ovms_encoder
+    subject, load = ctx.subject, ctx.subject.runtime.ovms_encoder
     if not ctx.source or not (scores := ctx.source.scores) or not load:
         raise NotApplicableError("there are no outputs of the source to compare with")
-    spec = encoder_spec(ctx, ctx.source.reference.info, "CPU")
+    spec = encoder_spec(subject, ctx.source.reference.info, "CPU")
     if spec.task != ctx.source.reference.info.task:
         raise NotApplicableError("it is for another task than its source")
     what, timeout = "the runtime, encoding the text,", ctx.options.timeout
     measure = ctx.run.job(agreement.measure_beside, what, fresh=True, timeout=timeout)
-    if ctx.sealed or not ctx.manifest:
+    if not subject.on_trial or not (manifest := subject.manifest):
         return measure(load, spec, scores)
-    inputs = (
-        ctx.manifest.digest,
-        spec.serving.model_dump(),
-        installed(*ctx.runtime.packages),
-    )
+    # An export asks twice: once in `reason_to_leave_out`, and once for the gate.
+    inputs = manifest.digest, spec.serving.model_dump(), installed(*subject.runtime.packages)
     return dict(ctx.run.cached_json((inputs, scores), lambda: measure(load, spec, scores)))
 
 

@@ -9,7 +9,6 @@ from modelkiln.gates.depth import depth_figures, judge_depth, past_rope_switch
 from modelkiln.gates.encoder_quality import check_encoder, judge_encoder
 from modelkiln.quantize.kl import measure_kl, scoring_spec, settings_of
 from modelkiln.source.reference import SAMPLE_VALUES
-from modelkiln_serve.model.settings import ServeOptions
 
 LIMITS = ("max_kl", "min_top1", "max_perplexity_ratio", "min_cosine", "min_rank_agreement")
 _OWN_MATCH, _OTHER_MATCH = 0.6, 0.95
@@ -19,15 +18,15 @@ def check(ctx: GateContext, findings: Findings) -> None:
     if not ctx.source or not (scores := ctx.source.scores):
         _judge_recorded(ctx, findings)
         return
-    reference, info = ctx.source.reference, ctx.source.reference.info
-    samples = ctx.inspector.samples(ctx.path, info.language_part())
+    subject, reference, info = ctx.subject, ctx.source.reference, ctx.source.reference.info
+    samples = subject.inspector.samples(subject.path, info.language_part())
     if misplaced := misplaced_tensors(reference.samples, samples):
         findings.fail(f"weights are in the wrong place: {truncated_list(misplaced)}")
     if info.task_config.is_encoder:
         check_encoder(ctx, info, scores, findings)
         return
-    findings.device = device = ctx.runtime.logits_device(ctx.device)
-    spec = scoring_spec(ctx.format, ctx.path, device, served_options(ctx))
+    findings.device = device = subject.runtime.logits_device(subject.device)
+    spec = scoring_spec(subject.format, subject.path, device, subject.scoring_options)
     what, timeout = "the runtime, scoring the text,", ctx.options.timeout * 4
     measure = ctx.run.job(measure_kl, what, advance=ctx.advance, fresh=True, timeout=timeout)
     known = ctx.measured.get(device, {})
@@ -37,21 +36,11 @@ def check(ctx: GateContext, findings: Findings) -> None:
     _judge(ctx, findings)
 
 
-def served_options(ctx: GateContext) -> ServeOptions:
-    """Returns the manifest's settings; for another tool's model, the user's over its config's."""
-    if ctx.manifest:
-        return ServeOptions().model_copy(update=ctx.manifest.serving.pinned())
-    if not (entry := ctx.entry):
-        return ctx.serve
-    split = entry.split._asdict() if entry.split else {}
-    return ctx.serve.with_defaults({**entry.limits, "kv_cache": entry.kv_cache, **split})
-
-
 def _judge_recorded(ctx: GateContext, findings: Findings) -> None:
     """A proven artifact no longer holds the source's outputs, but its figures meet new limits."""
-    earlier = ctx.manifest.gate("quality") if ctx.manifest else None
+    earlier = ctx.subject.results.get("quality")
     # `validate` has nothing to add to a record, unless it is given a limit.
-    wanted = not ctx.sealed or not set(LIMITS).isdisjoint(ctx.asked)
+    wanted = ctx.subject.on_trial or not set(LIMITS).isdisjoint(ctx.given_keys)
     if not wanted or not earlier or not earlier.figures:
         raise CannotRunError("no source was given", "export it again")
     findings.figures, findings.device = dict(earlier.figures), earlier.device
@@ -66,8 +55,8 @@ def _judge(ctx: GateContext, findings: Findings) -> None:
     findings.summary = f"KL {kl:.4f} (limit {limit:g}), {measured}, on {findings.device}"
     if figures.get("kv_cache") == "q8":
         findings.summary += " with the 8-bit KV cache"
-    if findings.device != ctx.device:
-        findings.summary += f", since {ctx.device} pipelines give no logits"
+    if findings.device != ctx.subject.device:
+        findings.summary += f", since {ctx.subject.device} pipelines give no logits"
     if kl > limit:
         cause = (
             past_rope_switch(ctx, figures) or "the weights are wrong, or this model needs more bits"

@@ -39,19 +39,23 @@ def result_key(name: GateName, ctx: GateContext) -> object | None:
     """Returns everything that a gate's result depends on, or None if it cannot be reused."""
     gate = GATES[name]
     # Nothing here can tell whether the user's own server has changed.
-    if not ctx.manifest or not gate.cached or (name == "smoke" and ctx.options.server_command):
+    if (
+        not ctx.subject.manifest
+        or not gate.cached
+        or (name == "smoke" and ctx.options.server_command)
+    ):
         return None
-    device = ctx.device if gate.on_device else "CPU"
+    device = ctx.subject.device if gate.on_device else "CPU"
     return (
         name,
-        comparable_fields(ctx.manifest, "gates"),
+        comparable_fields(ctx.subject.manifest, "gates"),
         ctx.options.model_dump(exclude={"text", *GATES["cases"].limits}),
-        ctx.source.scores if ctx.source and gate.compares else None,
+        ctx.source.scores if ctx.source and gate.needs_scores else None,
         ctx.build_notices,
         [case.text for case in ctx.source.own_texts]
         if ctx.source and name == "tokenizer"
         else None,
-        runtime_identity(ctx.format, device),
+        runtime_identity(ctx.subject.format, device),
     )
 
 

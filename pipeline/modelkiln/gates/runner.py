@@ -33,29 +33,27 @@ def run_gates(
     deferred: Collection[GateName] = (),
     *,
     reuse: bool = False,
-    gives_up: bool = False,
+    stop_on_failure: bool = False,
 ) -> list[Verdict]:
     """Runs the named gates that apply, in order. With `reuse`, a cached pass is taken instead.
 
-    With `gives_up`, no gate asks a server once any gate has failed.
+    With `stop_on_failure`, no gate asks a server once any gate has failed.
     """
     verdicts: dict[GateName, Verdict] = {}
 
     def verdict_of(name: GateName) -> Verdict:
         if name in ctx.options.skip:
-            by_recipe = "skip" not in ctx.asked or (
-                ctx.artifact and ctx.artifact.recipe.skips(name)
-            )
+            by_recipe = "skip" not in ctx.given_keys or ctx.subject.recipe.skips(name)
             who = "the recipe" if by_recipe else "--set gates.skip"
             return _without_running(name, "skipped", f"switched off by {who}")
         for other, earlier in verdicts.items():
             needed = other in GATES[name].needs or (earlier.unusable and GATES[name].opens_model)
-            needed |= gives_up and GATES[name].serves
+            needed |= stop_on_failure and GATES[name].serves
             if needed and earlier.result.status == "failed":
                 verdict = _without_running(name, "skipped", f"not run, since {other} failed")
                 return verdict._replace(blocked=True)
         if name in deferred:
-            where = f"run modelkiln smoke on a machine that has the device {ctx.device}"
+            where = f"run modelkiln smoke on a machine that has the device {ctx.subject.device}"
             return _without_running(name, "deferred", where)
         key = result_key(name, ctx) if reuse else None
         if key and (result := earlier_pass(key, ctx.run)):
@@ -107,8 +105,8 @@ def _run_gate(name: GateName, ctx: GateContext) -> Verdict:
 
 def _must_run(name: GateName, ctx: GateContext) -> bool:
     """Tells whether a proof, or a limit that this command sets, depends on the gate's result."""
-    is_being_proven = not ctx.sealed and not (ctx.manifest and ctx.manifest.verified)
-    return is_being_proven or not set(GATES[name].limits).isdisjoint(ctx.asked)
+    has_limit = not set(GATES[name].limits).isdisjoint(ctx.given_keys)
+    return ctx.subject.is_being_proven or has_limit
 
 
 def as_result(name: str, findings: Findings, strict: bool) -> GateResult:

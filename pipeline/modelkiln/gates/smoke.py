@@ -5,68 +5,37 @@ from pathlib import Path
 
 from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.gates.context import GateContext
-from modelkiln.gates.probes.by_task import probe_server
-from modelkiln.gates.probes.client import Server
+from modelkiln.gates.probes.client import ProbeError, Server
+from modelkiln.gates.probes.encoder import probe_encoder
 from modelkiln.gates.probes.expectations import Expectations
 from modelkiln.gates.probes.next_tokens import mean_regret, regret_limit
 from modelkiln.gates.probes.servers import command_server
 from modelkiln.gates.probes.speed import LoadMeter, Speedometer
-from modelkiln.repository.artifact import Artifact
-from modelkiln.repository.consumers import is_listed
+from modelkiln.gates.probes.text import TextProbes
+from modelkiln.gates.probes.vision import probe_vision
+from modelkiln.gates.subject import Subject
 from modelkiln.source.reference import GreedyReply, Reference
 from modelkiln.stages.cache import installed
-from modelkiln_serve.catalog import discover
 from modelkiln_serve.common.cores import usable_cores
 from modelkiln_serve.engines.support import why_sequential
-from modelkiln_serve.model.files import read_facts
-from modelkiln_serve.model.spec import ModelSpec
-
-
-def _served_path(ctx: GateContext) -> Path:
-    """Returns the path to serve: the trial repository if it lists the model, else the model.
-
-    In a stored repository, the plain name may belong to another variant.
-    """
-    if not ctx.artifact:
-        return ctx.root or ctx.path
-    is_trial = not ctx.sealed and is_listed(ctx.artifact.manifest)
-    return ctx.root if ctx.root and is_trial else ctx.artifact.folder
-
-
-def start_server(ctx: GateContext, *settings: str) -> Server:
-    """Starts the bundled server with these `serve` settings, unless the last gate left it so."""
-    arguments = [f"--set={setting}" for setting in settings]
-    if not ctx.artifact:
-        # Another tool's repository can hold models that are not being asked about.
-        own = (f"--set={k}={v}" for k, v in ctx.serve.model_dump(exclude_none=True).items())
-        arguments += [f"--name={ctx.names[0]}", f"--device={ctx.device}", *own]
-    return ctx.server.get(_served_path(ctx), arguments, ctx.run.folder, ctx.options.timeout)
-
-
-def served_model(ctx: GateContext) -> tuple[list[str], ModelSpec]:
-    """Returns the names to ask the bundled server for, and the spec that it runs."""
-    if ctx.artifact:
-        # The plain name first: it is the one that every server has.
-        return ctx.names[::-1], discover(_served_path(ctx))[0]
-    found = discover(_served_path(ctx), name=ctx.names[0], device=ctx.device, options=ctx.serve)
-    return ctx.names, found[0]
+from modelkiln_serve.model.task import TASKS
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
     _require_own_server(ctx, findings)
-    served, reference = _served_path(ctx), ctx.reference
-    names, spec = served_model(ctx)
-    sequential = why_sequential(ctx.format, ctx.device, spec.task, spec.serving.state)
+    subject, reference = ctx.subject, ctx.reference
+    names, spec = subject.request_names, subject.served_spec()
+    sequential = why_sequential(subject.format, subject.device, spec.task, spec.serving.state)
     expected = Expectations(
         names=names,
         context=spec.serving.context,
         task=spec.task,
-        may_lack_template=not ctx.manifest,
+        may_lack_template=not subject.task,
         max_tokens=spec.serving.max_tokens,
         turn=_turn_to_end(reference) if reference else None,
         batches=spec.serving.parallel > 1 and not sequential,
     )
-    findings.device, server = ctx.device, start_server(ctx)
+    findings.device, server = subject.device, ctx.start_server()
     probe_server(server, expected, findings)
     findings.summary += f"; one request at a time, since {sequential}" if sequential else ""
     if reference and reference.next_tokens and not findings.problems:
@@ -76,7 +45,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
         findings.figures["regret"] = round(regret, 3)
         if regret > (limit := regret_limit(ctx.max_kl)):
             report(
-                f"on {ctx.device} the server picks tokens that the source finds unlikely (mean "
+                f"on {subject.device} the server picks tokens that the source finds unlikely (mean "
                 f"regret {regret:.2f}, over {limit:.2f}): its weights or kernels are wrong"
             )
     if not findings.problems:
@@ -84,7 +53,24 @@ def check(ctx: GateContext, findings: Findings) -> None:
         _measure_speed(ctx, Speedometer(server, expected), spec.serving.parallel, findings)
     if ctx.options.server_command and not findings.problems:
         ctx.server.close()  # The device may not hold both.
-        _check_own_server(ctx, served, expected, findings)
+        _check_own_server(ctx, expected, findings)
+
+
+def probe_server(server: Server, expected: Expectations, findings: Findings) -> None:
+    """Sends a server the smoke requests that suit the model's task."""
+    task = TASKS[expected.task]
+    try:
+        if task.is_encoder:
+            probe_encoder(server, expected, findings)
+            return
+        probes = TextProbes(server, expected, findings)
+        # The replies up to a failure are worth showing too.
+        findings.figures["samples"] = probes.samples
+        probes.run()
+        if "image" in task.inputs:
+            findings.figures["samples"] = probes.samples + probe_vision(server, expected, findings)
+    except ProbeError as error:
+        findings.fail(f"{error}{server.exit_details()}")
 
 
 def _require_own_server(ctx: GateContext, findings: Findings) -> None:
@@ -92,11 +78,11 @@ def _require_own_server(ctx: GateContext, findings: Findings) -> None:
 
     If `smoke` has passed before, its absence is only a warning.
     """
-    is_given = ctx.options.server_command or "server_command" in ctx.asked
-    if is_given or not ctx.artifact or not ctx.artifact.recipe.own_server:
+    is_given = ctx.options.server_command or "server_command" in ctx.given_keys
+    if is_given or not ctx.subject.recipe.own_server:
         return
-    earlier, giving = ctx.artifact.manifest.gate("smoke"), "give it with --set gates.server_command"
-    if not earlier or earlier.status != "passed":
+    giving = "give it with --set gates.server_command"
+    if not ctx.subject.has_passed("smoke"):
         raise CannotRunError(
             "the recipe names a server of its own", f"{giving}=COMMAND, or as [] to do without"
         )
@@ -121,7 +107,7 @@ def _measure_speed(
     speedometer.single(ctx.options.min_tokens_per_second, findings)
     speedometer.loaded(parallel, findings)
     under_load = meter.was_busy()
-    findings.figures |= {"speed_device": ctx.device, "threads": usable_cores()}
+    findings.figures |= {"speed_device": ctx.subject.device, "threads": usable_cores()}
     findings.figures["under_load"] = under_load
     if under_load and findings.problems:
         findings.fail("other programs kept the machine busy, so try an idle one first")
@@ -129,29 +115,31 @@ def _measure_speed(
 
 def _runtime_build(ctx: GateContext) -> str:
     """Names the runtime's build. It is cached, as asking starts a second copy of the runtime."""
-    describe = ctx.run.job(ctx.runtime.describe, "the runtime", fresh=True)
-    packages = installed(*ctx.runtime.packages)
+    describe = ctx.run.job(ctx.subject.runtime.describe, "the runtime", fresh=True)
+    packages = installed(*ctx.subject.runtime.packages)
     return str(ctx.run.cached_json(("build", packages), lambda: describe()["build"]))
 
 
-def _placeholders(ctx: GateContext, served: Path, name: str) -> dict[str, str]:
-    artifact: Artifact | None = ctx.artifact
-    folder = ctx.path if ctx.path.is_dir() else ctx.path.parent
-    paths = {"repository": served, "artifact": artifact.folder if artifact else folder}
-    return {key: str(path) for key, path in (paths | {"model": ctx.path}).items()} | {"name": name}
+def _placeholders(subject: Subject, name: str) -> dict[str, str]:
+    """Returns the values of the placeholders in `gates.server_command`."""
+    folder = subject.artifact.folder if subject.artifact else _folder_of(subject.path)
+    paths = {"repository": subject.served_path, "artifact": folder, "model": subject.path}
+    return {key: str(path) for key, path in paths.items()} | {"name": name}
 
 
-def _check_own_server(
-    ctx: GateContext, served: Path, expected: Expectations, findings: Findings
-) -> None:
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _check_own_server(ctx: GateContext, expected: Expectations, findings: Findings) -> None:
     """Starts the user's `gates.server_command`, and sends it the same requests.
 
     An older runtime in production can refuse what the bundled one takes.
     """
     command, own = ctx.options.server_command, Findings()
-    values = _placeholders(ctx, served, expected.names[0])
-    context = read_facts(ctx.format, ctx.path).shape.max_context
-    folder, program = served if served.is_dir() else served.parent, Path(command[0]).name
+    values = _placeholders(ctx.subject, expected.names[0])
+    context = ctx.subject.facts().shape.max_context
+    folder, program = _folder_of(ctx.subject.served_path), Path(command[0]).name
     with command_server(command, values, folder, ctx.run.folder, ctx.options.timeout) as server:
         probe_server(server, expected.of_another_server(context), own)
     findings.problems += [f"{program}: {problem}" for problem in own.problems]

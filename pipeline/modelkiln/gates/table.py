@@ -31,11 +31,11 @@ class Gate(NamedTuple):
     """Once one of these has failed, running it is pointless, or could exhaust the machine."""
     opens_model: bool = True
     """It is not run if `layout` could not open the files."""
-    compares: bool = False
+    needs_scores: bool = False
     """It needs the source's outputs, which a proven artifact no longer holds."""
     on_device: bool = False
     """`--defer-smoke` leaves it to `modelkiln smoke`."""
-    foreign: bool = False
+    runs_on_foreign: bool = False
     """`smoke` runs it on another tool's model too."""
     applies: Callable[[GateContext], bool] = lambda _: True
     """Where it does not, it is not even listed."""
@@ -58,24 +58,24 @@ GATES: dict[GateName, Gate] = {
         export_only=True,
         limits=("max_conversion_kl",),
     ),
-    "layout": Gate(layout.check, foreign=True),
-    "tensors": Gate(tensors.check, foreign=True, cached=True),
+    "layout": Gate(layout.check, runs_on_foreign=True),
+    "tensors": Gate(tensors.check, runs_on_foreign=True, cached=True),
     "tokenizer": Gate(tokenizer.check, cached=True),
     "config": Gate(config.check, opens_model=False),
-    "fit": Gate(fit.check, foreign=True, on_device=True),
+    "fit": Gate(fit.check, runs_on_foreign=True, on_device=True),
     "quality": Gate(
         quality.check,
         ("tensors",),
-        compares=True,
+        needs_scores=True,
         on_device=True,
         cached=True,
         limits=quality.LIMITS,
     ),
-    "ovms": Gate(ovms.check, ("tensors", "quality"), applies=ovms.applies, compares=True),
+    "ovms": Gate(ovms.check, ("tensors", "quality"), applies=ovms.applies, needs_scores=True),
     "smoke": Gate(
         smoke.check,
         ("layout", "tensors", "fit"),
-        foreign=True,
+        runs_on_foreign=True,
         on_device=True,
         serves=True,
         cached=True,
@@ -103,7 +103,7 @@ GATES: dict[GateName, Gate] = {
         cases.check,
         ("layout", "tensors", "fit", "smoke"),
         applies=cases.applies,
-        foreign=True,
+        runs_on_foreign=True,
         on_device=True,
         serves=True,
         limits=cases.KEYS,

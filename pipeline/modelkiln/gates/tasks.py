@@ -10,8 +10,6 @@ from modelkiln.gates.benchmarks import ask_benchmarks
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.cases import ask_case
 from modelkiln.gates.probes.client import ProbeError
-from modelkiln.gates.smoke import served_model, start_server
-from modelkiln.repository.figures import remedy
 from modelkiln.tasks.model import AnsweredItem, Item, Pair, SourceTasks, outcomes
 from modelkiln.tasks.recovery import Recovery
 
@@ -36,10 +34,9 @@ def check(ctx: GateContext, findings: Findings) -> None:
     if not ctx.reference or not (source := ctx.reference.tasks):
         raise CannotRunError("it holds no answers of its source", "export it again")
     benchmarks = ask_benchmarks(ctx)
-    pairs, findings.device = [*ask_items(ctx, source), *benchmarks.pairs], ctx.device
+    pairs, findings.device = [*ask_items(ctx, source), *benchmarks.pairs], ctx.subject.device
     source = source.model_copy(update={"left_out": source.left_out + benchmarks.left_out})
-    advice = remedy(ctx.manifest.quantization if ctx.manifest else None)
-    judge(source, pairs, ctx.bits, ctx.options.min_recovery, advice, findings)
+    judge(source, pairs, ctx.subject.bits, ctx.options.min_recovery, ctx.subject.remedy, findings)
     if benchmarks.metrics:
         findings.figures["metrics"] = benchmarks.metrics
         if not pairs and not source.left_out:
@@ -55,12 +52,12 @@ def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
     """
     if not source.answered:
         return []
-    names, spec = served_model(ctx)
+    name, spec = ctx.subject.request_names[0], ctx.subject.served_spec()
     answered = _within_context(source.answered, spec.serving.context)
-    server, pairs = start_server(ctx, "speculate=off", "prompt_cache=shared"), []
+    server, pairs = ctx.start_server("speculate=off", "prompt_cache=shared"), []
 
     def ask(items: list[Item]) -> list[Answer]:
-        return [ask_case(server, names[0], spec.task, item) for item in items]
+        return [ask_case(server, name, spec.task, item) for item in items]
 
     for each in answered:
         item, needs_call = each.item, bool(each.item.expect.tool_call)
@@ -69,8 +66,7 @@ def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error
         pairs.append(Pair(item.ability, item.last_request, ours, each.source, needs_call))
-        if ctx.advance:
-            ctx.advance(len(pairs), len(answered))
+        ctx.advance(len(pairs), len(answered))
     return pairs
 
 

@@ -11,9 +11,7 @@ from modelkiln.common.findings import Findings
 from modelkiln.common.wording import grouped
 from modelkiln.gates.context import GateContext
 from modelkiln.recipe.keys import AUTO
-from modelkiln.recipe.recorded import RecordedTarget
 from modelkiln_serve.engines import require_library
-from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.manifest import TensorEntry
 
 
@@ -29,17 +27,16 @@ def precision_figures(tensors: list[TensorEntry], weight_bytes: int) -> dict[str
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    inspector, path = ctx.inspector, ctx.path
+    subject, inspector, path = ctx.subject, ctx.subject.inspector, ctx.subject.path
     tensors = inspector.inventory(path)
     inspector.check_structure(path, findings)
     if ctx.reference:
         inspector.check_against_source(path, ctx.reference, findings)
     _check_runtime(ctx, findings)
-    facts = read_facts(ctx.format, path)
+    facts = subject.facts()
     findings.figures = precision_figures(tensors, facts.stored_bytes)
-    target = ctx.artifact.recipe.target if ctx.artifact else RecordedTarget()
-    bits = findings.figures["bits_per_weight"]
-    for quant in ctx.quants:
+    target, bits = subject.recipe.target, findings.figures["bits_per_weight"]
+    for quant in subject.quants:
         if quant != AUTO:
             inspector.check_precision(quant, target.ratio, tensors, bits, findings)
         elif target.max_size and (size := facts.weight_bytes) > target.max_size:
@@ -52,9 +49,9 @@ def check(ctx: GateContext, findings: Findings) -> None:
 
 
 def _check_runtime(ctx: GateContext, findings: Findings) -> None:
-    require_library(ctx.format)
-    inspect, what = ctx.runtime.inspect, "the runtime, loading the model,"
-    view = ctx.run.job(inspect, what, fresh=True, timeout=ctx.options.timeout)(ctx.path)
+    require_library(ctx.subject.format)
+    inspect, what = ctx.subject.runtime.inspect, "the runtime, loading the model,"
+    view = ctx.run.job(inspect, what, fresh=True, timeout=ctx.options.timeout)(ctx.subject.path)
     if view.unconsumed:
         count = len(view.unconsumed)
         findings.fail(f"the runtime leaves {count} tensors unconsumed: {grouped(view.unconsumed)}")

@@ -14,7 +14,6 @@ from modelkiln.source.reference import TextCase, TokenizerFacts
 from modelkiln_serve.chat.template import render_chat
 from modelkiln_serve.engines import load_tokenizer, require_library
 from modelkiln_serve.engines.base import RefusedError, Tokenizer
-from modelkiln_serve.model.files import read_facts
 from modelkiln_serve.model.settings import Format
 
 _SHOWN_IDS = 16
@@ -25,13 +24,14 @@ _REMEDY = "try the other --format, or for GGUF the target's pre_tokenizer"
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    require_library(ctx.format)
+    subject, own_texts = ctx.subject, ctx.source.own_texts if ctx.source else ()
+    require_library(subject.format)
     facts = ctx.reference.info.tokenizer if ctx.reference else None
-    is_encoder = read_facts(ctx.format, ctx.path).task_config.is_encoder
+    is_encoder = subject.facts().task_config.is_encoder
     job = ctx.run.job(compare, "the runtime's tokenizer", fresh=True, timeout=ctx.options.timeout)
-    found = job(ctx.format, ctx.path, facts, ctx.source.own_texts if ctx.source else (), is_encoder)
+    found = job(subject.format, subject.path, facts, own_texts, is_encoder)
     vars(findings).update(vars(found))
-    ctx.inspector.check_vocabulary(ctx.path, findings)
+    subject.inspector.check_vocabulary(subject.path, findings)
 
 
 def compare(

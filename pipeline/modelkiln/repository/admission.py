@@ -10,7 +10,7 @@ from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.model.manifest import Manifest
 
 # They depend on the machine's load, and on which requests and drafts happened to share a step.
-_CHANCE_FIGURES = {
+_VARYING_FIGURES = {
     *("tokens_per_second", "prefill_tokens_per_second", "batch_tokens_per_second"),
     *("under_load", "batched_steps", "answers", "repeats_identical", "samples"),
 }
@@ -21,7 +21,7 @@ def comparable_fields(manifest: Manifest, *without: str) -> dict[str, Any]:
     left_out = {"created", "first_created", "files", "gated_digest", *without}
     fields = manifest.model_dump(mode="json", exclude=left_out)
     for gate in fields.get("gates", []):
-        gate["figures"] = {k: v for k, v in gate["figures"].items() if k not in _CHANCE_FIGURES}
+        gate["figures"] = {k: v for k, v in gate["figures"].items() if k not in _VARYING_FIGURES}
     return fields | {"files": {f.path: f.sha256 for f in manifest.files if f.path != CARD_FILE}}
 
 

@@ -9,7 +9,7 @@ _Z = 1.96
 _SIGNIFICANCE = 0.01
 
 
-def chance_of_split(more: int, fewer: int) -> float:
+def mcnemar_p_value(more: int, fewer: int) -> float:
     """Returns the chance that fair coins split at least this unevenly (McNemar's exact test)."""
     tosses = more + fewer
     return sum(math.comb(tosses, k) for k in range(fewer + 1)) / (1 << tosses)
@@ -65,7 +65,7 @@ class Recovery(NamedTuple):
 
     @property
     def is_clear_loss(self) -> bool:
-        return chance_of_split(self.lost, self.gained) < _SIGNIFICANCE
+        return mcnemar_p_value(self.lost, self.gained) < _SIGNIFICANCE
 
     def figures(self) -> dict[str, Any]:
         return {

@@ -43,7 +43,7 @@ def test_where_a_probe_hangs_up_does_not_depend_on_the_chunks():
         client = ProbeClient("http://127.0.0.1", 1)
         transport = httpx.MockTransport(lambda _: httpx.Response(200, text=body))
         client.http = httpx.Client(base_url=client.url, transport=transport)
-        reply = client.stream("m", "a", lambda said: 40 < len(said) < 60)
-        return reply.text, reply.answer, reply.hung_up
+        reply = client.stream("m", "a", 48)
+        return reply.text, reply.hung_up
 
-    assert heard(1) == heard(7) == heard(150) == (text[:48], text[:48], True)
+    assert heard(1) == heard(7) == heard(150) == (text[:48], True)

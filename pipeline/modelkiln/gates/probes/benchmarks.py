@@ -13,7 +13,7 @@ from modelkiln.tasks.responding import Prompt, Span, respond
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 
 
-class _Served:
+class _ServerResponder:
     def __init__(self, server: Server, root: Server, name: str, advance: Advance, total: int):
         self._server, self._root, self._name = server, root, name
         self._advance, self._done, self._total = advance, 0, total
@@ -67,4 +67,6 @@ def ask_requests(
     """Asks one at a time, so that a response's rounding is the same in every run."""
     root = replace(server, prefixes=[""])
     with root.http:
-        return respond(requests, _Served(server, root, name, advance, len(requests)), framing)
+        return respond(
+            requests, _ServerResponder(server, root, name, advance, len(requests)), framing
+        )

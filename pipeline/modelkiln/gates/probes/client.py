@@ -12,7 +12,6 @@ import httpx
 from modelkiln.common.progress import Advance
 from modelkiln_serve.common.errors import GateError
 
-_CHECK_EVERY = 16
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 Sample = dict[str, str | None]
@@ -43,8 +42,6 @@ class ProbeReply:
 
     def absorb(self, body: dict[str, Any]) -> None:
         """Adds a whole response, or one chunk of a stream, to the reply."""
-        if body.get("error"):
-            raise ProbeError(f"the server reported an error: {str(body['error'])[:300]}")
         self.usage = body.get("usage") or self.usage
         for choice in body["choices"][:1]:
             part = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
@@ -59,11 +56,6 @@ class ProbeReply:
             )
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
 
-    def hung_up_at(self, length: int) -> "ProbeReply":
-        """Returns the reply as if nothing had come after so many characters."""
-        answered = max(0, len(self.answer) - (len(self.text) - length))
-        return ProbeReply(self.text[:length], self.answer[:answered], hung_up=True)
-
     def as_sample(self, prompt: str) -> Sample:
         return {"prompt": prompt, "reply": self.text, "finish_reason": self.finish_reason}
 
@@ -72,12 +64,12 @@ class ProbeReply:
         return value if isinstance(value, int) else 0
 
 
-def _checked_lengths(said: int, reply: ProbeReply) -> range:
-    """Returns the multiples of _CHECK_EVERY that the text's length has passed since `said`.
-
-    Where a chunk ends depends on timing, so a stream is judged at fixed lengths instead.
-    """
-    return range(said - said % _CHECK_EVERY + _CHECK_EVERY, len(reply.text) + 1, _CHECK_EVERY)
+def _parsed(data: str | bytes) -> dict[str, Any]:
+    """Parses a response or a chunk, and raises if it reports an error."""
+    body: dict[str, Any] = json.loads(data)
+    if body.get("error"):
+        raise ProbeError(f"the server reported an error: {str(body['error'])[:300]}")
+    return body
 
 
 @dataclass
@@ -133,48 +125,50 @@ class Server:
     def ask(self, model: str, prompt: Prompt, **settings: Any) -> ProbeReply:
         reply = ProbeReply()
         with self._post(model, prompt, settings) as response:
-            reply.absorb(json.loads(response.read()))
+            reply.absorb(_parsed(response.read()))
         return reply
 
     def stream(
-        self, model: str, prompt: Prompt, enough: Callable[[str], bool], **settings: Any
+        self, model: str, prompt: Prompt, most_characters: int | None = None, **settings: Any
     ) -> ProbeReply:
-        """Streams a reply, and hangs up once `enough` is true of its text."""
+        """Streams a reply, and hangs up once it has `most_characters`.
+
+        Its text is cut to that length, since where a chunk ends depends on timing.
+        """
         reply = ProbeReply()
         with self._post(model, prompt, settings | _STREAMED) as response:
-            for chunk in self._chunks(response):
-                said = len(reply.text)
+            for chunk in self._chunks(response, [reply]):
                 reply.absorb(chunk)
-                for length in _checked_lengths(said, reply):
-                    if enough(reply.text[:length]):
-                        return reply.hung_up_at(length)
+                if most_characters and len(reply.text) >= most_characters:
+                    return ProbeReply(reply.text[:most_characters], hung_up=True)
         return reply
 
     def complete_together(
-        self, model: str, prompts: list[list[int]], advance: Advance | None, **settings: Any
+        self, model: str, prompts: list[list[int]], advance: Advance, **settings: Any
     ) -> list[ProbeReply]:
         """Continues these prompts in one request, so that timing cannot change their batches."""
         replies = [ProbeReply() for _ in prompts]
         body = {"model": model, "prompt": prompts, "temperature": 0} | settings | _STREAMED
         with self.post("/completions", body) as response:
-            for chunk in self._chunks(response):
+            for chunk in self._chunks(response, replies):
                 for choice in chunk["choices"]:
                     replies[choice["index"]].absorb({"choices": [choice]})
-                if advance:
-                    advance(sum(bool(reply.finish_reason) for reply in replies), len(replies))
+                advance(sum(bool(reply.finish_reason) for reply in replies), len(replies))
         return replies
 
-    def _chunks(self, response: httpx.Response) -> Iterator[dict[str, Any]]:
-        deadline = time.monotonic() + self.timeout
+    def _chunks(
+        self, response: httpx.Response, replies: list[ProbeReply]
+    ) -> Iterator[dict[str, Any]]:
+        """Yields a stream's chunks. It times out if the caller's `replies` stop growing."""
+        deadline, length = time.monotonic() + self.timeout, 0
         for line in response.iter_lines():
             data = line.removeprefix("data:").strip() if line.startswith("data:") else None
             if data == "[DONE]":
                 return
             if data:
-                (news := ProbeReply()).absorb(chunk := json.loads(data))
-                # A reply that is growing is slow, and has not hung.
-                deadline = time.monotonic() + self.timeout if news.text else deadline
-                yield chunk
+                yield _parsed(data)
+            if (grown := sum(len(reply.text) for reply in replies)) > length:
+                deadline, length = time.monotonic() + self.timeout, grown
             if time.monotonic() > deadline:
                 raise httpx.ReadTimeout("")
         raise ProbeError("a stream ended without data: [DONE]")

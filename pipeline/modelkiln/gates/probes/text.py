@@ -33,7 +33,7 @@ _QUESTIONS = [
 _LONG_QUESTION = "Tell me a long story about a lighthouse."
 _SHORT_REPLY = 12
 # Well past the 16 tokens at which some servers cut a reply, and short of a whole context.
-_ENOUGH_CHARACTERS = 400
+_ENOUGH_CHARACTERS = 416
 _REPEATS = 3
 _ENDING_TOKENS = 96
 _BATCH_ATTEMPTS = 3
@@ -121,10 +121,7 @@ class TextProbes:
         turn, what = self.expected.turn, "a request without max_tokens"
         for question in (SHORT_QUESTION if self.chat else PLAIN_PROMPT, _LONG_QUESTION):
             prompt = self._prompt(question)
-            reply = self._checked(
-                self.server.stream(self.name, prompt, lambda text: len(text) > _ENOUGH_CHARACTERS),
-                what,
-            )
+            reply = self._checked(self.server.stream(self.name, prompt, _ENOUGH_CHARACTERS), what)
             self.samples.append(reply.as_sample(question))
             said = (
                 turn.reply.replace(THINK_START, "").replace(THINK_END, "").strip() if turn else ""
@@ -154,7 +151,7 @@ class TextProbes:
     def _check_streamed_and_repeated(self) -> None:
         prompt = self._prompt(_QUESTIONS[1])
         texts = [self._ask(prompt, "a repeated request").text for _ in range(_REPEATS)]
-        streamed = self.server.stream(self.name, prompt, lambda _: False, max_tokens=_SHORT_REPLY)
+        streamed = self.server.stream(self.name, prompt, max_tokens=_SHORT_REPLY)
         texts.append(self._checked(streamed, "a stream").text)
         # A cached prefix changes rounding, so greedy replies may part; they do not vanish.
         if any(texts) and not all(texts):
