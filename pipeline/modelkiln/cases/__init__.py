@@ -1,1 +1,1 @@
-"""The user's own prompts and expectations: reading them, and judging a reply."""
+"""Reads the user's own prompts and expectations, and judges replies by them."""

@@ -1,4 +1,4 @@
-"""The modules that run in a child process."""
+"""Lists the modules that run in a child process."""
 
 from typing import TYPE_CHECKING
 

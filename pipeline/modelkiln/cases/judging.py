@@ -1,4 +1,4 @@
-"""A job that checks answers against what their cases expect.
+"""Checks answers against what their cases expect.
 
 It runs in a child process, which can be interrupted, because matching a regular expression (also
 one in a schema) can take for ever.
@@ -17,7 +17,7 @@ CPU_SECONDS = 1
 # A sign counts only where it cannot be a hyphen, and a comma only before groups of three digits.
 _SIGN, _WHOLE = r"(?<![\w)])-", r"\d{1,3}(?:,\d{3})+(?!\d)|\d+"
 _NUMBER = re.compile(rf"(?:{_SIGN})?(?:(?:{_WHOLE})(?:\.\d+)?|(?<![\w.])\.\d+)")
-# A letter or digit of a script that parts its words by spaces: not Thai, Chinese and the like.
+# A letter or digit of a script that separates words by spaces, unlike Thai or Chinese.
 _WORD_SIGN = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff]"
 
 

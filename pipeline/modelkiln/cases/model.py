@@ -1,4 +1,4 @@
-"""A case: one request, and what its answer must be."""
+"""Defines a case, which is one request and what its answer must satisfy."""
 
 import hashlib
 import json
@@ -100,6 +100,8 @@ def _references(node: Any) -> Iterator[str]:
 
 
 class Case(_Part):
+    """One request, and what is expected of its answer."""
+
     name: str = ""
     prompt: Text | None = None
     system: str | None = None
@@ -178,6 +180,8 @@ class Case(_Part):
 
 
 class Answer(BaseModel):
+    """A model's answer to a case, from a server or from the source."""
+
     text: str = ""
     """The reply's text, without any reasoning."""
     calls: list[Json] = []

@@ -1,1 +1,1 @@
-"""The command line: parse, call, print. One module for each group of verbs."""
+"""Implements the command line: each verb parses its options, calls a function and prints."""

@@ -1,4 +1,4 @@
-"""`validate`, `smoke` and `eval`."""
+"""Defines the commands `validate`, `smoke` and `eval`."""
 
 from typing import Any
 

@@ -21,6 +21,7 @@ def new_console(*, stderr: bool = False) -> Console:
 
 
 def plain(text: str, style: str = "") -> Text:
+    """Makes text safe to print, by replacing its control characters."""
     return Text(_CONTROL.sub("?", text), style)
 
 

@@ -1,4 +1,4 @@
-"""`deploy`."""
+"""Defines the command `deploy`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`export` and `plan`."""
+"""Defines the commands `export` and `plan`."""
 
 from typing import Any
 

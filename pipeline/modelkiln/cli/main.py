@@ -1,4 +1,4 @@
-"""The `modelkiln` command."""
+"""Defines the `modelkiln` command, and adds every verb to it."""
 
 import io
 import os

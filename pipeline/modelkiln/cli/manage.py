@@ -1,4 +1,4 @@
-"""The verbs that look after a repository, the cache and the machine."""
+"""Defines the commands that look after a repository, the cache and the machine."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Options that several verbs share."""
+"""Defines the options that several commands share."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Progress on standard error: bars on a terminal, and plain lines in a CI log."""
+"""Shows progress on standard error: bars on a terminal, and plain lines in a CI log."""
 
 import threading
 import time

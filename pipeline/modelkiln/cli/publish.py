@@ -1,4 +1,4 @@
-"""`publish` and `pull`, and the signing options that other verbs share."""
+"""Defines the commands `publish` and `pull`, and the signing options that others share."""
 
 import functools
 from collections.abc import Callable

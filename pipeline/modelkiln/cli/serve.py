@@ -1,4 +1,4 @@
-"""`serve`."""
+"""Defines the command `serve`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What all verbs share: `--json`, `--debug`, report files, exit codes, a clean standard output."""
+"""Gives every command `--json`, `--debug`, report files, exit codes and a clean standard output."""
 
 import errno
 import functools

@@ -1,4 +1,4 @@
-"""`cache`: shows the cache by kind, and prunes it."""
+"""`cache` shows the cache by kind, and prunes it."""
 
 import math
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""`deploy`: Kubernetes manifests for one published artifact."""
+"""`deploy` writes Kubernetes manifests for one published artifact."""
 
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from modelkiln_serve.common.errors import InputError
 class DeployReport(Report):
     manifests: list[dict[str, Any]] = []  # noqa: RUF012  (pydantic copies it)
     yaml: str = ""
-    """The same, as the command prints them."""
+    """The manifests as the command prints them."""
 
 
 def deploy(
@@ -38,7 +38,10 @@ def deploy(
     progress: Progress = SILENT,
     **choices: Any,
 ) -> DeployReport:
-    """`source` is `--from`, and `choices` are the command's other options. It changes nothing."""
+    """Makes the Kubernetes manifests that pull, verify and serve one artifact. Changes nothing.
+
+    `source` is `--from`, and `choices` are the command's other options.
+    """
     options, artifact = _options(image=image, **choices), _only_artifact(Path(path), variant)
     manifest = artifact.manifest
     server = SERVERS[options.server](manifest, options, cpus_of(manifest, options))

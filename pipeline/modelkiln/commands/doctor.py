@@ -1,4 +1,4 @@
-"""`doctor`: what this machine has to convert and serve with."""
+"""`doctor` shows what this machine has to convert and serve with."""
 
 import platform
 import shutil
@@ -42,6 +42,7 @@ def _installed(package: str) -> str | None:
 
 
 def doctor(progress: Progress = SILENT) -> DoctorReport:
+    """Reports versions, runtimes, devices, memory and free disk, in the report's `machine`."""
     versions = {"python": platform.python_version()} | {p: _installed(p) for p in _PACKAGES}
     lines = [f"{name:<18}{found or 'not installed'}" for name, found in versions.items()]
     runtimes: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""`eval`: how much of its source's score on tasks a model keeps."""
+"""`eval` measures how much of its source's score on tasks a model keeps."""
 
 import difflib
 from collections.abc import Mapping, Sequence

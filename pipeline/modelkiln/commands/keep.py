@@ -1,4 +1,4 @@
-"""`keep`: shows or sets how many earlier versions a repository keeps."""
+"""`keep` shows or sets how many earlier versions a repository keeps."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`list`: shows a repository."""
+"""`list` shows a repository."""
 
 from pathlib import Path
 

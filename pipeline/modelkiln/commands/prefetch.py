@@ -1,4 +1,4 @@
-"""`prefetch`: gets the converters beforehand."""
+"""`prefetch` downloads the converters into the cache ahead of time."""
 
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.formats import BACKENDS

@@ -1,4 +1,4 @@
-"""`publish`: sends proven artifacts to a destination."""
+"""`publish` sends proven artifacts to a destination."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Pulling: find what a source holds, and bring it into a repository that serves at once."""
+"""`pull` fetches published artifacts into a repository that is ready to serve."""
 
 import re
 from pathlib import Path

@@ -24,7 +24,7 @@ from modelkiln_serve.model.shape import ModelShape
 
 
 class _FittingArtifact(NamedTuple):
-    """Holds a proven artifact, and the settings under which it fits."""
+    """A proven artifact, with the settings under which it fits."""
 
     artifact: Artifact
     fit: Fit

@@ -1,4 +1,4 @@
-"""`remove`: takes an artifact out of a repository."""
+"""`remove` takes an artifact out of a repository."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`repair`: writes a repository's serving configs again."""
+"""`repair` writes a repository's serving configs again."""
 
 from pathlib import Path
 

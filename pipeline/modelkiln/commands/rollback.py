@@ -1,4 +1,4 @@
-"""`rollback`: puts a kept version back."""
+"""`rollback` puts a kept version back."""
 
 from pathlib import Path
 

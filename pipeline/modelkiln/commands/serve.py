@@ -1,4 +1,4 @@
-"""`serve`: runs the server in this process."""
+"""`serve` runs the server in this process."""
 
 from collections.abc import Mapping
 from os import PathLike

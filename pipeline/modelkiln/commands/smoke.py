@@ -1,4 +1,4 @@
-"""`smoke`: proves models on this machine's device, or probes a running server."""
+"""`smoke` proves models on this machine's device, or probes a running server."""
 
 from pathlib import Path
 

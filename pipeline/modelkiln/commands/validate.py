@@ -1,4 +1,4 @@
-"""`validate`: the static gates on anything, and with a source the comparisons with it too."""
+"""`validate` runs the gates that need no server, and can compare a model with its source."""
 
 from dataclasses import replace
 from os import fspath
@@ -33,7 +33,7 @@ def validate(
     verifier: Verifier | None = None,
     progress: Progress = SILENT,
 ) -> Report:
-    """The static gates, on anything that `serve` takes; with `source`, `quality` too."""
+    """Runs the static gates on anything that `serve` takes, and with `source`, `quality` too."""
     own = {k: v for k, v in (settings or {}).items() if k.startswith("source.")}
     asked = CheckOptions(name, device, {k: v for k, v in (settings or {}).items() if k not in own})
     recipe = load_recipe(fspath(source), Overrides(settings=own)) if source else None
@@ -50,7 +50,7 @@ def validate(
 
 
 def _check(ctx: GateContext, has_source: bool, verifier: Verifier | None) -> ArtifactReport:
-    # Only a source that was given now has been looked at now.
+    # The `source` gate is reported only if this command has read the source.
     static = (name for name, gate in GATES.items() if not gate.serves and not gate.export_only)
     names = [name for name in static if has_source or name != "source"]
     able = [name for name in names if ctx.can_judge_quality or not GATES[name].needs_scores]

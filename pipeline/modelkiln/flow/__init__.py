@@ -1,1 +1,1 @@
-"""One export, from plan to published artifact. Start at `export.py`."""
+"""Takes a recipe from its plan to its published artifacts. Start at `export.py`."""

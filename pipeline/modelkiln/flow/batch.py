@@ -9,7 +9,7 @@ from modelkiln.source.adapter import ADAPTER_CONFIG
 from modelkiln_serve.common.errors import InputError, KilnError, MachineError
 
 StartExport = Callable[[str], Callable[[], Report]]
-"""Begins a recipe's export, and gives what waits for its end."""
+"""Begins a recipe's export, and returns a function that waits for its report."""
 
 _MODEL_MARKS = ("config.json", ADAPTER_CONFIG)
 

@@ -22,6 +22,7 @@ def planned_context(target: Target, info: ModelInfo) -> int:
 
 
 def check_benchmarks(target: Target, info: ModelInfo, run: Run) -> None:
+    """Refuses benchmarks that do not suit this model, its engine or its context."""
     if "benchmark_items" in target.gates.model_fields_set and not target.gates.benchmarks:
         raise InputError("gates.benchmark_items needs gates.benchmarks, the tasks to run")
     if not (benchmarks := benchmarks_of(target)):

@@ -1,4 +1,4 @@
-"""From a source to a target's model files, and to what the gates will compare them with."""
+"""Makes a target's model files, and the source's outputs that the gates compare them with."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,6 +28,8 @@ from modelkiln.tasks.items import USUAL_DEPTH, Selection
 
 
 class BuildOutputs(NamedTuple):
+    """A target's quantized files, and the source's outputs for its gates."""
+
     weights: Weights
     source: SourceOutputs
     cases: CaseSet | None
@@ -54,7 +56,7 @@ def build(
         scores = scores_for(source, gates.text, target.serve.context, run)
     questions = [] if "behaviour" in gates.skip else built_in_questions()
     with gate_author(plan, source, target, run, convert).kept_open() as author:
-        # A large source cannot take its turn for `smoke` itself.
+        # A large source has not yet written the reply that `smoke` needs, so its stand-in does.
         if info.is_decoder and (questions or not reference.turn):
             written = compute_replies(source, run, questions, author, artifact)
             reference.turn, reference.replies = reference.turn or written.turn, written.replies

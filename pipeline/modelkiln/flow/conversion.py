@@ -30,7 +30,8 @@ from modelkiln_serve.common.errors import GateError, InputError, KilnError, Mach
 from modelkiln_serve.model.settings import ServeOptions
 from modelkiln_serve.model.split import WHOLE
 
-# Any rounding sends a few tokens of a mixture to another expert, and those would decide the mean.
+# The share of tokens that is trimmed from a mixture's mean KL. Any rounding sends a few tokens to
+# another expert, and those would dominate it.
 _REROUTED = 1 / 8
 _FEWEST_TOKENS = 64
 _TOO_LARGE = (
@@ -48,9 +49,10 @@ class Conversions:
     source: Checkpoint
     run: Run
     _made: dict[object, tuple[str, Converted]] = field(default_factory=dict)
-    """Each with the variant that first asked for it. The cache would hash it again on every use."""
+    """Each conversion with the variant that first asked for it. This saves hashing it again."""
 
     def of(self, target: Target) -> Converted:
+        """Returns a target's conversion, and makes it if no earlier target has."""
         plan, variant = self.plan, target.variant_name
         make_room(plan.cache_bytes([target]) + plan.artifact_bytes(target))
         if (key := conversion_key(target)) not in self._made:
@@ -59,7 +61,7 @@ class Conversions:
         return converted if first == variant else converted._replace(reused=["conversion"])
 
     def prove(self, target: Target) -> Findings | None:
-        """Does the work of the `conversion` gate. An encoder does not have it."""
+        """Measures and judges a target's conversion. Returns None for an encoder."""
         if not self.source.info.is_decoder:
             return None
         findings, converted = Findings(), partial(self.of, target)
@@ -91,7 +93,7 @@ def convert(plan: Plan, source: Checkpoint, target: Target, run: Run) -> Convert
 
 
 def _with_unusual_settings(error: KilnError, source: Checkpoint, run: Run) -> KilnError:
-    """Adds where to look for the cause, since a family's default settings do convert and run."""
+    """Adds the source's non-default settings to an error, since the defaults are known to work."""
     ask = run.job(jobs.suspects.unusual_settings, "reading the config", paths=source.paths)
     if not (settings := ask(source.spec(run))):
         return error
@@ -164,7 +166,7 @@ def _first_layers(source: Checkpoint, count: int, scratch: Path, run: Run) -> Ch
             text[key] = value[:count]
         elif key in _LAYER_COUNTS:
             text[key] = count
-    # It is the last layers that share keys.
+    # The layers that reuse another's KV cache are the last ones, which are cut off.
     if text.get("num_kv_shared_layers"):
         text["num_kv_shared_layers"] = 0
     cut = replace(

@@ -34,7 +34,7 @@ _ITEMS_AN_ABILITY = 50
 
 
 class EvalRequest(NamedTuple):
-    """What to ask."""
+    """The tasks that `eval` was asked to run, with the number of items and the seed."""
 
     abilities: Sequence[str]
     benchmarks: Benchmarks | None
@@ -53,6 +53,7 @@ def check_model(ctx: GateContext, asked: EvalRequest) -> None:
 
 
 def evaluate(ctx: GateContext, source: Checkpoint, asked: EvalRequest) -> ArtifactReport:
+    """Asks the source and then the model the same tasks, and reports the `tasks` gate's result."""
     spec = ctx.subject.served_spec()
     _require_same_kind(spec, source, asked)
     # The recipe's own limit was set for the gate's few items, so only one given now counts.
@@ -90,7 +91,7 @@ def _require_same_kind(spec: ModelSpec, source: Checkpoint, asked: EvalRequest) 
 
 
 def _author(ctx: GateContext, source: Checkpoint) -> Author:
-    """Chooses what writes the source's text, as an export of so many bits would."""
+    """Chooses what answers for the source, as an export of this model's bits would."""
     subject, recorded = ctx.subject, ctx.subject.recipe.target.model_extra or {}
     keys = {"format": subject.format, "pre_tokenizer": recorded.get("pre_tokenizer")}
     target = BACKENDS[subject.format].resolve_defaults(Target.model_validate(keys), source.info)

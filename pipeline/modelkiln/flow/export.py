@@ -25,6 +25,7 @@ from modelkiln_serve.common.errors import KilnError
 
 
 def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
+    """Plans a recipe, fetches its source, exports each target, and publishes the results."""
     report = Report()
     errors: list[KilnError] = []
     check_machine(recipe, options.defer_smoke)
@@ -60,6 +61,7 @@ def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
 def _export_target(
     target: Target, conversions: Conversions, maker: WeightMaker, options: ExportOptions
 ) -> ArtifactReport:
+    """Converts, builds, packages and proves one target, and stores it if no gate fails."""
     plan, run, deferred = maker.plan, maker.run, options.defer_smoke
     if (conversion := conversions.prove(target)) and conversion.problems:
         gates = [as_result("conversion", conversion, target.gates.strict)]

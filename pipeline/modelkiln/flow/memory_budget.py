@@ -13,7 +13,7 @@ from modelkiln_serve.engines.memory import Fit
 
 # `fit` reads the shapes from the finished file, which can state them a little differently.
 _MARGIN_BYTES = 10**6
-# No type that `auto` chooses from has fewer.
+# The bits per weight of the smallest type that `auto` chooses from.
 _FEWEST_BITS = 2.625
 _AMPLE_BYTES = 2**50
 
@@ -48,7 +48,7 @@ def with_memory_budget(target: Target, info: ModelInfo) -> Target:
 
 
 def check_smallest_mix(target: Target, info: ModelInfo, smallest: int) -> None:
-    """Refuses a budget that even the smallest mix exceeds, by the name of the key that set it."""
+    """Refuses a budget that even the smallest mix exceeds, and names the key that set it."""
     assert target.max_size
     is_over = smallest > target.max_size and target.serve.memory
     if is_over and not _least_fit(target, info, smallest + _MARGIN_BYTES).fits:

@@ -1,4 +1,4 @@
-"""From model files to an artifact: its manifest, serving configs, licence and reference."""
+"""Makes an artifact of model files, by adding its manifest, configs, licence and reference."""
 
 import shutil
 from importlib.metadata import version
@@ -118,7 +118,7 @@ def _manifest(plan: Plan, target: Target, built: BuildOutputs, path: Path) -> Ma
 def sized_for(
     format: Format, device: str, path: Path, options: ServeOptions, limit: ContextLimit | None
 ) -> dict[str, Any]:
-    """The keys of `Serving` that depend on this machine's device."""
+    """Returns the keys of `Serving` that depend on this machine's device."""
     facts = read_facts(format, path)
     shape = facts.shape
     if limit and not options.context:

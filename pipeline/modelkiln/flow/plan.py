@@ -30,14 +30,14 @@ from modelkiln_serve.model.settings import ServeOptions
 # Tokenizer files, the graph's XML and the reference results.
 _SMALL_FILES_BYTES = 20 * 10**6
 _LIBRARIES_BYTES = 1100 * 10**6
-# One tensor at a time is widened to float32, and has a result beside it.
+# One tensor at a time is widened to float32, and its result is held beside it.
 _WORKING_BYTES_A_WEIGHT = 10
-# Converting, stock quantizing and hashing take as long as so many of the CPU's operations.
+# Converting, stock quantizing and hashing one weight take as long as this many CPU operations.
 _STOCK_FLOPS_A_WEIGHT = 8000
-# Starting each target's runtimes and server; and importing torch and the converters, once.
+# The time to start each target's runtimes and server, and to import torch and the converters once.
 _START_UP_SECONDS, _IMPORT_SECONDS = 25, 35
-# The short windows of `quality`; the prompts and replies of `smoke`, `behaviour` and `tasks`; and
-# those of the source.
+# The tokens in `quality`'s short windows, in the prompts and replies of `smoke`, `behaviour` and
+# `tasks`, and in the source's own prompts and replies.
 _SCORED_TOKENS, _DECODED_TOKENS, _SOURCE_DECODED_TOKENS = 1800, 9000, 8000
 _LEAST_SERVING = ServeOptions(context=512, parallel=1)
 # Each step reads all the weights, so an unquantized model is quick enough only in a batch.
@@ -54,13 +54,15 @@ class StandInChoice(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """An export's targets, and the estimates of what each takes."""
+
     name: str
     source: Source
     info: ModelInfo
     targets: list[Target]
-    """With every unset key chosen."""
+    """The targets, with every unset key resolved."""
     cases: dict[str, CaseSet]
-    """By variant."""
+    """The user's cases, by variant."""
     keep: int | None
     compute: Compute
     ladders: list[list[str]] = field(default_factory=list)
@@ -75,6 +77,7 @@ class Plan:
         return ArtifactId(name=self.name, variant=target.variant_name, format=target.format)
 
     def stub(self, target: Target, **known: object) -> ArtifactReport:
+        """Makes the report of a target that has no artifact."""
         return stub_report(self.name, target, **known)
 
     def fit(self, target: Target) -> Fit:
@@ -107,7 +110,7 @@ class Plan:
         return Workload.of(self.info)
 
     def method(self, target: Target) -> Method:
-        """Chooses as if the target were alone, so that other targets do not change its bytes."""
+        """Chooses a target's method as if it were alone, so that others do not change its bytes."""
 
         def seconds(name: MethodName, tokens: int) -> float:
             return self._cost_alone(target, name, tokens).seconds
@@ -187,7 +190,7 @@ class Plan:
         return any(each.quant == AUTO for each in self._calibrating_alike(target))
 
     def calibration_cost(self, target: Target) -> Cost:
-        """Estimates calibrating. Its time leaves out what an earlier target has done for it."""
+        """Estimates the cost of calibrating. Work shared with earlier targets takes no time."""
         method, work, compute = self.method(target), self.workload, self.compute
         cost = self._cost_alone(target, method.name, method.tokens, self.keeps_hessians(target))
         if self._calibrating_alike(target)[0] is target or method.name == "nncf":
@@ -234,8 +237,8 @@ class Plan:
         """Tells whether an 8-bit conversion writes a part of its calibration text."""
         return self.needs_stand_in and bool(sampled_tokens(target, self.method(target).tokens))
 
-    def _passing_bytes(self, target: Target) -> int:
-        """Estimates the most disk that is taken for a while, beside the conversion and files."""
+    def _temporary_bytes(self, target: Target) -> int:
+        """Estimates the peak of temporary disk use, beside the conversion and the final files."""
         choice = self.stand_in(target) if self.needs_stand_in else None
         samples, stand_in = self._samples_at_8_bits(target), 0
         if samples or (choice and choice.is_quantized):
@@ -248,15 +251,15 @@ class Plan:
         return max(self.calibration_cost(target).disk_bytes, scratch, stand_in)
 
     def cache_bytes(self, targets: list[Target]) -> int:
-        """Counts floats for each format, a rewritten source, the artifacts, and passing files."""
+        """Adds up the conversions, a rewritten source, the artifacts and the temporary files."""
         copies = len({target.format for target in targets}) + self.source.is_rewritten
-        passing = max(map(self._passing_bytes, targets), default=0)
-        return copies * self.checkpoint_bytes + sum(map(self.artifact_bytes, targets)) + passing
+        temporary = max(map(self._temporary_bytes, targets), default=0)
+        return copies * self.checkpoint_bytes + sum(map(self.artifact_bytes, targets)) + temporary
 
     @property
     def peak_disk_bytes(self) -> int:
-        """The most that the cache and the repository take together on one disk."""
-        freed = min(min(self._passing_bytes(t), self.artifact_bytes(t)) for t in self.targets)
+        """The most that the cache and the repository take together, if they share a disk."""
+        freed = min(min(self._temporary_bytes(t), self.artifact_bytes(t)) for t in self.targets)
         lasting = any(map(self.keeps_hessians, self.targets))
         return self.cache_bytes(self.targets) + self.output_bytes - (0 if lasting else freed)
 

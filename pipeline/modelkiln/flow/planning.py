@@ -31,7 +31,10 @@ from modelkiln_serve.model.names import name_from
 
 @contextmanager
 def planned(recipe: Recipe, run: Run) -> Iterator[Plan]:
-    """Opens the source for the block. A `SourceError` in it becomes a failed `source` gate."""
+    """Opens the source and yields the plan.
+
+    A `SourceError`, here or in the caller's block, becomes a failed `source` gate.
+    """
     targets, options = recipe.merged_targets(), recipe.source
     name = recipe.name or name_from(Path(options.model).name)
     for target in targets:
@@ -90,6 +93,7 @@ def _expanded(
 
 
 def _fitted(target: Target, info: ModelInfo) -> Target:
+    """Fills in the keys of a target that depend on the model: quant, context and size budget."""
     if reason := Device.parse(target.device).why_not(info.task):
         raise InputError(reason)
     if not info.is_decoder:  # Encoders are small, and 4 bits cost them much of their accuracy.
@@ -112,6 +116,7 @@ def _refuse_same_variant(targets: list[Target]) -> None:
 
 
 def _refuse_unsupported(targets: list[Target], source: Source, info: ModelInfo, run: Run) -> None:
+    """Refuses a model that a target's format cannot take, and says if the other format can."""
     for format in dict.fromkeys(target.format for target in targets):
         require_library(format)
         if not (reason := BACKENDS[format].unsupported_reason(source, info, run)):

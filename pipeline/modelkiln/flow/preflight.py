@@ -31,6 +31,7 @@ class ExportOptions:
 
 
 def check_machine(recipe: Recipe, defer_smoke: bool) -> None:
+    """Refuses a recipe whose runtimes or devices this machine lacks."""
     for target in recipe.targets:
         check_device(target.format, "CPU")
         try:
@@ -41,6 +42,7 @@ def check_machine(recipe: Recipe, defer_smoke: bool) -> None:
 
 
 def check_destinations(recipe: Recipe, plan: Plan, options: ExportOptions) -> None:
+    """Refuses names and destinations that are taken or unusable, and claims the others."""
     if options.out.is_file():
         raise InputError(f"--out {options.out.absolute()} is a file, not a folder")
     coming = list(map(plan.id_of, plan.targets))

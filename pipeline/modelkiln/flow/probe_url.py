@@ -33,6 +33,7 @@ from modelkiln_serve.model.manifest import GateResult
 def smoke_url(
     url: str, path: Path | None, asked: CheckOptions, progress: Progress = SILENT
 ) -> Report:
+    """Probes a server for the models at `path`, or without one for those that it lists."""
     options = asked.gates({})
     running: list[GateName] = ["smoke", "cases"] if options.cases else ["smoke"]
     refuse_unused_keys(asked.gate_keys, running, "does not run with these arguments")

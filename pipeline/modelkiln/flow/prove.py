@@ -25,7 +25,11 @@ def prove(
     deferred: bool,
     is_rung: bool,
 ) -> tuple[Artifact, list[Verdict]]:
-    """The artifact with its gate results, and all that the gates said."""
+    """Runs the gates, and returns the artifact with their results, and their verdicts.
+
+    An encoder that OpenVINO Model Server would serve wrongly is first taken out of that server's
+    config, so that it does not fail the export.
+    """
     root = artifact.folder.parents[artifact.manifest.location.count("/")]
     trial = artifact.manifest.device, target.serve, root
     ctx = GateContext(
@@ -42,6 +46,6 @@ def prove(
         artifact = leave_out(artifact, root, OpenVinoModelServer.name, reason)
         ctx = replace(ctx, subject=Subject.of_artifact(artifact, *trial, on_trial=True))
     later = DEVICE_GATES if deferred else ()
-    # A rung that fails is only left out, so one reason is enough.
+    # A ladder's rung that fails is only left out, so its first failure is enough.
     verdicts = run_gates(ctx, GATES, later, reuse=True, stop_on_failure=is_rung)
     return artifact.updated(gates=[verdict.result for verdict in verdicts]), verdicts

@@ -48,7 +48,7 @@ def sign_and_publish(
 ) -> None:
     """Signs and publishes the stored artifacts, and raises if a target failed.
 
-    A failure holds the others back, unless it is a gate's verdict on one of `--quant A,B`.
+    After a failure nothing is published, unless only gates failed, for some of `--quant A,B`.
     """
     if len(report.artifacts) > 1:
         for made in report.artifacts:  # A later target may have taken the plain name.

@@ -91,7 +91,7 @@ def check_resources(plan: Plan, out: Path, *, deferred: bool) -> tuple[Plan, lis
 
 
 def expected_time(plan: Plan) -> str:
-    """Says how long the export should take, and how to have it sooner."""
+    """Says how long the export should take, and how to make it faster."""
     variants = ", ".join(target.variant_name for target in plan.targets)
     said = (
         f"{plan.name}:{variants} should take about "

@@ -102,6 +102,7 @@ def with_cases(ctx: GateContext) -> GateContext:
 
 
 def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
+    """Runs the gates on one model. For an artifact of ours, it records their results too."""
     ctx = with_cases(ctx)
     if "seed" in ctx.given_keys:
         raise InputError("gates.seed needs the source's answers; export again, or run eval --seed")
@@ -201,7 +202,7 @@ def _run_on_trial_copy(
 def _record(stored: Artifact, smoked: Artifact, rewritten: dict[str, bytes]) -> ArtifactReport:
     """Seals the artifact with its new results, and promotes a waiting version once proven."""
     repository = Repository.holding(stored)
-    # The scores are of no use once they have passed, and must not take the user's text any further.
+    # The source's scores are deleted once they have served, since they may hold the user's text.
     passed = any(g.gate == "quality" and g.status == "passed" for g in smoked.manifest.gates)
     is_spent = smoked.manifest.verified and (passed or stored.recipe.own_text)
     spent = dict.fromkeys([SCORES_FILE] if is_spent else [])

@@ -1,1 +1,1 @@
-"""The gates, one to a file. docs/gates.md says what each proves."""
+"""Holds the gates, one to a file. docs/gates.md says what each proves."""

@@ -12,7 +12,7 @@ from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.engines import load_encoder
 from modelkiln_serve.model.spec import ModelSpec
 
-# Documents that the source scores closer than this share of its range are a toss-up.
+# Two documents count as tied if their source scores differ by less than this share of the range.
 _CLEAR_GAP = 0.05
 
 

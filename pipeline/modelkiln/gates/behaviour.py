@@ -27,7 +27,7 @@ from modelkiln_serve.engines import load_tokenizer
 from modelkiln_serve.model.settings import Format, Task
 from modelkiln_serve.model.task import TASKS
 
-# A shorter text has no language that can be told.
+# The language of a shorter text cannot be identified.
 _FEWEST_LETTERS = 20
 _FIRST_WORDS_CHARACTERS, _CHARACTERS_A_TOKEN = 32, 4
 # These two come from `python -m benchmarks.false_alarms`; docs/gates-serving.md has its results.
@@ -54,7 +54,7 @@ class Exchange(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Counts the questions on which a fault shows, by whose reply has it."""
+    """Counts the questions on which the artifact's reply has a fault, the source's, or both."""
 
     only_ours: int
     only_theirs: int
@@ -123,7 +123,7 @@ def judge(
     )
     total, figures = len(exchanges), findings.figures
     figures |= {"replies": total, "max_tokens": room, "compared_with": source.written_by}
-    # `compare` shows where two artifacts part.
+    # `compare` uses these to show where two artifacts' replies differ.
     figures["answers"] = {question.text: reply.text.lstrip() for question, reply, _ in exchanges}
     said, broken, telling = [], {}, _comparable_ends(exchanges, source, room, options)
     for kind, key in zip(REPLY_FAULTS, LIMITS, strict=True):
@@ -175,7 +175,7 @@ def _comparable_ends(
 def render_prompts(
     format: Format, path: Path, questions: list[Question], task: Task
 ) -> list[RenderedPrompt]:
-    """A job: makes each question's prompt as the server's chat route would."""
+    """Renders each question's prompt as the server's chat route would. It runs as a job."""
     tokenizer, prompts = load_tokenizer(format, path), []
     for question in questions:
         text = question.as_plain_prompt
@@ -194,7 +194,8 @@ def ask_all(
 ) -> list[WholeReply]:
     """Asks the questions greedily, in batches, since a step reads all weights for any number.
 
-    They go in one request to a new server that guesses no tokens, so they round alike in every run.
+    They go in one request to a new server without speculative decoding, so that the batches, and
+    with them the rounding, are the same in every run.
     """
     job = ctx.run.job(render_prompts, "the tokenizer", fresh=True, timeout=ctx.options.timeout)
     subject = ctx.subject

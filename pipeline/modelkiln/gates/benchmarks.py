@@ -1,4 +1,4 @@
-"""The part of `tasks` that runs lm-evaluation-harness's tasks."""
+"""Runs lm-evaluation-harness's tasks for the `tasks` gate."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -23,6 +23,8 @@ from modelkiln_serve.model.settings import Format, StateKind, Task
 
 
 class BenchmarkComparison(NamedTuple):
+    """The artifact's results on the benchmarks, paired with the source's."""
+
     pairs: list[Pair]
     left_out: list[str]
     """The benchmarks of which the source passes no item."""
@@ -78,9 +80,10 @@ def answered_benchmarks(ctx: GateContext) -> tuple[Benchmarks, SourceBenchmarks]
 
 
 def _refuse_without_benchmarks(ctx: GateContext) -> NoReturn:
-    """Asks for the recipe's benchmarks, which a manifest never names, since they can run code.
+    """Raises, and asks the user to name the recipe's benchmarks.
 
-    An earlier pass stands, since a result without them would take its place.
+    A manifest never names them, since they can run code. If the gate passed earlier it is skipped,
+    because a result without the benchmarks would replace that pass.
     """
     giving = "give them with --set gates.benchmarks=[...]"
     if ctx.subject.has_passed("tasks") and "min_recovery" not in ctx.given_keys:
@@ -89,6 +92,7 @@ def _refuse_without_benchmarks(ctx: GateContext) -> NoReturn:
 
 
 def compare(ours: Sequence[TaskScores], source: Sequence[TaskScores]) -> BenchmarkComparison:
+    """Pairs both models' items, and leaves out benchmarks of which the source passes none."""
     pairs = list(_pairs(ours, source))
     able = {pair.task for pair in pairs if pair.source.passed}
     left_out = list(dict.fromkeys(pair.task for pair in pairs if pair.task not in able))

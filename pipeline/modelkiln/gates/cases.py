@@ -1,4 +1,4 @@
-"""`cases`: through the real server, the user's own prompts get the answers that they expect."""
+"""`cases` checks that the served model gives the expected answers to the user's own prompts."""
 
 import json
 from typing import Any
@@ -43,7 +43,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
 def ask_all(
     server: Server, name: str, task: Task, asked: CaseSet, advance: Advance
 ) -> list[Answer]:
-    """Asks one at a time, since in a batch a reply's rounding depends on the other cases."""
+    """Asks the cases one at a time, since in a batch a reply's rounding depends on the others."""
     answers = []
     for case in asked.cases:
         try:
@@ -56,6 +56,7 @@ def ask_all(
 
 
 def judged(cases: list[Case], answers: list[Answer], run: Run) -> list[CaseResult]:
+    """Judges each answer in a child process, which can interrupt a slow regular expression."""
     pairs = list(zip(cases, answers, strict=True))
     faults = run.job(jobs.judging.judge, "judging the cases", fresh=True)(pairs) if pairs else []
     return [
@@ -75,7 +76,11 @@ def judged(cases: list[Case], answers: list[Answer], run: Run) -> list[CaseResul
 def conclude(
     results: list[CaseResult], options: GateOptions, findings: Findings, more_bits: str = ""
 ) -> None:
-    """The message and the figures are recorded, so they hold no text of the user's unless asked."""
+    """Counts the passed cases, and fails under `gates.min_pass_rate`.
+
+    The message and the figures are recorded, so they hold none of the user's text unless
+    `gates.record_cases` is set.
+    """
     failed, total = [result for result in results if result.fault], len(results)
     passed, findings.cases = total - len(failed), results
     findings.figures = {"passed": passed, "total": total, "pass_rate": round(passed / total, 4)}

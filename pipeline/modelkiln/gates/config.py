@@ -1,4 +1,4 @@
-"""`config`: the configs parse back, name the model as clients will, and point at real files."""
+"""`config` checks that the configs parse, name the model as clients will, and find its files."""
 
 from pathlib import Path
 
@@ -71,7 +71,7 @@ def _check_listing(artifact: Artifact, root: Path, on_trial: bool, findings: Fin
             if value != (proven := getattr(manifest.serving, key)):
                 findings.fail(f"the config gives each request {key} {value}, not {proven}")
         _check_split(entry.split or WHOLE, manifest.serving, findings)
-    # The message is stored and travels, while who has the plain name depends on the repository.
+    # The message names no model: it is published, and the plain name's holder varies by repository.
     findings.summary = "the configs parse back, list it, and give it the proven settings"
     return names
 
@@ -86,6 +86,7 @@ def _check_split(split: Split, proven: Serving, findings: Findings) -> None:
 
 
 def _check_foreign(entry: ConfigEntry, root: Path | None, findings: Findings) -> list[str]:
+    """Checks the config entry of another tool's model, and returns its names."""
     if entry.fault:
         findings.fail(entry.fault)
     folders = [part.lower() for part in entry.path.resolve().parts[-3:]]

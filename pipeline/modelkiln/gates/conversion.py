@@ -18,11 +18,11 @@ _REMEDY = (
 
 @dataclass
 class ConversionFigures:
-    """What `flow/conversion.py` measured of the unquantized conversion."""
+    """The measurements that `flow/conversion.py` takes of the unquantized conversion."""
 
     device: str
     by_depth: dict[str, float]
-    """The mean KL from the source, for each range of places in one window."""
+    """The mean KL from the source, for each range of token positions in one window."""
     layers: int
     source_layers: int
     """The source's layers. They exceed `layers` if the whole conversion does not fit in memory."""

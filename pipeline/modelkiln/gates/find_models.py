@@ -31,7 +31,7 @@ from modelkiln_serve.model.manifest import MANIFEST_FILE, REFERENCE_FILE, GateRe
 from modelkiln_serve.model.settings import ServeOptions
 from modelkiln_serve.model.split import why_no_split
 
-# What a manifest may say about its gates. It never gets to name a file or a command.
+# The `gates` keys that are read from a manifest. None of them names a file or a command.
 _RECORDED_GATE_KEYS = GateOptions.model_fields.keys() - UNRECORDED_GATE_KEYS
 
 
@@ -64,15 +64,18 @@ class CheckOptions:
         return set(self._under("gates"))
 
     def gates(self, recorded: Mapping[str, Any]) -> GateOptions:
+        """Returns a manifest's `gates` keys, overridden by those of `--set`."""
         known = {key: value for key, value in recorded.items() if key in _RECORDED_GATE_KEYS}
         return validated(GateOptions, known | self._under("gates"))
 
     def serve(self, recorded: Mapping[str, Any]) -> ServeOptions:
+        """Returns a manifest's or a config's `serve` keys, overridden by those of `--set`."""
         known = {key: value for key, value in recorded.items() if key in ServeOptions.model_fields}
         return validated(ServeOptions, known | self._under("serve"))
 
 
 def find_models(path: Path, asked: CheckOptions, run: Run) -> FoundModels:
+    """Makes a context for each model at a path: our own artifacts first, then foreign models."""
     folders = find_artifact_folders(path)
     found = [_own_model(folder, asked, run) for folder in folders]
     if not folders or has_configs(path):
@@ -83,7 +86,7 @@ def find_models(path: Path, asked: CheckOptions, run: Run) -> FoundModels:
     if not found:
         raise InputError(f"{path} holds no model")
     if asked.name:
-        # A name that fits nothing is the fault to report; one that fits picks its model.
+        # A name selects the model that has it. If none has it, the `config` gate reports that.
         named = [s for s in found if isinstance(s, GateContext) and asked.name in s.subject.names]
         return list(named) or found
     return found

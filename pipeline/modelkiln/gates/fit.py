@@ -1,4 +1,4 @@
-"""`fit`: weights, KV cache and working memory fit the device's budget."""
+"""`fit` checks that the weights, the KV cache and the working memory fit the device's budget."""
 
 from modelkiln.common.findings import Findings
 from modelkiln.gates.context import GateContext

@@ -15,7 +15,8 @@ from modelkiln.stages.cache import installed
 from modelkiln_serve.common.errors import KilnError
 from modelkiln_serve.model.task import TASKS
 
-# Both run the same weights, so twice the bundled server's error, and a little, is rounding.
+# Both servers run the same weights. So an error of up to _TIMES times the bundled server's, plus a
+# slack, is put down to rounding.
 _TIMES, _COSINE_SLACK, _SCORE_SLACK, _LENGTH_SLACK = 2, 0.002, 0.02, 0.05
 
 

@@ -1,4 +1,4 @@
-"""`quality`: through the real runtime, the artifact predicts what its source does."""
+"""`quality` checks that the artifact, on the real runtime, predicts what its source does."""
 
 import numpy as np
 
@@ -37,9 +37,9 @@ def check(ctx: GateContext, findings: Findings) -> None:
 
 
 def _judge_recorded(ctx: GateContext, findings: Findings) -> None:
-    """A proven artifact no longer holds the source's outputs, but its figures meet new limits."""
+    """Judges the recorded figures again, since a proven artifact lacks the source's outputs."""
     earlier = ctx.subject.results.get("quality")
-    # `validate` has nothing to add to a record, unless it is given a limit.
+    # `validate` judges them again only if it is given a new limit.
     wanted = ctx.subject.on_trial or not set(LIMITS).isdisjoint(ctx.given_keys)
     if not wanted or not earlier or not earlier.figures:
         raise CannotRunError("no source was given", "export it again")
@@ -75,7 +75,7 @@ def _judge(ctx: GateContext, findings: Findings) -> None:
 def misplaced_tensors(
     source: dict[str, list[float]], artifact: dict[str, list[float]]
 ) -> list[str]:
-    """Matrices that start like another of the source's, and unlike their namesake.
+    """Lists the matrices whose first values match another source matrix, and not their own.
 
     Two swapped layers of a deep model can cost less KL than 4 bits do, so KL alone misses them.
     """

@@ -60,6 +60,7 @@ def result_key(name: GateName, ctx: GateContext) -> object | None:
 
 
 def runtime_identity(format: Format, device: str) -> object:
+    """Returns what identifies the runtime here: its build, its settings and the hardware."""
     return (
         installed(*RUNTIMES[format].packages, *_SERVER_PACKAGES),
         {key: value for key, value in os.environ.items() if key.startswith(_RUNTIME_SETTINGS)},

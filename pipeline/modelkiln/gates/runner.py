@@ -35,9 +35,10 @@ def run_gates(
     reuse: bool = False,
     stop_on_failure: bool = False,
 ) -> list[Verdict]:
-    """Runs the named gates that apply, in order. With `reuse`, a cached pass is taken instead.
+    """Runs the named gates that apply, in order.
 
-    With `stop_on_failure`, no gate asks a server once any gate has failed.
+    With `reuse`, a cached pass is taken instead. With `stop_on_failure`, no gate starts a server
+    once any gate has failed.
     """
     verdicts: dict[GateName, Verdict] = {}
 
@@ -110,6 +111,7 @@ def _must_run(name: GateName, ctx: GateContext) -> bool:
 
 
 def as_result(name: str, findings: Findings, strict: bool) -> GateResult:
+    """Turns findings into the result to record. With `strict`, a warning is a failure."""
     problems = findings.problems
     if strict and not problems:
         problems = [f"{warning} (a failure under gates.strict)" for warning in findings.warnings]

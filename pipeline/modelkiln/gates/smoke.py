@@ -39,7 +39,7 @@ def check(ctx: GateContext, findings: Findings) -> None:
     probe_server(server, expected, findings)
     findings.summary += f"; one request at a time, since {sequential}" if sequential else ""
     if reference and reference.next_tokens and not findings.problems:
-        # Whoever switches `quality` off has chosen to ship whatever the weights are.
+        # With `quality` switched off, the user has accepted the weights, so this only warns.
         report = findings.warn if "quality" in ctx.options.skip else findings.fail
         regret = mean_regret(server, names[0], reference.next_tokens)
         findings.figures["regret"] = round(regret, 3)

@@ -42,7 +42,9 @@ class Subject:
     serve: ServeOptions
     """The `serve` keys as the recipe and the command give them."""
     fit_options: ServeOptions
+    """The settings that must fit in memory."""
     scoring_options: ServeOptions
+    """The settings under which `quality` scores it."""
     served_path: Path
     """What the bundled server is started on: the model, or a repository that lists it."""
     server_flags: Sequence[str] = ()

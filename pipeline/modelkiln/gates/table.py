@@ -1,4 +1,4 @@
-"""Every gate, in the order that they run. A gate is a file with a `check`, and a line here."""
+"""Lists the gates in the order that they run. A gate is a file with a `check`, and a line here."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -26,25 +26,27 @@ GateName = OptionalGate | Literal["smoke"]
 
 
 class Gate(NamedTuple):
+    """A gate's check, and the rules for when it runs."""
+
     check: Callable[[GateContext, Findings], None]
     needs: tuple[GateName, ...] = ()
-    """Once one of these has failed, running it is pointless, or could exhaust the machine."""
+    """It is skipped once one of these gates has failed, as it is then pointless or unsafe."""
     opens_model: bool = True
-    """It is not run if `layout` could not open the files."""
+    """Whether it opens the model's files, and so is skipped if `layout` could not."""
     needs_scores: bool = False
-    """It needs the source's outputs, which a proven artifact no longer holds."""
+    """Whether it needs the source's scores, which a proven artifact no longer holds."""
     on_device: bool = False
-    """`--defer-smoke` leaves it to `modelkiln smoke`."""
+    """Whether it needs the target's device, so that `--defer-smoke` leaves it to `smoke`."""
     runs_on_foreign: bool = False
-    """`smoke` runs it on another tool's model too."""
+    """Whether the `smoke` command runs it on another tool's model too."""
     applies: Callable[[GateContext], bool] = lambda _: True
-    """Where it does not, it is not even listed."""
+    """If this returns false, the gate is omitted from the report."""
     export_only: bool = False
-    """It needs the unquantized conversion, which no artifact holds."""
+    """Whether it needs the unquantized conversion, which only an export has."""
     serves: bool = False
-    """It starts a server, so `validate` leaves it out."""
+    """Whether it starts a server, which `validate` never does."""
     cached: bool = False
-    """It is slow, so its pass is reused."""
+    """Whether its pass is cached, because it is slow."""
     limits: tuple[str, ...] = ()
     """The `gates` keys that only it reads."""
 

@@ -1,4 +1,4 @@
-"""`tasks`: through the real server, the artifact has kept the abilities of its source."""
+"""`tasks` checks that the served artifact has kept the abilities of its source."""
 
 import math
 from collections.abc import Sequence
@@ -47,8 +47,8 @@ def check(ctx: GateContext, findings: Findings) -> None:
 def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
     """Asks the artifact the items that the source answered.
 
-    They go one at a time to a new server that guesses no tokens. So they can reuse their common
-    starts, and still round alike in every run.
+    They go one at a time to a new server without speculative decoding. So they can reuse their
+    common prefixes, and their rounding is still the same in every run.
     """
     if not source.answered:
         return []
@@ -93,9 +93,9 @@ def judge(
     advice: str,
     findings: Findings,
 ) -> None:
-    """Fails a clear loss that leaves too low a recovery, in one ability or in the total.
+    """Fails a significant loss that leaves too low a recovery, in one ability or in the total.
 
-    With the user's own `limit`, the total fails under it whatever chance could explain.
+    With the user's own `limit`, a total under it fails even if the loss is not significant.
     """
     findings.figures = {"seed": source.seed, "left_out": source.left_out}
     if not pairs:
@@ -114,7 +114,8 @@ def judge(
     if limit is not None:
         findings.figures["min_recovery"] = limit
     least = next(r for fewest, r in _USUAL_RECOVERY if bits >= fewest) if limit is None else limit
-    # A model that can no longer call gains where no call fits, which would hide its loss.
+    # The items that need a call are also tested alone. A model that can no longer call gains on the
+    # items that need none, which would hide its loss.
     tested = [*by_task.items(), ("tools", _recovery([pair for pair in pairs if pair.needs_call]))]
     lost = {n: each for n, each in tested if each.is_clear_loss and each.ratio < least}
     if not lost and not (total.ratio < least and (limit is not None or total.is_clear_loss)):

@@ -16,6 +16,7 @@ from modelkiln_serve.model.manifest import TensorEntry
 
 
 def precision_figures(tensors: list[TensorEntry], weight_bytes: int) -> dict[str, Any]:
+    """Returns each type's share of the weights, and the mean bits per weight."""
     weights: Counter[str] = Counter()
     for tensor in tensors:
         weights[tensor.dtype] += math.prod(tensor.shape)

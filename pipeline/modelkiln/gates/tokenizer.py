@@ -41,6 +41,7 @@ def compare(
     own: Sequence[TextCase],
     is_encoder: bool,
 ) -> Findings:
+    """Compares the runtime's tokenizer with the source's `facts`, if any. It runs as a job."""
     tokenizer, findings = load_tokenizer(format, path), Findings()
     try:
         if is_encoder:

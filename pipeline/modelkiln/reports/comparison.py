@@ -16,7 +16,7 @@ _SHOWN_REPLIES = 10
 class _Row(NamedTuple):
     key: str
     label: str
-    """Empty for a figure that the table of variants shows already."""
+    """The row's heading. It is empty for a figure that the table of variants shows already."""
     read: Callable[[Any], Any]
     show: Callable[[Any], str] = str
 

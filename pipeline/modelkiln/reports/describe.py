@@ -82,7 +82,7 @@ def describe_waiting(artifact: Artifact) -> list[str]:
 
 
 def describe_placed(placed: Placed) -> ArtifactReport:
-    """Describes an artifact that has just taken its place, with all that gave way to it."""
+    """Describes an artifact that was just stored, with the versions that it replaced or deleted."""
     report = describe(placed)
     report.replaced, report.deleted = [placed.replaced] if placed.replaced else [], placed.deleted
     report.lines += placed.saved_edits_in_words()

@@ -14,7 +14,7 @@ class ReportFiles:
     junit: Path | None = None
     html: Path | None = None
     summary: Path | None = None
-    """Appended to, as GitHub's step summary must be."""
+    """The Markdown file, which is appended to, as GitHub's step summary must be."""
 
     def prepare(self) -> None:
         """Creates the files, so that a wrong path is refused before the work and not after it."""

@@ -30,9 +30,9 @@ class Series:
     dot: Point
     line: Sequence[Point] = ()
     limit: float | None = None
-    """Drawn as a dashed line, if it lies in view."""
+    """A value to draw as a dashed line, if it lies in view."""
     hollow: bool = False
-    """It failed a gate."""
+    """Whether the dot is hollow, which means that the variant failed a gate."""
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Plot:
     logarithmic: bool = False
     from_zero: bool = True
     has_legend: bool = False
-    """The names stand in the upper left corner, since the dots lie too close together."""
+    """Whether the names go in the upper left corner, since the dots lie too close together."""
 
     @cached_property
     def x(self) -> Axis:

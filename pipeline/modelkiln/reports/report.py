@@ -26,7 +26,7 @@ class Comparison(BaseModel):
     columns: list[str]
     figures: dict[str, list[Any]]
     differing: list[dict[str, Any]]
-    """A `prompt` and its `replies`."""
+    """Each `prompt` that got different `replies`."""
 
 
 class Recommendation(BaseModel):
@@ -61,13 +61,13 @@ class ArtifactReport(BaseModel):
     """Which quantizer made it, and why."""
     verified: bool = False
     digest: str | None = None
-    """Of the model's own files; the bundled server tells the same."""
+    """The digest of the model's own files, as the bundled server reports it too."""
     source: SourceRecord | None = None
     created: datetime | None = None
     version: int | None = None
     """Where versions are listed: 0 for the current one, 1 for the one before it, and so on."""
     waiting: bool = False
-    """It lies aside, behind a proven version, until `smoke` proves it."""
+    """Whether it waits behind a proven version until `smoke` proves it."""
     keep: int | None = None
     """From `keep`: how many earlier versions the repository keeps."""
     replaced: list[Replaced] = []
@@ -86,7 +86,7 @@ class ArtifactReport(BaseModel):
     error: str | None = None
     """Why it was not made, unless a gate that failed on this machine says so."""
     dropped: bool = False
-    """It is a rung of a ladder that failed a gate, which does not fail the command."""
+    """Whether it is a ladder's rung that failed a gate, which does not fail the command."""
     reused: list[str] = []
     """The stages and gates of an export whose results came from the cache."""
     plan: dict[str, Any] | None = None
@@ -178,7 +178,7 @@ class RecipeOutcome(BaseModel):
     ok: bool
     error: str | None
     artifacts: list[str]
-    """Their served names."""
+    """The served names of its artifacts."""
 
 
 def combined(errors: list[KilnError]) -> KilnError:
@@ -199,14 +199,14 @@ class Report(BaseModel):
     cache: dict[str, Any] | None = None
     """For `cache`: what it holds."""
     comparison: Comparison | None = None
-    """For `compare`, and an export of several targets."""
+    """The figures side by side, for `compare` and for an export of several targets."""
     variants: list[Variant] = []
-    """The table of variants: for those two, `plan` and `recommend`."""
+    """The table of variants, for `compare`, `plan`, `recommend` and exports of several targets."""
     recommendation: Recommendation | None = None
     table: list[list[str]] = Field(default=[], exclude=True)
-    """For the summary only. Its first row has the headings."""
+    """A table for the printed summary. Its first row has the headings."""
     brief: bool = Field(default=False, exclude=True)
-    """The tables stand in for each artifact's own summary."""
+    """Whether to print only the tables, and not each artifact's own summary."""
     lines: list[str] = Field(default=[], exclude=True)
     """For the summary only: the same facts in words."""
 

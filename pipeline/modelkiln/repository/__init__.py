@@ -1,1 +1,1 @@
-"""The repository on disk: artifacts, their manifests and cards, and the serving configs."""
+"""Manages the repository on disk: artifacts, their manifests and cards, and the serving configs."""

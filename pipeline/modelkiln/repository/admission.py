@@ -1,4 +1,4 @@
-"""Letting a newly gated artifact into a repository."""
+"""Adds a newly exported artifact to a repository, unless an equal one is there."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from modelkiln.repository.versions import Placed
 from modelkiln_serve.common.errors import GateError
 from modelkiln_serve.model.manifest import Manifest
 
-# They depend on the machine's load, and on which requests and drafts happened to share a step.
+# These figures depend on the machine's load, and on which requests and drafts shared a step.
 _VARYING_FIGURES = {
     *("tokens_per_second", "prefill_tokens_per_second", "batch_tokens_per_second"),
     *("under_load", "batched_steps", "answers", "repeats_identical", "samples"),
@@ -17,7 +17,7 @@ _VARYING_FIGURES = {
 
 
 def comparable_fields(manifest: Manifest, *without: str) -> dict[str, Any]:
-    """All that a manifest says, apart from when it was made and how fast it then ran."""
+    """Returns a manifest's fields, without its dates and the figures that vary from run to run."""
     left_out = {"created", "first_created", "files", "gated_digest", *without}
     fields = manifest.model_dump(mode="json", exclude=left_out)
     for gate in fields.get("gates", []):
@@ -26,7 +26,7 @@ def comparable_fields(manifest: Manifest, *without: str) -> dict[str, Any]:
 
 
 def admit(staged: Artifact, repository: Repository) -> Placed:
-    """Adds an export. An equal artifact that is there stays, with its date and signature."""
+    """Seals and adds an export. If an equal artifact is there, it keeps its date and signature."""
     with repository.locked():
         try:
             earlier = Artifact.open(repository.root / staged.manifest.location)

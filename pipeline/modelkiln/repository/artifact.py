@@ -1,4 +1,4 @@
-"""An artifact folder with its manifest: listing its files, and noticing when they change."""
+"""Opens an artifact's folder, lists its files, and tells whether they have changed."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -46,6 +46,8 @@ def describe_files(folder: Path, known: Mapping[str, str] | None = None) -> list
 
 @dataclass(frozen=True)
 class Artifact:
+    """An artifact's folder, with its manifest."""
+
     folder: Path
     manifest: Manifest
 

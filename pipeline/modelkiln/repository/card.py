@@ -36,7 +36,7 @@ def render_card(manifest: Manifest) -> str:
 
 
 def metadata(manifests: Sequence[Manifest]) -> dict[str, Any]:
-    """Gives the card's keys. The Hub refuses a commit whose card breaks its rules for them."""
+    """Returns the card's front matter. The Hub refuses a commit if that breaks its rules."""
     formats = {manifest.format for manifest in manifests}
     keys = licence_keys([terms for manifest in manifests for terms in manifest.source.licences])
     if bases := sorted(filter(None, {hub_id(manifest.source) for manifest in manifests})):

@@ -17,7 +17,7 @@ REPLY_FAULTS = {
     "empty": "are empty",
     "language": "leave the question's language or script",
 }
-"""What `behaviour` counts, by the word in its figures and limits."""
+"""The faults that `behaviour` counts, in words, by their names in its figures and limits."""
 
 
 def _each(values: dict[str, float], form: str) -> str:
@@ -137,7 +137,7 @@ _WORTH_IMPROVING = 0.15
 def in_words(
     gates: Sequence[GateResult], quantization: Quantization | None, *, advise: bool = True
 ) -> list[str]:
-    """Says how it was quantized and what that cost. `advise` is for one who can export again."""
+    """Says how a model was quantized and what that cost. `advise` adds how to lose less."""
     lines = [f"Weights: {quantization.note.replace('`', '')}"] if quantization else []
     figures = {gate.gate: gate.figures for gate in gates}
     with suppress(KeyError, TypeError, ValueError, StopIteration):

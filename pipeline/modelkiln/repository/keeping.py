@@ -1,4 +1,4 @@
-"""The one rule for which versions of an artifact may be deleted, and the `keep` that it goes by."""
+"""Decides which versions of an artifact may be deleted, and reads the `keep` that governs it."""
 
 import os
 from collections.abc import Sequence

@@ -32,6 +32,8 @@ class _Version(BaseModel):
 
 
 class Replaced(_Version):
+    """A version that a new one has replaced."""
+
     restore: str | None
     """The command that brings it back, if the place still has it."""
     damaged: bool = False
@@ -57,6 +59,8 @@ class Replaced(_Version):
 
 
 class Deleted(_Version):
+    """A version that was deleted."""
+
     keep: int | None = None
     """The `keep` that caused its deletion, or None if the user removed it."""
     own_files: list[str] = []

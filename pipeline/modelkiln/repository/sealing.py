@@ -1,4 +1,4 @@
-"""Finishing an artifact: its card, its file list, and the binding of the gates to those bytes."""
+"""Seals an artifact: writes its card and file list, and binds the gates' results to those bytes."""
 
 import hashlib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""A repository folder. Artifacts enter and leave under a lock, together with their configs."""
+"""Adds artifacts to a repository and removes them, under a lock and together with their configs."""
 
 import errno
 import shutil
@@ -31,6 +31,8 @@ from modelkiln_serve.model.manifest import MANIFEST_FILE, ArtifactId, Manifest
 
 
 class Repository:
+    """A folder of artifacts, with their kept versions and the configs that serve them."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         self._lock = FileLock(self.root / WORK_FOLDER / "lock")

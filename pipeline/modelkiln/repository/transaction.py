@@ -1,8 +1,8 @@
-"""Several renames that happen together, even when the process is killed between two of them.
+"""Makes several renames atomic, even if the process is killed between two of them.
 
-Everything new is first moved into one hidden folder. Writing the plan is the commit: without
-it nothing has changed, and with it whoever comes next finishes the renames. If the system
-refuses one of them, those before it are undone.
+Everything new is first moved into one hidden folder. Writing the plan is the commit: without it
+nothing has changed, and with it whoever comes next finishes the renames. If the system refuses one
+of them, those before it are undone.
 """
 
 import json

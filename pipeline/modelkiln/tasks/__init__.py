@@ -1,1 +1,1 @@
-"""The built-in tasks: items that code generates from a seed and can check."""
+"""Generates and judges the built-in tasks, and runs lm-evaluation-harness's."""

@@ -1,4 +1,4 @@
-"""Benchmarks are lm-evaluation-harness's tasks: what they ask of a model, and its scores.
+"""Collects the requests of benchmarks, which are lm-evaluation-harness's tasks, and scores them.
 
 1. `collect_requests` has the harness list what it would ask.
 2. `respond`, in responding.py, puts that to the source or to a server.
@@ -23,7 +23,7 @@ _HARNESS = "lm-evaluation-harness"
 
 
 class Benchmarks(NamedTuple):
-    """Which of the harness's tasks to run."""
+    """The harness's tasks to run, with the number of items and the seed."""
 
     names: Sequence[str]
     """Names of tasks, groups and tags, and paths of task files and folders."""
@@ -43,17 +43,17 @@ class Request(NamedTuple):
 
 
 Response = tuple[float, bool] | float | str
-"""In the order of the kinds: a logprob and whether it is greedy; a logprob; generated text."""
+"""The response to each kind of request: (logprob, is greedy), a logprob, or generated text."""
 
 
 class TaskScores(BaseModel):
-    """How a model did on one task."""
+    """A model's scores on one task."""
 
     task: str
     benchmark: str
     """The task, group or tag that was asked for."""
     metrics: dict[str, float]
-    """By the harness's name for each, such as `acc,none`."""
+    """The metrics by the harness's names for them, such as `acc,none`."""
     passes: dict[str, list[bool]]
     """For each metric that gives every item 0 or 1, which items got 1."""
     prompts: list[str] = []
@@ -86,10 +86,10 @@ class Requests(BaseModel):
 
 
 class Framing(BaseModel):
-    """What must be the same for both models, for them to be asked the same."""
+    """The settings that source and artifact must share, so that both get the same tokens."""
 
     context: int
-    """A prompt that is too long for it loses its start."""
+    """The context in tokens. A longer prompt loses its start."""
     start_token: str
     """What comes before a text that has no prompt: the source's BOS, or else its EOS."""
 
@@ -102,7 +102,7 @@ class Responses(BaseModel):
 
 
 class SourceBenchmarks(BaseModel):
-    """How the source did, which an artifact is compared with."""
+    """The source's scores on the benchmarks, which an artifact is compared with."""
 
     limit: int | None
     seed: int
@@ -113,7 +113,7 @@ class SourceBenchmarks(BaseModel):
     scores: list[TaskScores]
 
     def without_texts(self) -> "SourceBenchmarks":
-        """Returns what an artifact may hold: the items are a test set, or the user's own."""
+        """Returns a copy without prompts and replies, since an artifact must not publish those."""
         scores = [each.model_copy(update={"prompts": [], "replies": []}) for each in self.scores]
         return self.model_copy(update={"scores": scores})
 

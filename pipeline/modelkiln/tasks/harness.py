@@ -1,4 +1,4 @@
-"""Jobs that run lm-evaluation-harness: it loads the tasks, builds the prompts and scores."""
+"""Runs lm-evaluation-harness, as jobs. It loads the tasks, builds the prompts and scores."""
 
 import difflib
 import math
@@ -28,7 +28,7 @@ _PLACEHOLDERS: dict[str, Response] = {
 
 
 class _Model(LM):  # type: ignore[misc]
-    """What the harness takes for a model: a function from a request to its response."""
+    """Adapts a function from a request to its response to the harness's `LM` interface."""
 
     def __init__(self, respond: Callable[[Request], Response]) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class _Model(LM):  # type: ignore[misc]
 
 
 def _generation(prompt: str, settings: dict[str, Any]) -> Request:
-    """Drops a task's sampling settings, since random draws would pass for flipped answers."""
+    """Makes a greedy request. Sampling is dropped, since random draws would look like flips."""
     settings = normalize_gen_kwargs(settings)
     until = tuple(filter(None, settings["until"]))
     return Request("generate_until", prompt, until=until, max_tokens=settings["max_gen_toks"])

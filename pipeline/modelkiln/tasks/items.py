@@ -20,7 +20,7 @@ _TOOL_ITEMS_SHARE = 1.8
 
 
 class Selection(NamedTuple):
-    """Which items to draw. The defaults are the gate's."""
+    """The seed, depth, number and abilities of the items to draw. The defaults are the gate's."""
 
     seed: int = 0
     depth: int = USUAL_DEPTH

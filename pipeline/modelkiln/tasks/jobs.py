@@ -1,4 +1,4 @@
-"""The modules that only a child process may import."""
+"""Lists the modules that only a child process may import."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""An item of the built-in tasks, and how a model did on it."""
+"""Defines an item of the built-in tasks, and a model's outcome on it."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from modelkiln.cases.model import Answer, Case, Json
 from modelkiln_serve.model.settings import Task
 
 _FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
-# Under this share of passed items, a pass is more luck than ability.
+# A source that passes less than this share of an ability's items is taken to lack it.
 _LEAST_SHARE = 0.3
 
 
@@ -23,11 +23,11 @@ class Item(Case):
     """A reply that passes, unless a tool call is expected."""
     skips_reasoning: bool = False
     is_one_line: bool = False
-    """Only the reply's first line counts, since a base model goes on with other text."""
+    """Whether only the reply's first line counts, since a base model goes on with other text."""
 
     @property
     def setting(self) -> object:
-        """What stands before the request, and is often the same for many items in a row."""
+        """The tools and text before the request, which many items in a row share as a prefix."""
         return self.tools, str(self.chat[0]["content"]).rpartition("\n\n")[0]
 
     @property
@@ -94,7 +94,7 @@ Writer = Literal["source", "conversion", "scores"]
 
 
 class SourceTasks(BaseModel):
-    """How the source did on the items of each ability that it has."""
+    """The source's outcomes on the items of each ability that it has."""
 
     seed: int
     answered: list[AnsweredItem]

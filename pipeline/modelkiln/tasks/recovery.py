@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 _Z = 1.96
-# Low, since the total and each of six abilities get a test of their own.
+# The level is low, since the total and each of six abilities are tested separately.
 _SIGNIFICANCE = 0.01
 
 
 def mcnemar_p_value(more: int, fewer: int) -> float:
-    """Returns the chance that fair coins split at least this unevenly (McNemar's exact test)."""
+    """Returns the one-sided p-value of McNemar's exact test, from the two discordant counts."""
     tosses = more + fewer
     return sum(math.comb(tosses, k) for k in range(fewer + 1)) / (1 << tosses)
 

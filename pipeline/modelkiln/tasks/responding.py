@@ -23,6 +23,8 @@ class Prompt(NamedTuple):
 
 
 class Responder(Protocol):
+    """A model that can answer a benchmark's requests: the source, or a server."""
+
     def encode(self, text: str, add_special: bool) -> list[int]: ...
 
     def score(self, spans: list[Span]) -> list[tuple[float, bool]]:

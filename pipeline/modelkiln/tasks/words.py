@@ -1,4 +1,4 @@
-"""The words that items are made of. Model-written."""
+"""Holds the words that items are made of. They are model-written."""
 
 from typing import NamedTuple
 

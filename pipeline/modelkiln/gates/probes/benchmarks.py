@@ -14,6 +14,8 @@ _MOST_STOPS, _LONGEST_STOP = 16, 256
 
 
 class _ServerResponder:
+    """The `Responder` that scores and generates through a server's HTTP API."""
+
     def __init__(self, server: Server, root: Server, name: str, advance: Advance, total: int):
         self._server, self._root, self._name = server, root, name
         self._advance, self._done, self._total = advance, 0, total
@@ -64,7 +66,7 @@ class _ServerResponder:
 def ask_requests(
     server: Server, name: str, requests: list[Request], framing: Framing, advance: Advance
 ) -> Responses:
-    """Asks one at a time, so that a response's rounding is the same in every run."""
+    """Sends the requests one at a time, so that their rounding is the same in every run."""
     root = replace(server, prefixes=[""])
     with root.http:
         return respond(

@@ -30,6 +30,8 @@ class StatusError(ProbeError):
 
 @dataclass
 class ProbeReply:
+    """One reply, gathered from a response or from the chunks of a stream."""
+
     text: str = ""
     """The whole text, with any reasoning."""
     answer: str = ""
@@ -133,7 +135,7 @@ class Server:
     ) -> ProbeReply:
         """Streams a reply, and hangs up once it has `most_characters`.
 
-        Its text is cut to that length, since where a chunk ends depends on timing.
+        Its text is then cut to that length, since where a chunk ends depends on timing.
         """
         reply = ProbeReply()
         with self._post(model, prompt, settings | _STREAMED) as response:

@@ -11,6 +11,8 @@ from modelkiln_serve.model.settings import Task
 
 @dataclass(frozen=True)
 class Expectations:
+    """What the probes expect of a server for one model."""
+
     names: list[str]
     context: int | None
     task: Task = "chat"
@@ -18,8 +20,11 @@ class Expectations:
     """Whether the task `chat` may turn out to be `completion`, as for another tool's model."""
     max_tokens: int | None = None
     turn: GreedyReply | None = None
+    """The source's reply to a short question, which shows where a turn must end."""
     batches: bool = False
+    """Whether concurrent requests must share decode steps."""
     bundled: bool = True
+    """Whether it is the bundled server, which is held to stricter rules."""
 
     @property
     def own_name(self) -> str:
@@ -74,7 +79,7 @@ def check_overlong_prompt(
         reply = ask("a b " * (expected.context // 2 + 32))
     except StatusError as error:
         if error.status not in (400, 413, 422):
-            # Another server's refusal with the wrong status is at least no false success.
+            # Another server only gets a warning for the wrong status, since it did refuse.
             report = findings.fail if expected.bundled else findings.warn
             report(f"an overlong prompt must get 400, and {error}")
     else:

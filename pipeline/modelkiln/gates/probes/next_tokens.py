@@ -6,7 +6,7 @@ from statistics import fmean
 from modelkiln.gates.probes.client import Server
 from modelkiln.source.reference import NextToken, NextTokens
 
-# A token outside the source's likeliest counts as this much less likely than the last of them.
+# A token outside the source's top tokens gets the lowest of their logprobs, minus this.
 _UNLISTED = 2.0
 _AT_ONCE = 8
 
@@ -24,8 +24,8 @@ def mean_regret(server: Server, name: str, source: NextTokens) -> float:
 
 
 def regret_limit(max_kl: float) -> float:
-    """Returns the most regret that passes.
+    """Returns the highest mean regret that passes.
 
-    A healthy file's regret is about its KL, and a few places give only a rough mean.
+    A healthy file's regret is about its KL. The margin is wide, since few positions are sampled.
     """
     return 0.5 + 2 * max_kl

@@ -24,6 +24,8 @@ _LOOPBACK = "127.0.0.1"
 
 
 class _Child:
+    """A server's process, with its log and the deadline for becoming ready."""
+
     def __init__(self, process: "subprocess.Popen[bytes]", log: Path, timeout: float) -> None:
         self.process, self.log, self.timeout = process, log, timeout
         self._deadline = time.monotonic() + timeout
@@ -77,6 +79,7 @@ def _states(server: Server) -> list[dict[str, Any]]:
 def bundled_server(
     path: Path, arguments: list[str], logs: Path, timeout: float
 ) -> Iterator[Server]:
+    """Starts the bundled server on a free loopback port, and yields a client once it is ready."""
     port_file = Path(tempfile.mkdtemp(dir=logs)) / "port"
     arguments = [str(path), "--port", "0", "--port-file", str(port_file), *arguments]
     with _started(
@@ -121,7 +124,10 @@ class SharedServer:
 def command_server(
     command: list[str], values: dict[str, str], folder: Path, logs: Path, timeout: float
 ) -> Iterator[Server]:
-    """Fills `{port}` and `values` into each word, and runs it in `folder` with no shell."""
+    """Starts a user's server command in `folder`, and yields a client once it is ready.
+
+    `{port}` and `values` are filled into each word. No shell is involved.
+    """
     with socket.create_server((_LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     values = values | {"port": str(port)}

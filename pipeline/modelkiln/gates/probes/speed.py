@@ -17,7 +17,7 @@ from modelkiln_serve.model.task import TASKS
 _DECODED, _DECODED_IN_A_BATCH, _PREFILLED, _MOST_AT_ONCE = 32, 16, 256, 8
 _TRIES, _QUICK_SECONDS = 3, 0.3
 _WORDS = ("the", "of", "and", "to", "in", "is", "it", "on", "as", "we", "by")
-# With the poorest vocabulary, where each letter is a token.
+# The worst case: a vocabulary in which each letter is a token.
 _TOKENS_A_WORD, _RESERVED_TOKENS = 4, 24
 # The system counts CPU time in ticks, so a short measurement can be off by a few of them.
 _BUSY_SHARE, _TICK_SLACK_SECONDS = 0.15, 0.03
@@ -69,6 +69,8 @@ class LoadMeter:
 
 
 class Speedometer:
+    """Measures one model's speed on a running server."""
+
     def __init__(self, server: Server, expected: Expectations) -> None:
         self._server, self._name, self._task = server, expected.names[0], expected.task
         room = (expected.context or _PREFILLED) - _RESERVED_TOKENS

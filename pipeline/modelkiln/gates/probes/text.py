@@ -57,6 +57,8 @@ def _parts_without_cause(alone: ProbeReply, batched: ProbeReply) -> bool:
 
 
 class TextProbes:
+    """The smoke requests for one text model. `run` sends them all."""
+
     def __init__(self, server: Server, expected: Expectations, findings: Findings) -> None:
         self.server, self.expected, self.findings = server, expected, findings
         self.name, self.chat = expected.names[0], expected.task != "completion"
@@ -153,7 +155,7 @@ class TextProbes:
         texts = [self._ask(prompt, "a repeated request").text for _ in range(_REPEATS)]
         streamed = self.server.stream(self.name, prompt, max_tokens=_SHORT_REPLY)
         texts.append(self._checked(streamed, "a stream").text)
-        # A cached prefix changes rounding, so greedy replies may part; they do not vanish.
+        # A cached prefix changes the rounding, so greedy replies may differ. None may be empty.
         if any(texts) and not all(texts):
             self.findings.fail(f"the same request is sometimes answered and sometimes not: {texts}")
         self.findings.figures["repeats_identical"] = len(set(texts)) == 1

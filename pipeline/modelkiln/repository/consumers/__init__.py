@@ -1,4 +1,4 @@
-"""The serving configs of other servers. `base.py` is the contract."""
+"""Writes the serving configs of other servers. `base.py` is the contract."""
 
 from collections.abc import Sequence
 from pathlib import Path

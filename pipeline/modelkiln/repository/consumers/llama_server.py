@@ -30,7 +30,7 @@ _DERIVED_KEYS |= {"main-gpu", "split-mode", "mmproj"}
 _EMBEDDING_KEYS = {"embeddings", "pooling", "embd-normalize", "batch-size", "ubatch-size"}
 
 CHECKPOINTS = 2
-"""Copies that a slot keeps of what it cannot roll back: a recurrent state, or a sliding window."""
+"""How many copies a slot keeps of what it cannot roll back: a recurrent state or sliding window."""
 # A section may give these another value. Unset, the last two take 8 GiB and 32 copies a slot.
 _TUNING = {"spec-type": "ngram-simple", "cache-ram": "0", "ctx-checkpoints": str(CHECKPOINTS)}
 _SAMPLING_FLAGS = {
@@ -46,7 +46,7 @@ _MARKS["n-cpu-moe"] = " ; as it was proven"
 
 
 def _device_settings(manifest: Manifest) -> dict[str, object]:
-    """Left to itself, it uses every GPU that it finds, even with no layers offloaded."""
+    """Pins llama-server to the proven device. Otherwise it uses every GPU, even for no layers."""
     device = Device.parse(manifest.device)
     if device.kind == "CPU":
         projector = {"no-mmproj-offload": "true"} if manifest.projector else {}
@@ -58,7 +58,7 @@ def _device_settings(manifest: Manifest) -> dict[str, object]:
 
 
 def preset_settings(manifest: Manifest) -> dict[str, object]:
-    """llama-server's flags for one artifact, without their dashes."""
+    """Returns llama-server's flags for one artifact, without their dashes."""
     serving = manifest.serving
     settings: dict[str, object] = {
         # llama-server divides ctx-size among its slots.
@@ -89,7 +89,11 @@ def preset_settings(manifest: Manifest) -> dict[str, object]:
 
 
 def _header(artifact: ArtifactId) -> str:
-    """Two variants could be rewritten to one name, so a header that would change has no colon."""
+    """Returns a section's header: the served name, unless llama-server would rewrite that.
+
+    Rewriting could give two variants one name, so the header is then the location, which has no
+    colon.
+    """
     served = artifact.served_name
     return served if routed_name(served) == served else artifact.location
 
@@ -116,6 +120,7 @@ def _section(
 
 
 def _added_by_hand(section: Section) -> list[str]:
+    """Returns the lines that the user has added to one of our sections."""
     derived = _DERIVED_KEYS | (_EMBEDDING_KEYS if "embeddings" in section.settings else set())
     # A cache type is ours only where it is the one that we write.
     if all(section.settings.get(key) == "q8_0" for key in CACHE_TYPE_KEYS):
@@ -132,7 +137,10 @@ def _added_by_hand(section: Section) -> list[str]:
 def llama_server_flags(
     manifest: Manifest, port: int = 8080, *, any_device: bool = False
 ) -> list[str]:
-    """With `any_device`, llama-server chooses the device, as it should on a stranger's machine."""
+    """Returns the command-line flags that serve one artifact.
+
+    With `any_device`, llama-server chooses the device, as it should on someone else's machine.
+    """
     settings = {"alias": manifest.served_name} | preset_settings(manifest)
     for key in _device_settings(manifest) if any_device else ():
         del settings[key]
@@ -181,7 +189,7 @@ class LlamaServer(Consumer):
         return ("\n\n".join(filter(None, blocks)) + "\n").encode()
 
     def is_cut_short(self, root_config: bytes) -> bool:
-        """Ours ends with a section's last setting and a newline."""
+        """Tells whether our file stops in mid-line. A whole one ends with a newline."""
         last = root_config.rpartition(b"\n")[2].decode(errors="replace")
         is_ours = root_config.startswith(_PREAMBLE[0].encode())
         return is_ours and bool(last) and (last.startswith("model") or not setting_of(last))

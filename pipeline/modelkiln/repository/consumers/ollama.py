@@ -51,7 +51,7 @@ def render_modelfile(manifest: Manifest) -> bytes:
 
 
 def ollama_name(manifest: Manifest) -> str:
-    """The served name, within the alphabet and length that Ollama allows each part of one."""
+    """Returns the served name, within the alphabet and length that Ollama allows for each part."""
     parts = [*manifest.name.split("/"), manifest.variant]
     *owner, model, tag = (re.sub(r"[^A-Za-z0-9_.-]", "_", part)[:80] for part in parts)
     return "/".join([*(part.replace(".", "_") for part in owner), f"{model}:{tag}"])

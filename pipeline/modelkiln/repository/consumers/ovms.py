@@ -1,4 +1,4 @@
-"""OpenVINO Model Server: a `config.json` that lists each artifact's graph."""
+"""Writes OpenVINO Model Server's `config.json`, which lists each artifact's graph."""
 
 import json
 import shlex

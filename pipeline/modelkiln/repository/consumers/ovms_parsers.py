@@ -1,4 +1,4 @@
-"""OpenVINO Model Server's tool and reasoning parsers, by the markers in a chat template.
+"""Chooses OpenVINO Model Server's tool and reasoning parsers by the markers in a chat template.
 
 The markers and their order agree with that server's own detection, which only its latest releases
 have (src/llm/io_processing/chat_template/analyzer.cpp).
