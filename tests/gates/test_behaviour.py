@@ -150,6 +150,14 @@ def test_each_fault_fails_unless_its_own_limit_accepts_it(reply, kind):
     assert not judged([reply] * 32, original=reply).problems
 
 
+def test_a_reply_that_loops_does_not_count_as_a_change_of_language_too():
+    findings = judged(
+        [said("熊猫吃竹子，竹子是熊猫吃的。" * 12, ended=False)] * 11, max_loop_rate=1
+    )
+    assert not findings.problems
+    assert (findings.figures["loop_rate"], findings.figures["language_rate"]) == (0.3438, 0)
+
+
 def test_a_reply_that_is_only_cut_short_is_no_fault():
     reasoning = WholeReply(text="Let me think this over at length", answer="", ended=False)
     assert not judged([reasoning] * 32).problems

@@ -7,7 +7,6 @@ import pytest
 
 import modelkiln
 from modelkiln.formats.openvino.ovms_encoder import OvmsEncoder
-from modelkiln.gates import ovms
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.engines import load_encoder
 from tests.support.tiny import CROSS_ENCODER, MINILM, edit_json, make_tiny_model
@@ -45,7 +44,7 @@ def test_an_input_that_it_never_gives_is_named(tiny_repository):
         OvmsEncoder(discover(tiny_repository / "tiny" / "int8")[0]).embed(["Rain."])
 
 
-def test_a_decoder_that_reranks_passes_and_one_that_would_not_is_left_out(tmp_path, monkeypatch):
+def test_a_decoder_that_reranks_passes_and_one_that_would_not_is_left_out(tmp_path):
     from transformers import AutoModelForSequenceClassification
 
     source, root = make_tiny_model(tmp_path / "ranker", "qwen2"), tmp_path / "models"
@@ -58,7 +57,10 @@ def test_a_decoder_that_reranks_passes_and_one_that_would_not_is_left_out(tmp_pa
     assert gate_of(report, "ovms").status == "passed"
     assert (report.artifacts[0].path / "graph.pbtxt").exists()
 
-    monkeypatch.setattr(ovms, "_SCORE_SLACK", -1)
+    # Its tokenizer now puts the document first, and that server always starts with the query.
+    first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+    layout = {"single": [first], "pair": [second, first], "special_tokens": {}}
+    edit_json(source / "tokenizer.json", post_processor={"type": "TemplateProcessing"} | layout)
     report = modelkiln.export(source, **options)
     made = report.artifacts[0]
     assert "with the inputs that it builds" in made.left_out["OpenVINO Model Server"]

@@ -19,6 +19,8 @@ _SIGN, _WHOLE = r"(?<![\w)])-", r"\d{1,3}(?:,\d{3})+(?!\d)|\d+"
 _NUMBER = re.compile(rf"(?:{_SIGN})?(?:(?:{_WHOLE})(?:\.\d+)?|(?<![\w.])\.\d+)")
 # A letter or digit of a script that separates words by spaces, unlike Thai or Chinese.
 _WORD_SIGN = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff]"
+# A line that starts with a tag named for a call, such as <tool_call> or [TOOL_CALLS].
+_CALL_TAG = re.compile(r"(?im)^[ \t]*[<\[][^<>\[\]\s]*(?:tool|function)[\W_]?call")
 
 
 def _folded(text: str) -> str:
@@ -103,7 +105,10 @@ def _tool_call(wanted: ToolCall, answer: Answer) -> str | None:
 
 
 def _no_tool_call(_: bool, answer: Answer) -> str | None:
-    return f"it calls {answer.calls[0]['name']}" if answer.calls else None
+    """Fails a call, and also a malformed one, which the server's parser leaves in the text."""
+    if answer.calls:
+        return f"it calls {answer.calls[0]['name']}"
+    return "it writes a malformed call" if _CALL_TAG.search(answer.text) else None
 
 
 def _first(wanted: int, answer: Answer) -> str | None:

@@ -39,10 +39,12 @@ _STAND_INS = {
 
 
 def _changes_language(question: Question, reply: WholeReply) -> bool:
+    """Tells whether a reply is in another language. One that loops counts only as a loop."""
     import py3langid
 
-    is_long = sum(map(str.isalpha, reply.answer)) >= _FEWEST_LETTERS
-    return is_long and py3langid.classify(reply.answer)[0] != question.language
+    if loops(reply.text) or sum(map(str.isalpha, reply.answer)) < _FEWEST_LETTERS:
+        return False
+    return bool(py3langid.classify(reply.answer)[0] != question.language)
 
 
 class Exchange(NamedTuple):
@@ -125,7 +127,12 @@ def judge(
     figures |= {"replies": total, "max_tokens": room, "compared_with": source.written_by}
     # `compare` uses these to show where two artifacts' replies differ.
     figures["answers"] = {question.text: reply.text.lstrip() for question, reply, _ in exchanges}
-    said, broken, telling = [], {}, _comparable_ends(exchanges, source, room, options)
+    comparable = {
+        "unended": _comparable_ends(exchanges, source, room, options),
+        # Otherwise an artifact would be blamed for its language because it loops less often.
+        "language": [each for each in exchanges if not loops(each.original.text)],
+    }
+    said, broken = [], {}
     for kind, key in zip(REPLY_FAULTS, LIMITS, strict=True):
         counted, limit = tally(kind, exchanges), getattr(options, key)
         figures[f"{kind}_rate"] = rate = round((counted.only_ours + counted.both) / total, 4)
@@ -133,7 +140,7 @@ def judge(
         words = counted.in_words(kind, total)
         if limit is None:
             said += [words] * (kind == "loop")
-            if tally(kind, telling if kind == "unended" else exchanges).is_clear_excess:
+            if tally(kind, comparable.get(kind, exchanges)).is_clear_excess:
                 broken[kind] = words
             continue
         figures[key] = limit
