@@ -103,37 +103,29 @@ def with_cases(ctx: GateContext) -> GateContext:
 
 def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
     """Runs the gates on one model. For an artifact of ours, it records their results too."""
-    ctx = with_cases(ctx)
-    if "seed" in ctx.given_keys:
+    ctx, subject, given = with_cases(ctx), ctx.subject, ctx.given_keys
+    if "seed" in given:
         raise InputError("gates.seed needs the source's answers; export again, or run eval --seed")
-    if "benchmark_items" in ctx.given_keys:
+    if "benchmark_items" in given:
         raise InputError("gates.benchmark_items needs the source's answers; export again")
-    if not (stored := ctx.subject.artifact):
-        refuse_unused_keys(
-            ctx.given_keys, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported"
-        )
+    if not (stored := subject.artifact):
+        refuse_unused_keys(given, _WITHOUT_SOURCE, "needs an artifact that modelkiln exported")
         verdicts = run_gates(ctx, _WITHOUT_SOURCE)
-        return report_on(ctx.subject, [v.result for v in verdicts]).with_cases(
-            case_results(verdicts)
-        )
+        return report_on(subject, [v.result for v in verdicts]).with_cases(case_results(verdicts))
     if ctx.options.benchmarks:
         answered_benchmarks(ctx)  # A wrong name is no failed gate.
     if ctx.source and (scores := stored.folder / SCORES_FILE).is_file():
         ctx = replace(ctx, source=replace(ctx.source, scores=scores))
     names = [name for name in GATES if _can_run(name, ctx)]
-    refuse_unused_keys(
-        ctx.given_keys, names, "has nothing of the source's to compare with; export again"
-    )
+    refuse_unused_keys(given, names, "has nothing of the source's to compare with; export again")
     artifact, verdicts, rewritten = stored, run_gates(ctx, ["layout"]), {}
     if verdicts[0].result.status != "failed":
-        artifact = stored.updated(
-            serving=_serving(ctx.subject, stored.manifest), device=ctx.subject.device
-        )
+        artifact = stored.updated(serving=_serving(subject, stored.manifest), device=subject.device)
         rewritten = serving_files(artifact.manifest)
         verdicts += _run_on_trial_copy(ctx, artifact, rewritten, names, reuse)
     elif stored.changes() and not stored.damage():
         # An edited config or licence says nothing against the model, so it stays in service.
-        return report_on(ctx.subject, [verdicts[0].result])
+        return report_on(subject, [verdicts[0].result])
     gates = {gate.gate: gate for gate in stored.manifest.gates}
     # A gate that was blocked has found nothing, so its earlier result stands.
     for result in (verdict.result for verdict in verdicts if not verdict.blocked):
@@ -147,7 +139,7 @@ def _smoke_model(ctx: GateContext, reuse: bool) -> ArtifactReport:
 
 
 def _can_run(name: GateName, ctx: GateContext) -> bool:
-    """Tells whether `smoke` runs this gate after `layout`. One that has yet to pass always runs."""
+    """Tells whether `smoke` runs this gate after `layout`."""
     reference, is_due = ctx.reference, ctx.subject.has_yet_to_pass(name)
     held = {"behaviour": reference and reference.replies, "tasks": reference and reference.tasks}
     if name in held:
@@ -185,7 +177,7 @@ def _run_on_trial_copy(
 ) -> list[Verdict]:
     """Runs the gates on links to the files under new configs, so nothing stored changes yet."""
     with tempfile.TemporaryDirectory(dir=ctx.run.folder) as temporary:
-        root = Path(temporary)
+        root, device = Path(temporary), artifact.manifest.device
         trial = Artifact(root / artifact.manifest.location, artifact.manifest)
         for file in artifact.manifest.files:
             if file.path not in rewritten:
@@ -193,9 +185,7 @@ def _run_on_trial_copy(
         for name, content in rewritten.items():
             (trial.folder / name).write_bytes(content)
         write_trial_configs(root, trial)
-        moved = Subject.of_artifact(
-            trial, ctx.subject.device, ctx.subject.serve, root, on_trial=True
-        )
+        moved = Subject.of_artifact(trial, device, ctx.subject.serve, root, on_trial=True)
         return run_gates(replace(ctx, subject=moved), names, reuse=reuse)
 
 

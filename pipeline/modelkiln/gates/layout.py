@@ -13,8 +13,8 @@ def check(ctx: GateContext, findings: Findings) -> None:
         findings.fail(str(error))
     unusable = bool(findings.problems)
     findings.summary = "the runtime's files are present and whole"
-    if ctx.subject.artifact and not ctx.subject.on_trial:
-        findings.problems += ctx.subject.artifact.changes()
+    if (artifact := ctx.subject.artifact) and not ctx.subject.on_trial:
+        findings.problems += artifact.changes()
         findings.summary += ", and match the manifest's digests"
         if findings.problems:
             findings.problems.insert(min(len(findings.problems), 4), DAMAGE_REMEDY)

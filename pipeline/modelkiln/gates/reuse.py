@@ -37,18 +37,14 @@ def keep_pass(key: object, result: GateResult, run: Run) -> None:
 
 def result_key(name: GateName, ctx: GateContext) -> object | None:
     """Returns everything that a gate's result depends on, or None if it cannot be reused."""
-    gate = GATES[name]
+    gate, manifest = GATES[name], ctx.subject.manifest
     # Nothing here can tell whether the user's own server has changed.
-    if (
-        not ctx.subject.manifest
-        or not gate.cached
-        or (name == "smoke" and ctx.options.server_command)
-    ):
+    if not manifest or not gate.cached or (name == "smoke" and ctx.options.server_command):
         return None
     device = ctx.subject.device if gate.on_device else "CPU"
     return (
         name,
-        comparable_fields(ctx.subject.manifest, "gates"),
+        comparable_fields(manifest, "gates"),
         ctx.options.model_dump(exclude={"text", *GATES["cases"].limits}),
         ctx.source.scores if ctx.source and gate.needs_scores else None,
         ctx.build_notices,
