@@ -151,11 +151,11 @@ def test_each_fault_fails_unless_its_own_limit_accepts_it(reply, kind):
 
 
 def test_a_reply_that_loops_does_not_count_as_a_change_of_language_too():
-    findings = judged(
-        [said("熊猫吃竹子，竹子是熊猫吃的。" * 12, ended=False)] * 11, max_loop_rate=1
-    )
+    looping = said("熊猫吃竹子，竹子是熊猫吃的。" * 12, ended=False)
+    findings = judged([looping] * 16, max_loop_rate=1)
     assert not findings.problems
-    assert (findings.figures["loop_rate"], findings.figures["language_rate"]) == (0.3438, 0)
+    assert (findings.figures["loop_rate"], findings.figures["language_rate"]) == (0.5, 0)
+    assert not judged([said("Das ist eine sehr alte Stadt am Meer.")] * 16, looping).problems
 
 
 def test_a_reply_that_is_only_cut_short_is_no_fault():
