@@ -1,11 +1,11 @@
-"""`deploy`: Kubernetes manifests for one published artifact."""
+"""`deploy` writes Kubernetes manifests for one published artifact."""
 
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from modelkiln.commands.arguments import Place
+from modelkiln.commands import StrPath
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.destinations.base import is_variant
 from modelkiln.destinations.signing import Verifier
@@ -25,20 +25,23 @@ from modelkiln_serve.common.errors import InputError
 class DeployReport(Report):
     manifests: list[dict[str, Any]] = []  # noqa: RUF012  (pydantic copies it)
     yaml: str = ""
-    """The same, as the command prints them."""
+    """The manifests as the command prints them."""
 
 
 def deploy(
-    path: Place,
+    path: StrPath,
     *,
     image: str,
     source: str,
     variant: str | None = None,
-    public_key: Place | None = None,
+    public_key: StrPath | None = None,
     progress: Progress = SILENT,
     **choices: Any,
 ) -> DeployReport:
-    """`source` is `--from`, and `choices` are the command's other options. It changes nothing."""
+    """Makes the Kubernetes manifests that pull, verify and serve one artifact. Changes nothing.
+
+    `source` is `--from`, and `choices` are the command's other options.
+    """
     options, artifact = _options(image=image, **choices), _only_artifact(Path(path), variant)
     manifest = artifact.manifest
     server = SERVERS[options.server](manifest, options, cpus_of(manifest, options))

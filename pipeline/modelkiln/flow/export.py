@@ -5,10 +5,9 @@ from functools import cache, partial
 
 from modelkiln.flow.build import build
 from modelkiln.flow.conversion import Conversions
-from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.package import package
 from modelkiln.flow.planning import planned
-from modelkiln.flow.preflight import check_destinations, check_machine
+from modelkiln.flow.preflight import ExportOptions, check_destinations, check_machine
 from modelkiln.flow.prove import prove
 from modelkiln.flow.release import drop_failed_rungs, sign_and_publish, store
 from modelkiln.flow.resources import check_resources, expected_time
@@ -26,6 +25,7 @@ from modelkiln_serve.common.errors import KilnError
 
 
 def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
+    """Plans a recipe, fetches its source, exports each target, and publishes the results."""
     report = Report()
     errors: list[KilnError] = []
     check_machine(recipe, options.defer_smoke)
@@ -61,6 +61,7 @@ def export_recipe(recipe: Recipe, options: ExportOptions) -> Report:
 def _export_target(
     target: Target, conversions: Conversions, maker: WeightMaker, options: ExportOptions
 ) -> ArtifactReport:
+    """Converts, builds, packages and proves one target, and stores it if no gate fails."""
     plan, run, deferred = maker.plan, maker.run, options.defer_smoke
     if (conversion := conversions.prove(target)) and conversion.problems:
         gates = [as_result("conversion", conversion, target.gates.strict)]

@@ -1,4 +1,4 @@
-"""From model files to an artifact: its manifest, serving configs, licence and reference."""
+"""Makes an artifact of model files, by adding its manifest, configs, licence and reference."""
 
 import shutil
 from importlib.metadata import version
@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln.cases.model import CASES_FILE
 from modelkiln.common.devices import fit_here, real_device
-from modelkiln.flow.build import Built
+from modelkiln.flow.build import BuildOutputs
 from modelkiln.flow.plan import Plan
 from modelkiln.formats import INSPECTORS
 from modelkiln.gates.tensors import precision_figures
@@ -31,7 +31,9 @@ from modelkiln_serve.model.manifest import (
 from modelkiln_serve.model.settings import Format, ServeOptions, Serving
 
 
-def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool) -> Artifact:
+def package(
+    plan: Plan, target: Target, built: BuildOutputs, root: Path, deferred: bool
+) -> Artifact:
     """Makes `root` a repository of this one artifact, which is not yet proven or sealed."""
     folder = root / plan.id_of(target).location
     (weights := built.weights).copy_to(folder)
@@ -61,7 +63,7 @@ def package(plan: Plan, target: Target, built: Built, root: Path, deferred: bool
     return artifact
 
 
-def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
+def _manifest(plan: Plan, target: Target, built: BuildOutputs, path: Path) -> Manifest:
     record = built.weights.record
     source, origin, info = plan.source, plan.source.origin, plan.info
     facts, tensors = read_facts(target.format, path), INSPECTORS[target.format].inventory(path)
@@ -116,7 +118,7 @@ def _manifest(plan: Plan, target: Target, built: Built, path: Path) -> Manifest:
 def sized_for(
     format: Format, device: str, path: Path, options: ServeOptions, limit: ContextLimit | None
 ) -> dict[str, Any]:
-    """The keys of `Serving` that depend on this machine's device."""
+    """Returns the keys of `Serving` that depend on this machine's device."""
     facts = read_facts(format, path)
     shape = facts.shape
     if limit and not options.context:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from modelkiln.common.case_result import CaseResult
 from modelkiln.destinations.sending import publish_artifacts
-from modelkiln.flow.options import ExportOptions
 from modelkiln.flow.plan import Plan
+from modelkiln.flow.preflight import ExportOptions
 from modelkiln.recipe.model import Recipe
 from modelkiln.reports.comparison import with_comparison
 from modelkiln.reports.describe import describe_placed, served_names
@@ -48,7 +48,7 @@ def sign_and_publish(
 ) -> None:
     """Signs and publishes the stored artifacts, and raises if a target failed.
 
-    A failure holds the others back, unless it is a gate's verdict on one of `--quant A,B`.
+    After a failure nothing is published, unless only gates failed, for some of `--quant A,B`.
     """
     if len(report.artifacts) > 1:
         for made in report.artifacts:  # A later target may have taken the plain name.

@@ -10,9 +10,8 @@ from modelkiln.common.findings import CannotRunError, Findings
 from modelkiln.common.wording import shown
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.client import ProbeError, ProbeReply
-from modelkiln.gates.smoke import start_server
 from modelkiln.recipe.keys import GateOptions
-from modelkiln.repository.figures import REPLY_FAULTS, remedy
+from modelkiln.repository.figures import REPLY_FAULTS
 from modelkiln.source.replies import (
     FEWEST_TOKENS,
     Question,
@@ -21,15 +20,14 @@ from modelkiln.source.replies import (
     WholeReply,
     loops,
 )
-from modelkiln.tasks.recovery import chance_of_split
+from modelkiln.tasks.recovery import mcnemar_p_value
 from modelkiln_serve.chat.images import IMAGE_MARK
 from modelkiln_serve.chat.prompt import Conversation, build_prompt
 from modelkiln_serve.engines import load_tokenizer
-from modelkiln_serve.model.manifest import Manifest
 from modelkiln_serve.model.settings import Format, Task
 from modelkiln_serve.model.task import TASKS
 
-# A shorter text has no language that can be told.
+# The language of a shorter text cannot be identified.
 _FEWEST_LETTERS = 20
 _FIRST_WORDS_CHARACTERS, _CHARACTERS_A_TOKEN = 32, 4
 # These two come from `python -m benchmarks.false_alarms`; docs/gates-serving.md has its results.
@@ -41,10 +39,12 @@ _STAND_INS = {
 
 
 def _changes_language(question: Question, reply: WholeReply) -> bool:
+    """Tells whether a reply is in another language. One that loops counts only as a loop."""
     import py3langid
 
-    is_long = sum(map(str.isalpha, reply.answer)) >= _FEWEST_LETTERS
-    return is_long and py3langid.classify(reply.answer)[0] != question.language
+    if loops(reply.text) or sum(map(str.isalpha, reply.answer)) < _FEWEST_LETTERS:
+        return False
+    return bool(py3langid.classify(reply.answer)[0] != question.language)
 
 
 class Exchange(NamedTuple):
@@ -56,7 +56,7 @@ class Exchange(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Counts the questions on which a fault shows, by whose reply has it."""
+    """Counts the questions on which the artifact's reply has a fault, the source's, or both."""
 
     only_ours: int
     only_theirs: int
@@ -70,7 +70,7 @@ class Tally(NamedTuple):
         replies.
         """
         is_large = self.only_ours - self.only_theirs >= _LEAST_EXCESS
-        return is_large and chance_of_split(self.only_ours, self.only_theirs) < _SIGNIFICANCE
+        return is_large and mcnemar_p_value(self.only_ours, self.only_theirs) < _SIGNIFICANCE
 
     def in_words(self, kind: str, total: int) -> str:
         ours, theirs = self.only_ours + self.both, self.only_theirs + self.both
@@ -93,21 +93,22 @@ def tally(kind: str, exchanges: Sequence[Exchange]) -> Tally:
 
 
 def applies(ctx: GateContext) -> bool:
-    return not (ctx.manifest and TASKS[ctx.manifest.task].is_encoder)
+    return not (ctx.subject.task and TASKS[ctx.subject.task].is_encoder)
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    manifest = ctx.manifest
-    if not manifest or not ctx.reference or not (source := ctx.reference.replies):
+    if not ctx.reference or not (source := ctx.reference.replies):
         raise CannotRunError("it holds no replies of its source", "export it again")
-    room = min(source.max_tokens, manifest.serving.context - source.longest_prompt)
+    serving = ctx.subject.served_spec().serving
+    room = min(source.max_tokens, serving.context - source.longest_prompt)
     if room < FEWEST_TOKENS:
         raise CannotRunError(
-            f"a context of {manifest.serving.context} tokens is too short for whole replies",
+            f"a context of {serving.context} tokens is too short for whole replies",
             f"serve it with {source.longest_prompt + FEWEST_TOKENS} or more (serve.context)",
         )
-    replies, findings.device = ask_all(ctx, manifest, source.questions, room), ctx.device
-    judge(source, replies, room, ctx.options, _remedy(manifest), findings)
+    replies, findings.device = ask_all(ctx, source.questions, room), ctx.subject.device
+    advice = "Set serve.kv_cache: f16. Failing that: " if serving.kv_cache == "q8" else ""
+    judge(source, replies, room, ctx.options, advice + ctx.subject.remedy, findings)
 
 
 def judge(
@@ -124,9 +125,14 @@ def judge(
     )
     total, figures = len(exchanges), findings.figures
     figures |= {"replies": total, "max_tokens": room, "compared_with": source.written_by}
-    # `compare` shows where two artifacts part.
+    # `compare` uses these to show where two artifacts' replies differ.
     figures["answers"] = {question.text: reply.text.lstrip() for question, reply, _ in exchanges}
-    said, broken, telling = [], {}, _comparable_ends(exchanges, source, room, options)
+    comparable = {
+        "unended": _comparable_ends(exchanges, source, room, options),
+        # Otherwise an artifact would be blamed for its language because it loops less often.
+        "language": [each for each in exchanges if not loops(each.original.text)],
+    }
+    said, broken = [], {}
     for kind, key in zip(REPLY_FAULTS, LIMITS, strict=True):
         counted, limit = tally(kind, exchanges), getattr(options, key)
         figures[f"{kind}_rate"] = rate = round((counted.only_ours + counted.both) / total, 4)
@@ -134,7 +140,7 @@ def judge(
         words = counted.in_words(kind, total)
         if limit is None:
             said += [words] * (kind == "loop")
-            if tally(kind, telling if kind == "unended" else exchanges).is_clear_excess:
+            if tally(kind, comparable.get(kind, exchanges)).is_clear_excess:
                 broken[kind] = words
             continue
         figures[key] = limit
@@ -173,16 +179,10 @@ def _comparable_ends(
     return exchanges
 
 
-def _remedy(manifest: Manifest) -> str:
-    if manifest.serving.kv_cache == "q8":
-        return f"Set serve.kv_cache: f16. Failing that: {remedy(manifest.quantization)}"
-    return remedy(manifest.quantization)
-
-
 def render_prompts(
     format: Format, path: Path, questions: list[Question], task: Task
 ) -> list[RenderedPrompt]:
-    """A job: makes each question's prompt as the server's chat route would."""
+    """Renders each question's prompt as the server's chat route would. It runs as a job."""
     tokenizer, prompts = load_tokenizer(format, path), []
     for question in questions:
         text = question.as_plain_prompt
@@ -197,21 +197,23 @@ def render_prompts(
 
 
 def ask_all(
-    ctx: GateContext, manifest: Manifest, questions: list[Question], room: int, *settings: str
+    ctx: GateContext, questions: list[Question], room: int, *settings: str
 ) -> list[WholeReply]:
     """Asks the questions greedily, in batches, since a step reads all weights for any number.
 
-    They go in one request to a new server that guesses no tokens, so they round alike in every run.
+    They go in one request to a new server without speculative decoding, so that the batches, and
+    with them the rounding, are the same in every run.
     """
     job = ctx.run.job(render_prompts, "the tokenizer", fresh=True, timeout=ctx.options.timeout)
-    prompts = job(ctx.format, ctx.path, questions, manifest.task)
-    ids = [prompt.ids for prompt in prompts]
+    subject = ctx.subject
+    prompts = job(subject.format, subject.path, questions, subject.served_spec().task)
+    name, ids = subject.request_names[0], [prompt.ids for prompt in prompts]
     with closing(ctx.server):
-        server = start_server(ctx, "speculate=off", *settings)
+        server = ctx.start_server("speculate=off", *settings)
         try:
             # The source was asked without its penalty too, which would hide a loop from both.
             replies = server.complete_together(
-                manifest.name, ids, ctx.advance, max_tokens=room, repetition_penalty=1
+                name, ids, ctx.advance, max_tokens=room, repetition_penalty=1
             )
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error

@@ -1,4 +1,4 @@
-"""`config`: the configs parse back, name the model as clients will, and point at real files."""
+"""`config` checks that the configs parse, name the model as clients will, and find its files."""
 
 from pathlib import Path
 
@@ -13,16 +13,16 @@ from modelkiln_serve.model.split import WHOLE, Split
 
 
 def check(ctx: GateContext, findings: Findings) -> None:
-    if ctx.artifact:
-        artifact = ctx.artifact
+    subject = ctx.subject
+    if artifact := subject.artifact:
         for consumer in consumers_of(artifact.manifest):
             consumer.check_artifact_files(artifact.folder, artifact.manifest, findings)
         findings.summary = "its own serving config parses and points at its files"
-        names = [artifact.manifest.served_name, artifact.manifest.name]
-        if ctx.root:
-            names = _check_listing(ctx, ctx.root, artifact, findings)
-    elif ctx.entry:
-        names = _check_foreign(ctx.entry, ctx.root, findings)
+        names = subject.names
+        if subject.root:
+            names = _check_listing(artifact, subject.root, subject.on_trial, findings)
+    elif subject.entry:
+        names = _check_foreign(subject.entry, subject.root, findings)
     else:
         raise NotApplicableError("a bare model has no serving config")
     if ctx.client_name and ctx.client_name not in names:
@@ -32,13 +32,12 @@ def check(ctx: GateContext, findings: Findings) -> None:
         )
 
 
-def _check_listing(
-    ctx: GateContext, root: Path, artifact: Artifact, findings: Findings
-) -> list[str]:
-    manifest, entries = artifact.manifest, configured_entries(root, ctx.format)
+def _check_listing(artifact: Artifact, root: Path, on_trial: bool, findings: Findings) -> list[str]:
+    """Checks the artifact's entries in its repository's configs, and returns their names."""
+    manifest, entries = artifact.manifest, configured_entries(root, artifact.manifest.format)
     own = [entry for entry in entries if entry.path.resolve() == artifact.model_path.resolve()]
     names = [name for entry in own for name in entry.names]
-    if ctx.sealed and not manifest.verified:
+    if not on_trial and not manifest.verified:
         if own:
             findings.fail(
                 f"it is not proven, yet the repository's configs serve it; {REPAIR_REMEDY}"
@@ -72,7 +71,7 @@ def _check_listing(
             if value != (proven := getattr(manifest.serving, key)):
                 findings.fail(f"the config gives each request {key} {value}, not {proven}")
         _check_split(entry.split or WHOLE, manifest.serving, findings)
-    # The message is stored and travels, while who has the plain name depends on the repository.
+    # The message names no model: it is published, and the plain name's holder varies by repository.
     findings.summary = "the configs parse back, list it, and give it the proven settings"
     return names
 
@@ -87,6 +86,7 @@ def _check_split(split: Split, proven: Serving, findings: Findings) -> None:
 
 
 def _check_foreign(entry: ConfigEntry, root: Path | None, findings: Findings) -> list[str]:
+    """Checks the config entry of another tool's model, and returns its names."""
     if entry.fault:
         findings.fail(entry.fault)
     folders = [part.lower() for part in entry.path.resolve().parts[-3:]]

@@ -1,4 +1,4 @@
-"""`tasks`: through the real server, the artifact has kept the abilities of its source."""
+"""`tasks` checks that the served artifact has kept the abilities of its source."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,6 @@ from modelkiln.gates.benchmarks import ask_benchmarks
 from modelkiln.gates.context import GateContext
 from modelkiln.gates.probes.cases import ask_case
 from modelkiln.gates.probes.client import ProbeError
-from modelkiln.gates.smoke import served_model, start_server
-from modelkiln.repository.figures import remedy
 from modelkiln.tasks.model import AnsweredItem, Item, Pair, SourceTasks, outcomes
 from modelkiln.tasks.recovery import Recovery
 
@@ -36,10 +34,9 @@ def check(ctx: GateContext, findings: Findings) -> None:
     if not ctx.reference or not (source := ctx.reference.tasks):
         raise CannotRunError("it holds no answers of its source", "export it again")
     benchmarks = ask_benchmarks(ctx)
-    pairs, findings.device = [*ask_items(ctx, source), *benchmarks.pairs], ctx.device
+    pairs, findings.device = [*ask_items(ctx, source), *benchmarks.pairs], ctx.subject.device
     source = source.model_copy(update={"left_out": source.left_out + benchmarks.left_out})
-    advice = remedy(ctx.manifest.quantization if ctx.manifest else None)
-    judge(source, pairs, ctx.bits, ctx.options.min_recovery, advice, findings)
+    judge(source, pairs, ctx.subject.bits, ctx.options.min_recovery, ctx.subject.remedy, findings)
     if benchmarks.metrics:
         findings.figures["metrics"] = benchmarks.metrics
         if not pairs and not source.left_out:
@@ -50,17 +47,17 @@ def check(ctx: GateContext, findings: Findings) -> None:
 def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
     """Asks the artifact the items that the source answered.
 
-    They go one at a time to a new server that guesses no tokens. So they can reuse their common
-    starts, and still round alike in every run.
+    They go one at a time to a new server without speculative decoding. So they can reuse their
+    common prefixes, and their rounding is still the same in every run.
     """
     if not source.answered:
         return []
-    names, spec = served_model(ctx)
+    name, spec = ctx.subject.request_names[0], ctx.subject.served_spec()
     answered = _within_context(source.answered, spec.serving.context)
-    server, pairs = start_server(ctx, "speculate=off", "prompt_cache=shared"), []
+    server, pairs = ctx.start_server("speculate=off", "prompt_cache=shared"), []
 
     def ask(items: list[Item]) -> list[Answer]:
-        return [ask_case(server, names[0], spec.task, item) for item in items]
+        return [ask_case(server, name, spec.task, item) for item in items]
 
     for each in answered:
         item, needs_call = each.item, bool(each.item.expect.tool_call)
@@ -69,8 +66,7 @@ def ask_items(ctx: GateContext, source: SourceTasks) -> list[Pair]:
         except ProbeError as error:
             raise ProbeError(f"{error}{server.exit_details()}") from error
         pairs.append(Pair(item.ability, item.last_request, ours, each.source, needs_call))
-        if ctx.advance:
-            ctx.advance(len(pairs), len(answered))
+        ctx.advance(len(pairs), len(answered))
     return pairs
 
 
@@ -97,9 +93,9 @@ def judge(
     advice: str,
     findings: Findings,
 ) -> None:
-    """Fails a clear loss that leaves too low a recovery, in one ability or in the total.
+    """Fails a significant loss that leaves too low a recovery, in one ability or in the total.
 
-    With the user's own `limit`, the total fails under it whatever chance could explain.
+    With the user's own `limit`, a total under it fails even if the loss is not significant.
     """
     findings.figures = {"seed": source.seed, "left_out": source.left_out}
     if not pairs:
@@ -118,7 +114,8 @@ def judge(
     if limit is not None:
         findings.figures["min_recovery"] = limit
     least = next(r for fewest, r in _USUAL_RECOVERY if bits >= fewest) if limit is None else limit
-    # A model that can no longer call gains where no call fits, which would hide its loss.
+    # The items that need a call are also tested alone. A model that can no longer call gains on the
+    # items that need none, which would hide its loss.
     tested = [*by_task.items(), ("tools", _recovery([pair for pair in pairs if pair.needs_call]))]
     lost = {n: each for n, each in tested if each.is_clear_loss and each.ratio < least}
     if not lost and not (total.ratio < least and (limit is not None or total.is_clear_loss)):
