@@ -137,7 +137,7 @@ class Routes:
         chat_format, spec = supervisor.require_available(), supervisor.spec
         chat = await self._off_event_loop(request, body.as_chat)
         chat.prompt_cache_key, chat.cache_prompt = body.prompt_cache_key, body.cache_prompt
-        images = await load_images(chat, spec.task, self._options)
+        images = await unless_hung_up(load_images(chat, spec.task, self._options), request.receive)
         conversation = await self._off_event_loop(
             request, partial(conversation_of, chat, sees=images is not None)
         )

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 
 Json = dict[str, Any]
 
-# Any order of n keys takes 2^n rules, so larger objects keep the schema's order.
-MOST_UNORDERED_KEYS, _MOST_ORDER_RULES = 6, 512
+# Any order of n keys takes 2^n plain rules, so a larger object is left to `many_members`.
+_MOST_UNORDERED_KEYS, _MOST_ORDER_RULES = 6, 512
 
 _KEYWORDS_OF = {
     "object": {"properties", "required", "additionalProperties"},
@@ -195,11 +195,11 @@ class JsonGrammar(ABC):
             one = self.rule(f"{self.key_other_than(list(listed))} COLON {self.value(other)}")
             others = self.rule(f"{one} (COMMA {one})* CLOSE_OBJECT")
         cost = 2 ** len(members)
-        if len(members) <= MOST_UNORDERED_KEYS and self._order_rules + cost <= _MOST_ORDER_RULES:
+        if len(members) <= _MOST_UNORDERED_KEYS and self._order_rules + cost <= _MOST_ORDER_RULES:
             self._order_rules += cost
             first = self._in_any_order(members, others)
         else:
-            first = self._in_order(members, others)
+            first = self.many_members(members, others)
         return f"OPEN_OBJECT {self.rule(first, 'CLOSE_OBJECT' * (not required))}"
 
     def _in_any_order(self, members: list[tuple[str, bool]], others: str) -> str:
@@ -218,8 +218,12 @@ class JsonGrammar(ABC):
                 after[seen] = self._after_member(following, may_end)
         return following
 
-    def _in_order(self, members: list[tuple[str, bool]], others: str) -> str:
-        """Writes members in the schema's order, where optional ones may be skipped."""
+    def many_members(self, members: list[tuple[str, bool]], others: str) -> str:
+        """Writes a large object's members in the schema's order; optional ones may be skipped.
+
+        A member is its rule's name, and whether it is required. `others` is the rule for unlisted
+        keys and the closing brace, or empty if there may be none.
+        """
         following, may_end = others, True
         for name, is_required in reversed(members):
             taken = f"{name} {self._after_member(following, may_end)}"

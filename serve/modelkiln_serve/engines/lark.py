@@ -15,6 +15,8 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 """The fixed JSON layout of any part of a schema that llguidance compiles by itself."""
 
 _OPTIONS = LAYOUT | {"json_allow_general_unicode_escapes": True}
+# The width of a rule's parameter.
+_PARAMETER_BITS = 64
 _TERMINALS = punctuation("/[{}]/".format) | {"KEY": r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'}
 
 
@@ -28,6 +30,22 @@ class _Lark(JsonGrammar):
         name = f"KEY{len(self.rules)}"
         self.rules[name] = f"KEY & ~({' | '.join(map(json_literal, names))})"
         return name
+
+    def many_members(self, members: list[tuple[str, bool]], others: str) -> str:
+        """Writes members in any order, with parametric rules that have a bit for each one seen."""
+        if not 0 < len(members) <= _PARAMETER_BITS:
+            return super().many_members(members, others)
+        required = [name for name, is_required in members if is_required]
+        names = required + [name for name, is_required in members if not is_required]
+        if_complete = f" %if is_ones([0:{len(required)}])" if required else ""
+        if_more = "" if others else f" %if not(is_ones([0:{len(names)}]))"
+        member, after = f"member{len(self.rules)}", f"after{len(self.rules)}"
+        options = [
+            f"{name} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, name in enumerate(names)
+        ]
+        self.rules[f"{member}::_"] = " | ".join(options + [others + if_complete] * bool(others))
+        self.rules[f"{after}::_"] = f"COMMA {member}::_{if_more} | CLOSE_OBJECT{if_complete}"
+        return f"{member}::0x0"
 
     def unusual(self, schema: Json, reason: str) -> str:
         # Away from the root, a reference would lead nowhere.

@@ -83,7 +83,7 @@ class FreeCall(Opening):
 
 
 def _in_order(value: Any, schema: Any, root: Json) -> Any:
-    """Sorts keys as the schema lists them, since the grammar of a large object needs that order."""
+    """Sorts keys as the schema lists them, since a few grammars allow only that order."""
     options = options_of(schema, root)
     if isinstance(value, list):
         items = next((one["items"] for one in options if "items" in one), None)

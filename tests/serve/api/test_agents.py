@@ -156,6 +156,7 @@ def test_a_file_is_refused_only_while_the_user_can_still_take_it_back(block, not
     for messages in (
         after_a_call(block),
         after_a_call(beside=[block]),
+        [*after_a_call(beside=[block]), *user([block])],
         [*user([block]), ANSWER, *user("And?")],
         [*user([block]), *user("Never mind.")],
     ):
@@ -163,6 +164,24 @@ def test_a_file_is_refused_only_while_the_user_can_still_take_it_back(block, not
         assert note in text and PNG[:20] not in text
     with pytest.raises((ApiError, RefusedError), match=refusal):
         prompt(MessagesRequest, messages=user([block]))
+
+
+def test_a_reply_with_very_many_calls_can_come_back_as_history():
+    output = events(call("find") * 200, tools=[FIND])[-1].response.output
+    results = [{"type": "function_call_output", "call_id": o.call_id, "output": ""} for o in output]
+    history = [*user("Hi"), *(item.to_dict() for item in output), *results]
+    assert prompt(ResponsesRequest, input=history, tools=[FIND]).count(call("find")) == 200
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [(ChatRequest, "messages"), (ResponsesRequest, "input"), (MessagesRequest, "messages")],
+)
+def test_too_many_messages_are_an_overflow_that_an_agent_recovers_from(kind, key):
+    with pytest.raises(ApiError, match="2049 messages") as caught:
+        read(kind, **{key: user("a") * 2049})
+    assert caught.value.code == "context_length_exceeded"
+    assert caught.value.messages_body()["error"]["message"].startswith("prompt is too long")
 
 
 def test_what_is_text_in_a_document_or_a_file_is_shown():

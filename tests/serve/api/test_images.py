@@ -17,7 +17,7 @@ from modelkiln_serve.api.openai.requests import ChatRequest
 from modelkiln_serve.api.options import ServerOptions
 from modelkiln_serve.engines.base import RefusedError
 from modelkiln_serve.engines.pixels import rgb_bytes
-from tests.serve.harness import Server, spec_of
+from tests.serve.harness import Server, spec_of, wait_until
 from tests.serve.pictures import disc, file_of, linked, showing
 
 pytestmark = pytest.mark.slow
@@ -157,3 +157,16 @@ def test_the_server_answers_a_url_as_it_does_the_same_file(qwen_vl_repository, t
     assert fetched.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == tokens - 1
     assert asked == ["/red"]
     assert (damaged.status_code, damaged.json()["error"]["code"]) == (400, "invalid_image")
+
+
+def test_a_hang_up_ends_the_wait_for_an_image(qwen_vl_repository, tmp_path):
+    spec = spec_of(qwen_vl_repository, "gguf", "m")
+    with (
+        mock_host() as (host, asked),
+        Server(tmp_path, [spec], image_hosts=[host], image_timeout=600) as server,
+    ):
+        body = {"model": "m", "messages": showing(linked(f"http://{host}/slow"))}
+        with server.wait_ready().send("/v1/chat/completions", body):
+            wait_until(lambda: asked, "the image is asked for")
+        # The host holds the image back for longer than this.
+        wait_until(lambda: " 499 " in server.log, "the request ends", seconds=45)

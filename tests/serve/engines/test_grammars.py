@@ -12,6 +12,7 @@ import regex
 from modelkiln_serve.engines import load_engine, load_tokenizer
 from modelkiln_serve.engines.base import Sampling
 from modelkiln_serve.engines.openvino.ebnf_numbers import number_options
+from modelkiln_serve.engines.schemas import Checker
 from tests.serve.harness import spec_of
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -146,6 +147,22 @@ def test_a_reply_is_kept_if_it_fits_and_only_then(lets_through, case):
     for text in fitting:
         jsonschema.validate(json.loads(text), schema)
     assert [text for text in fitting + others if lets_through(schema, text)] == fitting
+
+
+@pytest.mark.parametrize("count", [7, 64])
+@pytest.mark.parametrize("other", [False, WHOLE])
+@pytest.mark.parametrize("required", ["", "k2 k5"])
+def test_llguidance_takes_many_keys_in_any_order_and_each_only_once(count, other, required):
+    keys = [f"k{index}" for index in range(count)]
+    checker = Checker.of(object_of(required, other, **dict.fromkeys(keys, WHOLE)))
+
+    def accepts(*names):
+        return checker.accepts("{" + ", ".join(f'"{name}": 1' for name in names) + "}")
+
+    assert accepts(*reversed(keys)) and accepts("k6", "k5", "k0", "k2")
+    assert not accepts("k5", "k2", "k5") and not accepts(*keys, "k0")
+    assert accepts() == accepts("k5", "k0") == (not required)
+    assert accepts("k5", "k2", "x") == accepts(*keys, "x") == bool(other)
 
 
 def test_a_range_holds_exactly_the_numbers_within_its_bounds():

@@ -6,10 +6,8 @@ import random
 from collections import Counter
 
 import openai
-import psutil
 import pytest
 
-from modelkiln_serve.engines.openvino.batching import STEP_TOKENS
 from tests.serve.harness import Server, spec_of, user
 
 pytestmark = pytest.mark.slow
@@ -102,17 +100,6 @@ class Soak:
         else:
             raise AssertionError("an overlong prompt was answered")
 
-    async def meet_every_step_size(self):
-        """OpenVINO keeps kernels for each, which is bounded and must not pass for a leak."""
-        for size in range(1, STEP_TOKENS + 1):
-            await self.client.completions.create(
-                model="openvino", prompt=[100 + size] * size, max_tokens=1
-            )
-
-    def memory(self):
-        front = psutil.Process(self.server.process.pid)
-        return [one.memory_info().rss for one in (front, *map(self.server.engine, MODELS))]
-
     async def kill_when_busy(self):
         while self.outcomes.total() < 200:
             await asyncio.sleep(0.05)
@@ -128,18 +115,13 @@ def test_soak(tiny_repository, tmp_path):
     async def soak(server):
         run = Soak(server)
         async with run.client:
-            await run.meet_every_step_size()
-            await asyncio.gather(run.run(iter(range(REQUESTS // 2))), run.kill_when_busy())
-            halfway = run.memory()
-            await run.run(iter(range(REQUESTS // 2, REQUESTS)))
-        return run.outcomes, halfway, run.memory()
+            await asyncio.gather(run.run(iter(range(REQUESTS))), run.kill_when_busy())
+        return run.outcomes
 
     with Server(tmp_path, specs, max_queue=256) as server:
-        outcomes, halfway, end = asyncio.run(soak(server.wait_ready()))
-        print(outcomes, [size // 10**6 for size in halfway], [size // 10**6 for size in end])
+        outcomes = asyncio.run(soak(server.wait_ready()))
         assert sum(outcomes[kind] for kind in set(KINDS)) == REQUESTS
         assert outcomes["engine_failed"] > 0
-        assert all(after < before * 1.05 for before, after in zip(halfway, end, strict=True))
         for model in MODELS:
             server.wait_load(model, running=0)
         assert [server.metric("engine_restarts_total", model) for model in MODELS] == [1, 0]

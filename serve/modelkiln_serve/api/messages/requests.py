@@ -10,12 +10,12 @@ from modelkiln_serve.api.bodies import ModelRequest, Part, validated
 from modelkiln_serve.api.errors import quoted
 from modelkiln_serve.api.messages.blocks import Block, Turn, as_blocks, parts_of
 from modelkiln_serve.api.openai.requests import (
-    MAX_MESSAGES,
     MAX_TOOLS,
     ChatRequest,
     StopString,
     TokenLimit,
     ToolName,
+    require_few_messages,
 )
 from modelkiln_serve.api.reply import Json
 
@@ -81,7 +81,9 @@ class MessagesRequest(ModelRequest):
         "speed",
     }
 
-    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: Annotated[
+        list[Turn], Field(min_length=1, fail_fast=True), BeforeValidator(require_few_messages)
+    ]
     system: Annotated[list[Block], BeforeValidator(as_blocks)] = Field([], fail_fast=True)
     max_tokens: TokenLimit | None = None
     temperature: float | None = None

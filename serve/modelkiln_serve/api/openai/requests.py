@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from modelkiln_serve.api.bodies import ModelRequest, Part
 from modelkiln_serve.api.errors import ApiError, quoted
@@ -183,7 +183,8 @@ class ChatMessage(Part):
     content: Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    """Has no limit of its own: a reply can hold any number of calls, and comes back as history."""
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -232,8 +233,20 @@ class AllowedTools(Part):
     tools: list[Tool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
+def require_few_messages(messages: Any) -> Any:
+    """Refuses too many messages as an overflow, which makes an agent shorten its history."""
+    if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+        message = f"The chat has {len(messages)} messages, over the limit of {MAX_MESSAGES}."
+        raise ApiError(400, message, "messages", "context_length_exceeded")
+    return messages
+
+
 class ChatRequest(GenerationRequest):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: Annotated[
+        list[ChatMessage],
+        Field(min_length=1, fail_fast=True),
+        BeforeValidator(require_few_messages),
+    ]
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -275,12 +288,13 @@ class ChatRequest(GenerationRequest):
     def new_message_index(self) -> int | None:
         """Returns the index of the message that the user has just sent and can still change.
 
-        All others are history. So is a user message right after a tool result, since agents put a
-        tool's files there.
+        All others are history. So are the user messages right after a tool result, since agents put
+        the tools' files there.
         """
         turns = [i for i, one in enumerate(self.messages) if one.role not in _INSTRUCTING]
-        roles = [self.messages[index].role for index in turns[-2:]]
-        return turns[-1] if roles[-1:] == ["user"] and roles[0] != "tool" else None
+        roles = [self.messages[index].role for index in turns]
+        before = next((role for role in reversed(roles) if role != "user"), None)
+        return turns[-1] if roles[-1:] == ["user"] and before != "tool" else None
 
     def predicted_text(self) -> str:
         """Returns the text of `prediction`. That is only a hint, so any other shape is ignored."""
