@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server, and the types of the files that it reads. Internal."""
+"""Holds the bundled server, and the types of the files that it reads. It has no public API."""

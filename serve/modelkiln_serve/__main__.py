@@ -1,4 +1,4 @@
-"""`python -m modelkiln_serve PATH`: the server as a child process, for the smoke gate."""
+"""Runs the server as `python -m modelkiln_serve PATH`, which is how the gates start it."""
 
 import argparse
 import os
@@ -28,6 +28,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _options(arguments: argparse.Namespace) -> tuple[ServeOptions, ServerOptions]:
+    """Sorts the `--set` values into the models' options and the server's, and validates them."""
     server: dict[str, object] = {"port": arguments.port}
     if arguments.exit_with_parent:
         # The parent is the only client, and a key in the environment is for another server.

@@ -36,6 +36,8 @@ log = logging.getLogger("modelkiln")
 
 @dataclass(frozen=True)
 class Catalog:
+    """The models that a path offers: those that can be served, and why the others cannot."""
+
     specs: list[ModelSpec]
     refused: dict[str, str] = field(default_factory=dict)
     """For each name of a model that cannot be served, the cause and the remedy."""
@@ -43,7 +45,7 @@ class Catalog:
     """The cause to give if there are no specs."""
 
     def require_models(self) -> None:
-        """A server cannot start with none, but a reload can leave it with none."""
+        """Raises if there is no model. A server cannot start so, though a reload can empty it."""
         if not self.specs:
             raise self.fault or InputError("there is no model to serve; export one first")
 
@@ -56,7 +58,7 @@ def read_catalog(
     device: str | None = None,
     may_rename: bool = True,
 ) -> Catalog:
-    """`name` renames a single model, and picks one from several."""
+    """Reads and sizes the models at a path. `name` picks one of several, or renames a lone one."""
     try:
         entries = find_entries(path)
     except InputError as error:
@@ -87,20 +89,23 @@ def _was_removed(path: Path) -> bool:
 
 
 def catalog_reader(path: Path, name: str | None = None, **choices: Any) -> Callable[[], Catalog]:
-    """For reloads: a name that picked a model never comes to rename the last one left."""
+    """Returns the function that reads the catalog at the start and at each reload.
+
+    If `name` picks a model now, it never renames another, even once that is the only one left.
+    """
     picks = bool(name) and any(name in entry.names for entry in find_entries(path))
     return partial(read_catalog, path, name=name, may_rename=not picks, **choices)
 
 
 def discover(path: Path, **choices: Any) -> list[ModelSpec]:
-    """Raises if none can be served."""
+    """Returns the specs of the models at a path, or raises if none can be served."""
     catalog = read_catalog(path, **choices)
     catalog.require_models()
     return catalog.specs
 
 
 def why_held_back(spec: ModelSpec) -> str | None:
-    """Why what lies in the place of a proven artifact must not take over from it."""
+    """Says why a reload must not replace a proven model with what its folder now holds, or None."""
     if not spec.proven or not spec.artifact or not spec.artifact.is_dir():
         return None
     try:
@@ -111,6 +116,7 @@ def why_held_back(spec: ModelSpec) -> str | None:
 
 
 def find_entries(path: Path) -> list[ConfigEntry]:
+    """Lists the models at a path, from a manifest, serving configs, a graph or the bare files."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if (path / MANIFEST_FILE).is_file():
@@ -137,7 +143,11 @@ def _own_entry(folder: Path, manifest: Manifest) -> ConfigEntry:
 
 
 def _repository_entries(root: Path) -> list[ConfigEntry]:
-    """Manifests stand in where a config is damaged, or leaves out what its server cannot run."""
+    """Lists a repository's models from its configs.
+
+    A proven artifact's manifest is used where its config is damaged, or leaves the model out
+    because that config's server cannot run it.
+    """
     entries, damaged, folders = [], set(), artifact_folders(root)
     for format in READERS:
         try:
@@ -161,6 +171,7 @@ def _folder_of(entry: ConfigEntry) -> Path:
 
 
 def manifest_of(entry: ConfigEntry) -> Manifest | None:
+    """Returns the manifest that describes an entry's model, or None for another tool's model."""
     folder = _folder_of(entry)
     if not (folder / MANIFEST_FILE).is_file() and not (is_artifact(folder) and root_of(folder)):
         return None
@@ -170,6 +181,7 @@ def manifest_of(entry: ConfigEntry) -> Manifest | None:
 
 
 def _with_manifest(entry: ConfigEntry) -> tuple[ConfigEntry, Manifest | None]:
+    """Pairs an entry with its manifest. A damaged manifest becomes the entry's fault."""
     try:
         return entry, manifest_of(entry)
     except GateError as error:
@@ -178,7 +190,10 @@ def _with_manifest(entry: ConfigEntry) -> tuple[ConfigEntry, Manifest | None]:
 
 
 def _with_variant_names(entries: list[ConfigEntry]) -> list[ConfigEntry]:
-    """Each config gives the plain name to one variant of its format; here only one can have it."""
+    """Adds each entry's `name:variant`, and leaves every name with only one entry.
+
+    Each format's config gives the plain name to one of its variants, and this server has both.
+    """
     pairs = list(map(_with_manifest, entries))
     pairs.sort(key=lambda pair: (0, plain_name_rank(pair[1])) if pair[1] else (1, ()))
     taken: set[str] = set()
@@ -198,7 +213,10 @@ def _named(entries: list[ConfigEntry], name: str, may_rename: bool) -> list[Conf
 
 
 def resolve(entry: ConfigEntry, options: ServeOptions, device: str | None = None) -> ModelSpec:
-    """Settings come from `options`, then the config, then the manifest, then what fits."""
+    """Turns an entry into the spec that the server runs, or raises if it cannot be served.
+
+    Each setting comes from `options`, else the config, else the manifest, else what fits in memory.
+    """
     if entry.fault:
         raise InputError(entry.fault)
     manifest, folder = manifest_of(entry), _folder_of(entry)

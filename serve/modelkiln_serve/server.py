@@ -55,6 +55,7 @@ def _serve(
     hangups: list[int],
     on_listening: Callable[[int], None] | None,
 ) -> None:
+    """Opens the port, loads the models behind it, and answers requests until it is stopped."""
     with (
         _logged_to_stderr("modelkiln.serve", logging.INFO),
         _logged_to_stderr("modelkiln.access", logging.INFO),
@@ -94,6 +95,8 @@ def _serve(
 
 
 class _DrainingServer(uvicorn.Server):
+    """A uvicorn server that lets open requests finish for `drain_timeout`, then fails them."""
+
     def __init__(self, app: ASGIApp, pool: Pool, options: ServerOptions):
         connections = Connections(
             options.max_connections, options.header_timeout, options.client_timeout
@@ -126,7 +129,10 @@ class _DrainingServer(uvicorn.Server):
             listener.listen(_BACKLOG)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, it does not raise the signal again later: a drain is a clean exit."""
+        """Starts the drain at the first signal, and forces the exit at the second.
+
+        Unlike uvicorn's handler, it does not raise the signal again later: a drain is a clean exit.
+        """
         self.force_exit = self.should_exit
         self.should_exit = True
         if not self.force_exit:
@@ -145,7 +151,7 @@ class _DrainingServer(uvicorn.Server):
 
 
 async def _reload_on_hangups(pool: Pool, hangups: list[int]) -> None:
-    """Signals that come during the start or during a reload get one more reload between them."""
+    """Reloads after each SIGHUP. All that come during a start or a reload share the next one."""
     while True:
         await asyncio.sleep(_HANGUP_SECONDS)
         if hangups:
@@ -154,6 +160,7 @@ async def _reload_on_hangups(pool: Pool, hangups: list[int]) -> None:
 
 
 def _listen(options: ServerOptions) -> socket.socket:
+    """Opens the listening socket. An address beyond loopback needs a key, or `allow_anonymous`."""
     try:
         family, _, _, _, address = socket.getaddrinfo(
             options.host, options.port, type=socket.SOCK_STREAM
@@ -177,7 +184,7 @@ def _listen(options: ServerOptions) -> socket.socket:
 
 @contextmanager
 def _logged_to_stderr(name: str, level: int) -> Iterator[None]:
-    """Unless the calling program has given this logger a handler of its own."""
+    """Sends a logger to standard error, unless the calling program has given it a handler."""
     logger, handler = logging.getLogger(name), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     earlier_level, propagated = logger.level, logger.propagate

@@ -1,1 +1,1 @@
-"""The HTTP front. Each protocol is a folder that translates to `worker/messages.py`."""
+"""Holds the HTTP front. Each protocol is a folder that translates to `worker/messages.py`."""

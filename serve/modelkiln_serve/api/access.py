@@ -36,6 +36,8 @@ class AccessRecord:
 
 
 class AccessMiddleware:
+    """ASGI middleware that guards a request, turns an exception into an error, and logs it."""
+
     def __init__(self, app: ASGIApp, guards: Guards, metrics: Metrics) -> None:
         self._app, self._guards, self._metrics = app, guards, metrics
 

@@ -34,6 +34,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
 def create_app(
     pool: Pool, options: ServerOptions, metrics: Metrics, *, on_loopback: bool = True
 ) -> FastAPI:
+    """Builds the application that serves a pool's models."""
+
     async def read_metrics() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 

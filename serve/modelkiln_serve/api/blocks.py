@@ -61,12 +61,14 @@ class BlockReply(StreamableReply):
         return events + self._last_events() if self.finished else events
 
     def _last_events(self) -> list[Json]:
+        """Closes the last block and the reply. An empty reply gets one empty text block."""
         events = [] if self.blocks else self._add("text", "")
         # A call is given out only when it is whole.
         cut = self.latest[0].finish_reason == "length" and self.blocks[-1].kind != "call"
         return events + self._closed(self.blocks[-1], cut=cut) + self._end()
 
     def _add(self, kind: Kind, text: str, name: str = "") -> list[Json]:
+        """Appends text to the last block, or opens a new one, and returns the events for that."""
         events = []
         if kind == "call" or not self.blocks or self.blocks[-1].kind != kind:
             events += self._closed(self.blocks[-1], cut=False) if self.blocks else []

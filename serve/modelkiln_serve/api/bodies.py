@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from modelkiln_serve.api.errors import ApiError, quoted
 
-# Each takes far more memory than its text. Only token ids come by the million.
+# A parsed value takes far more memory than its text. Only token ids come by the million.
 MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES = 50_000, 250_000, 1_200_000
 
 
@@ -53,6 +53,7 @@ Body = TypeVar("Body", bound=ModelRequest)
 
 
 def parse_body(kind: type[Body], data: bytes) -> Body:
+    """Parses a body as `kind`. Raises a 400 for bad JSON, an unknown key or an invalid value."""
     _require_few_values(data)
     try:
         # Unlike `json`, this parser limits nesting and refuses NaN and lone surrogates.
@@ -71,6 +72,7 @@ def parse_body(kind: type[Body], data: bytes) -> Body:
 
 
 def validated(kind: type[Body], document: dict[str, Any]) -> Body:
+    """Validates a document as `kind`, and turns the first error into a 400 that names its key."""
     try:
         return kind.model_validate(document)
     except ValidationError as error:

@@ -20,7 +20,7 @@ anything else that cannot be undone, unless the user asks for it.
 - Check your work with the project's own tests, where it has some.
 - End with a short account of what you changed, what you checked, and what is left.
 """
-# The rest must hold the results of the next calls, and then the summary.
+# Codex summarizes at this share of the context. The rest holds the next results and the summary.
 _SHARE_BEFORE_SUMMARY = 2 / 3
 # What Codex keeps of a tool's result for a model that it does not know.
 _RESULT_BYTES = 10_000

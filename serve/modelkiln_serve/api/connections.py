@@ -11,9 +11,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 log = logging.getLogger("modelkiln.serve")
 
-# asyncio accepts this many at a time, and for a few rounds before any can be closed.
+# asyncio accepts this many connections at a time, for a few rounds before any can be closed.
 ACCEPTED_AT_ONCE = 16
-# For those, for the pipes to child processes, and for reading files.
+# File descriptors for those connections, for the pipes to child processes, and for model files.
 _SPARE_FILES = 128
 _WARNING_SECONDS = 60
 _FULL = (
@@ -76,7 +76,8 @@ class Connections:
 class Connection(H11Protocol):
     """An HTTP connection that is dropped if its client stalls.
 
-    It builds on h11, which unlike httptools limits the size of headers.
+    It builds on h11, which unlike httptools limits the size of headers. uvicorn has no public hook
+    for this, so requirements/serve.txt pins the releases whose `H11Protocol` it is tested with.
     """
 
     def __init__(self, all_connections: Connections, **arguments: Any) -> None:
@@ -117,6 +118,7 @@ class Connection(H11Protocol):
         self._wire.abort()
 
     async def handle(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Runs one request, and counts it as `answering` once its body has arrived."""
         arrived = False
 
         async def note_arrival() -> Message:

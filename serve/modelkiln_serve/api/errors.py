@@ -28,6 +28,8 @@ _COUNTS = re.compile(r"The prompt has \D*(\d+) tokens.* context length is (\d+)"
 
 
 class ApiError(Exception):
+    """An HTTP error, with OpenAI's `param` and `code`."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:

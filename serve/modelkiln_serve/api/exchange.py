@@ -27,14 +27,14 @@ _STREAM_HEADERS = [
 T = TypeVar("T")
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _wait_for_hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 async def unless_hung_up(work: Coroutine[Any, Any, T], receive: Receive) -> T:
     """Awaits `work`, or cancels it and raises if the client disconnects first."""
-    task, watcher = asyncio.create_task(work), asyncio.create_task(_hang_up(receive))
+    task, watcher = asyncio.create_task(work), asyncio.create_task(_wait_for_hang_up(receive))
     try:
         await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -45,7 +45,7 @@ async def unless_hung_up(work: Coroutine[Any, Any, T], receive: Receive) -> T:
         watcher.cancel()
 
 
-async def only_event(
+async def await_single_answer(
     supervisor: Supervisor, request: EncoderRequest | TokenizerRequest, receive: Receive
 ) -> Any:
     """Submits a request that has a single answer, and returns that. A hang-up cancels it."""
@@ -101,7 +101,7 @@ class GenerationResponse(Response):
         self._news.set()
 
     async def _watch(self, receive: Receive, request_id: int) -> None:
-        await _hang_up(receive)
+        await _wait_for_hang_up(receive)
         self._supervisor.cancel(request_id)
         self._on_event(hung_up())
 

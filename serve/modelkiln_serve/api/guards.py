@@ -16,6 +16,8 @@ _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/health")
 
 
 class Guards:
+    """The checks that a request must pass before it reaches a route."""
+
     def __init__(self, options: ServerOptions, on_loopback: bool) -> None:
         self._options = options
         self._checks_host = on_loopback or bool(options.allowed_hosts)

@@ -9,6 +9,8 @@ _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Metrics:
+    """One server's counters, gauges and histograms, each labelled by model."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
@@ -48,7 +50,7 @@ class Metrics:
             metric.labels(model)
         self.count(model, EngineUpdate())
 
-    def show(self, model: str, update: EngineUpdate, available: bool) -> None:
+    def set_gauges(self, model: str, update: EngineUpdate, available: bool) -> None:
         """Sets a model's gauges from an engine's update."""
         self.available.labels(model).set(available)
         self.running.labels(model).set(update.running)

@@ -13,6 +13,8 @@ Seconds = Annotated[float, Field(gt=0, le=86400)]
 
 
 class ServerOptions(BaseModel):
+    """The `serve` keys that apply to the whole server. docs/server.md describes each."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
@@ -74,13 +76,13 @@ class ServerOptions(BaseModel):
     @field_validator("api_key", mode="before")
     @classmethod
     def _stripped(cls, key: Any) -> Any:
-        """A secret that was read from a file ends with a newline, which no header can hold."""
+        """Strips the key, since one that was read from a file ends with a newline."""
         return key.strip() if isinstance(key, str) else key
 
     @field_validator("speculate", mode="before")
     @classmethod
     def _yaml_off(cls, value: Any) -> Any:
-        """YAML reads `off` as false."""
+        """Takes false for `off`, since that is how YAML reads the word."""
         return "off" if value is False else value
 
     @field_validator("allowed_origins")

@@ -50,7 +50,7 @@ def servable(catalog: Catalog, options: ServerOptions) -> Catalog:
 
 
 @dataclass
-class Reloaded:
+class ReloadResult:
     """What a reload changed and what failed, each by the model's first name."""
 
     changes: dict[str, str] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Pool:
             self._give_names(version := self._new_version(spec), spec.names)
             if self.residency.fit_together(version, *self.residency.loaded):
                 self.residency.start(version)
-                version.open.set()
+                version.accepting.set()
             else:
                 log.info("%s does not fit beside the others, so it loads on demand", spec.names[0])
         if not all(TASKS[spec.task].is_encoder for spec in catalog.specs):
@@ -110,18 +110,18 @@ class Pool:
 
     async def hold(self, name: str, held: ExitStack) -> Supervisor:
         """Waits until a model takes requests, and keeps it loaded until `held` is closed."""
-        while not (version := self.find(name)).open.is_set():
+        while not (version := self.find(name)).accepting.is_set():
             if version.waiting >= version.spec.serving.parallel + self._options.max_queue:
                 message = f"{version.waiting} requests are waiting for {name} to load. Try again."
                 raise ApiError(429, message, code="queue_full")
             if not version.waiting:
                 self.in_background(self._load_on_demand(version))
-            await version.wait_until_open()
+            await version.wait_until_accepting()
         return held.enter_context(version.in_use())
 
-    async def reload(self) -> Reloaded:
+    async def reload(self) -> ReloadResult:
         """Reads the repository again and applies its changes. What fails stays as it was."""
-        result = Reloaded()
+        result = ReloadResult()
         async with self._load_lock:
             try:
                 catalog = await asyncio.to_thread(lambda: servable(self._read(), self._options))
@@ -134,7 +134,7 @@ class Pool:
             log.error("Reload: %s stays as it was: %s", name, failure)
         return result
 
-    async def _apply_catalog(self, catalog: Catalog, result: Reloaded) -> None:
+    async def _apply_catalog(self, catalog: Catalog, result: ReloadResult) -> None:
         """Swaps in the catalog's new versions, and stops serving the names that it lacks."""
         staying, self.refused = set(catalog.refused), catalog.refused
         for name, reason in catalog.refused.items():
@@ -155,7 +155,7 @@ class Pool:
             result.changes[name] = "is no longer served"
             self._retire_if_nameless(self.by_name.pop(name))
 
-    async def _swap(self, old: Version | None, spec: ModelSpec, result: Reloaded) -> None:
+    async def _swap(self, old: Version | None, spec: ModelSpec, result: ReloadResult) -> None:
         """Loads a new version, and moves the names to it only once it has answered."""
         if old and _already_serves(old.supervisor, spec):
             self._give_names(old, spec.names)
@@ -176,7 +176,7 @@ class Pool:
             await residency.unload(new, "its new version failed")
         else:
             result.changes[name] = change
-            new.open.set()
+            new.accepting.set()
             self._give_names(new, spec.names)
 
     def _new_version(self, spec: ModelSpec) -> Version:
@@ -190,11 +190,11 @@ class Pool:
             self._retire_if_nameless(other)
         if not version.supervisor.holds_name:
             version.supervisor.holds_name = True
-            version.supervisor.show(EngineUpdate())
+            version.supervisor.set_gauges(EngineUpdate())
 
     def _retire_if_nameless(self, version: Version) -> None:
         if version not in self.by_name.values():
-            self._metrics.show(version.supervisor.name, EngineUpdate(), available=False)
+            self._metrics.set_gauges(version.supervisor.name, EngineUpdate(), available=False)
             version.supervisor.holds_name = False
             self.in_background(self.residency.unload(version, "it was replaced or removed"))
 
@@ -204,9 +204,9 @@ class Pool:
                 await self.residency.load_on_demand(version)
                 if version not in self.residency.loaded:
                     return
-            # Those who waited for a version that has since been replaced now look again.
-            version.open.set()
-            # They get hold of it before the next turn can push it out.
+            # If the version has been replaced, this wakes its waiters to look the name up again.
+            version.accepting.set()
+            # The waiters run before the lock is released, so the next load cannot evict it first.
             await asyncio.sleep(0)
 
     async def _unload_idle(self, seconds: float) -> None:

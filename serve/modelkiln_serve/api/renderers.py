@@ -19,7 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_PROCESSES, _MOST_WAITING = 3, 512
-# Seconds. A usual job takes a millisecond, and starting a process a few hundred.
+# In seconds. A usual job takes a millisecond, and starting a process a few hundred of them.
 _SLOW, _VERY_SLOW = 0.25, 2
 _BASE_MEMORY = 96 * 2**20
 
@@ -30,6 +30,8 @@ def _refusal(cause: str) -> ApiError:
 
 
 class _Renderer:
+    """The front's handle on one renderer process."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process, self._unframer = process, Unframer()
         self.busy_since: float | None = None

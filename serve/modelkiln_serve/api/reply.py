@@ -73,6 +73,8 @@ class Reply(ABC):
 
 
 class StreamableReply(Reply):
+    """A reply that can also be sent as server-sent events."""
+
     @abstractmethod
     def stream(self, deltas: list[Delta]) -> bytes:
         """Returns the events for these deltas, and the closing events once the reply is over."""

@@ -13,7 +13,7 @@ from modelkiln_serve.common.sizes import format_size
 from modelkiln_serve.model.digest import Stamp, stamp_of
 from modelkiln_serve.model.manifest import MANIFEST_FILE
 from modelkiln_serve.model.spec import ModelSpec
-from modelkiln_serve.worker.pinning import where_it_is_now
+from modelkiln_serve.worker.pinning import locate_version
 
 log = logging.getLogger("modelkiln.serve")
 _HOST = "host"
@@ -24,7 +24,7 @@ class Version:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
-        self.open = asyncio.Event()
+        self.accepting = asyncio.Event()
         """Set while the version takes requests. Otherwise they wait."""
         self.idle = asyncio.Event()
         self.idle.set()
@@ -32,7 +32,7 @@ class Version:
         """Set while no request waits for it."""
         self.no_waiters.set()
         self.waiting, self._users, self.last_used = 0, 0, time.monotonic()
-        self._found_at: Stamp | None = None
+        self._manifest_stamp: Stamp | None = None
 
     @property
     def spec(self) -> ModelSpec:
@@ -42,17 +42,17 @@ class Version:
         """Tells whether its files still exist. It rereads the manifest only after a change."""
         spec = self.spec
         stamp = stamp_of([spec.artifact / MANIFEST_FILE] if spec.artifact else [])
-        if stamp == self._found_at:
+        if stamp == self._manifest_stamp:
             return True
-        found = where_it_is_now(spec)
-        self._found_at = stamp if found and found.path == spec.path else None
+        found = locate_version(spec)
+        self._manifest_stamp = stamp if found and found.path == spec.path else None
         return found is not None
 
-    async def wait_until_open(self) -> None:
+    async def wait_until_accepting(self) -> None:
         self.waiting += 1
         self.no_waiters.clear()
         try:
-            await self.open.wait()
+            await self.accepting.wait()
         finally:
             self.waiting -= 1
             if not self.waiting:
@@ -63,8 +63,8 @@ class Version:
 
         If no request waits for `other` any more, this version takes requests again.
         """
-        was_open = self.open.is_set()
-        self.open.clear()
+        was_accepting = self.accepting.is_set()
+        self.accepting.clear()
         waits = [asyncio.create_task(event.wait()) for event in (self.idle, other.no_waiters)]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -72,8 +72,8 @@ class Version:
             for wait in waits:
                 wait.cancel()
         drained = self.idle.is_set() and other.waiting > 0
-        if was_open and not drained:
-            self.open.set()
+        if was_accepting and not drained:
+            self.accepting.set()
         return drained
 
     @contextmanager
@@ -159,7 +159,7 @@ class Residency:
 
     async def unload(self, version: Version, reason: str) -> None:
         """Stops a version's engine once its running requests have finished. New ones wait."""
-        version.open.clear()
+        version.accepting.clear()
         await version.idle.wait()
         if engine := self.loaded.get(version):
             if not engine.cancelling():

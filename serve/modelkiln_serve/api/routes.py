@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from modelkiln_serve.api.bodies import Body, parse_body
 from modelkiln_serve.api.errors import ApiError, hung_up
-from modelkiln_serve.api.exchange import GenerationResponse, only_event, unless_hung_up
+from modelkiln_serve.api.exchange import GenerationResponse, await_single_answer, unless_hung_up
 from modelkiln_serve.api.messages.replies import MessagesReply
 from modelkiln_serve.api.messages.requests import MessagesRequest
 from modelkiln_serve.api.openai.conversation import conversation_of
@@ -48,10 +48,12 @@ _SMALL_BODY = 16 * 1024
 
 
 class Routes:
+    """The handlers of the routes that run a model."""
+
     def __init__(self, pool: Pool, options: ServerOptions) -> None:
         self._pool, self._options = pool, options
         # Threads share the interpreter, so more of them would only starve the event loop.
-        self._thread = asyncio.Lock()
+        self._thread_lock = asyncio.Lock()
 
     async def chat(self, request: Request) -> Response:
         body, supervisor, engine_request = await self._read_chat(ChatRequest, request)
@@ -139,7 +141,7 @@ class Routes:
         chat.prompt_cache_key, chat.cache_prompt = body.prompt_cache_key, body.cache_prompt
         images = await unless_hung_up(load_images(chat, spec.task, self._options), request.receive)
         conversation = await self._off_event_loop(
-            request, partial(conversation_of, chat, sees=images is not None)
+            request, partial(conversation_of, chat, is_vision=images is not None)
         )
         rendering = self._pool.renderers.run(build_prompt, conversation, chat_format)
         prompt = await unless_hung_up(rendering, request.receive)
@@ -156,14 +158,14 @@ class Routes:
         """Runs work that grows with the body on a thread, unless the body is small."""
         if request.state.is_small:
             return work()
-        async with self._thread:
+        async with self._thread_lock:
             return await asyncio.to_thread(work)
 
 
 async def _encode(
     request: Request, body: EmbeddingsRequest | RerankRequest, supervisor: Supervisor
 ) -> Response:
-    result = await only_event(supervisor, body.engine_request(), request.receive)
+    result = await await_single_answer(supervisor, body.engine_request(), request.receive)
     request.scope["access"].encoded = result
     request.scope["access"].held.close()
     return await asyncio.to_thread(lambda: large_json_response(body.reply(result)))
@@ -172,12 +174,13 @@ async def _encode(
 async def _tokenize(
     request: Request, body: TokenizeRequest | DetokenizeRequest, supervisor: Supervisor
 ) -> Response:
-    result = await only_event(supervisor, body.engine_request(), request.receive)
+    result = await await_single_answer(supervisor, body.engine_request(), request.receive)
     request.scope["access"].held.close()
     return json_response(body.reply(result, supervisor.spec))
 
 
 async def _read_body(request: Request, options: ServerOptions) -> bytes:
+    """Reads a request's bytes, within `max_body` and `client_timeout`."""
     message = f"The body is over the limit of {options.max_body} bytes (serve.max_body)."
     if int(request.headers.get("content-length", 0)) > options.max_body:
         raise ApiError(413, message, code="body_too_large")

@@ -13,6 +13,8 @@ from modelkiln_serve.api.wire import json_response
 
 
 class StatusRoutes:
+    """The handlers of the routes for models, health and reloads."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool, self._created = pool, int(time.time())
 
@@ -88,7 +90,7 @@ class StatusRoutes:
 def _would_answer(version: Version) -> bool:
     """Tells whether a request would be answered, at once or after the model has loaded."""
     supervisor = version.supervisor
-    return supervisor.available or not (version.open.is_set() or supervisor.failure)
+    return supervisor.available or not (version.accepting.is_set() or supervisor.failure)
 
 
 def _status(state: str, failure: str | None) -> dict[str, Any]:

@@ -30,11 +30,11 @@ from modelkiln_serve.worker.messages import (
     Unframer,
     frame,
 )
-from modelkiln_serve.worker.pinning import where_it_is_now
+from modelkiln_serve.worker.pinning import locate_version
 
 log = logging.getLogger("modelkiln.serve")
 
-# It gets an ApiError, or else its events: Deltas, or one Encoded or Tokenized.
+# Receives a request's events: Deltas, one Encoded or Tokenized, or an ApiError.
 Listener = Callable[[Any], None]
 
 FIRST_BACKOFF_SECONDS = 0.5
@@ -138,19 +138,19 @@ class Supervisor:
         finally:
             self.available_since = self._input = None
             self.load_finished.clear()
-            self.show(EngineUpdate())
+            self.set_gauges(EngineUpdate())
 
-    def show(self, update: EngineUpdate) -> None:
+    def set_gauges(self, update: EngineUpdate) -> None:
         """Sets the model's gauges, if this version holds the name."""
         if self.holds_name:
-            self._metrics.show(self.name, update, self.available)
+            self._metrics.set_gauges(self.name, update, self.available)
 
     async def _run_process(self) -> float | None:
         """Runs one engine process, and returns the seconds that it was available.
 
         None means that an export or a rollback moved its files under it, which is no failure.
         """
-        place = await asyncio.to_thread(_place_of, self.spec)
+        place = await asyncio.to_thread(_location_stamp, self.spec)
         try:
             process = await spawn("loop")
         except OSError as error:
@@ -173,7 +173,7 @@ class Supervisor:
             self._send(LoadModel(spec, *settings))
             reason = await self._listen(process)
             since = self.available_since
-            if not since and place != await asyncio.to_thread(_place_of, self.spec):
+            if not since and place != await asyncio.to_thread(_location_stamp, self.spec):
                 return None
             self._become_unavailable(reason)
             return time.monotonic() - since if since else 0
@@ -214,7 +214,7 @@ class Supervisor:
         self.available_since = time.monotonic()
         self.spec, self.stamp = self.spec.model_copy(update={"digest": ready.digest}), ready.stamp
         self.load_finished.set()
-        self.show(EngineUpdate())
+        self.set_gauges(EngineUpdate())
         serving = self.spec.serving
         log.info(
             "%s is available on %s: digest %s, context %d, parallel %d, engine process %d",
@@ -225,13 +225,13 @@ class Supervisor:
     def _become_unavailable(self, reason: str) -> None:
         self.failure, self.available_since, self._input = reason, None, None
         self.load_finished.set()
-        self.show(EngineUpdate())
+        self.set_gauges(EngineUpdate())
         self.fail_requests(f"The engine of {self.name} failed: {reason}.", "engine_failed")
 
     def _dispatch(self, update: EngineUpdate) -> None:
         """Records an update's metrics, and passes each event to its request's listener."""
         self._metrics.count(self.name, update)
-        self.show(update)
+        self.set_gauges(update)
         for event in update.events:
             entry = self._requests.get(event.request_id)
             if entry is None:
@@ -253,9 +253,12 @@ class Supervisor:
             self._input.write(frame(message))
 
 
-def _place_of(spec: ModelSpec) -> tuple[Path, int] | None:
-    """Returns an artifact's path and its folder's change time, which shows a move and return."""
-    if spec.artifact and (path := (found := where_it_is_now(spec)) and found.path):
+def _location_stamp(spec: ModelSpec) -> tuple[Path, int] | None:
+    """Returns an artifact's path and its folder's change time, to detect a move during a load.
+
+    The time also shows a folder that was moved away and back.
+    """
+    if spec.artifact and (path := (found := locate_version(spec)) and found.path):
         with suppress(OSError):
             return path, (path if path.is_dir() else path.parent).stat().st_ctime_ns
     return None

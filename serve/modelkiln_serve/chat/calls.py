@@ -38,28 +38,28 @@ def derive_call_form(samples: Samples, text_form: TextForm, template: str) -> Ca
     3. Renders two calls, to learn what separates them.
     4. Takes the text after the arguments as the end marker.
     """
-    alone = samples.written(turn_of(CALLS[:1]))
+    alone = samples.generated_text(turn_of(CALLS[:1]))
     if not (found := locate(alone)):
         return None
     arguments, start, end = found
 
     def head_after(word: str, **parts: str) -> str | None:
-        text = samples.written(turn_of(CALLS[:1], **parts)).partition(word)[2]
+        text = samples.generated_text(turn_of(CALLS[:1], **parts)).partition(word)[2]
         return _with_placeholders(text[: place[1]]) if (place := locate(text)) else None
 
-    def bare(head: str) -> str:
+    def without_reasoning(head: str) -> str:
         for marker in filter(None, (text_form.think, text_form.think_end)):
             head = without_start(head, marker.text)
         return head
 
     usual, reasoned = _with_placeholders(alone[:start]), head_after(THOUGHT, reasoning=THOUGHT)
     others = [reasoned, head_after(ANSWER, content=ANSWER)]
-    heads = [bare(head) for head in (usual, *others) if head is not None]
+    heads = [without_reasoning(head) for head in (usual, *others) if head is not None]
     if _PYTHON_TAG in template or "ipython" in template:
         heads.append(_PYTHON_TAG + heads[0])
 
     between = [] if atoms(heads[0]) else [";"]
-    both = samples.written(turn_of(CALLS))
+    both = samples.generated_text(turn_of(CALLS))
     if (first := locate(both)) and (second := locate(both[first[2] :], NAMES[1])):
         between = [_with_placeholders(both[first[2] :][: second[1]])]
     tail = split_after(alone[end:], LONGEST_END)[0]
@@ -69,7 +69,7 @@ def derive_call_form(samples: Samples, text_form: TextForm, template: str) -> Ca
         tuple(map(_marker, between)),
         Marker.closing(tail) if atoms(tail) else None,
         usual,
-        bare(usual if reasoned is None else reasoned),
+        without_reasoning(usual if reasoned is None else reasoned),
     )
 
 
@@ -81,6 +81,7 @@ def _with_placeholders(text: str) -> str:
 
 
 def _marker(text: str) -> Marker:
+    """Makes the marker for the text before a call's arguments."""
     # Mistral's models can leave out the id that their template writes into the history.
     marker, given = Marker.of(text), pattern_of(f"[CALL_ID]{CALL_ID}")
     return replace(marker, pattern=marker.pattern.replace(given, f"(?:{given})?"))
@@ -88,9 +89,9 @@ def _marker(text: str) -> Marker:
 
 def example(samples: Samples, form: CallForm) -> str:
     """Renders a sample call without the end of its turn, to show the format to the model."""
-    text = samples.written(turn_of([("function_name", {"an_argument": "its value"})]))
+    text = samples.generated_text(turn_of([("function_name", {"an_argument": "its value"})]))
     stop = samples.chat_format.special_tokens.get("eos_token")
-    ending = atoms(samples.written(turn_of(content=ANSWER)).partition(ANSWER)[2])
+    ending = atoms(samples.generated_text(turn_of(content=ANSWER)).partition(ANSWER)[2])
     for end in filter(None, (stop, *ending[:1])):
         text = text.partition(end)[0]
     return text.removeprefix(form.prefix.removesuffix(form.prefix_after_reasoning)).strip()

@@ -53,8 +53,8 @@ class Dialect:
         turns = (turn_of(content=ANSWER, reasoning=THOUGHT), turn_of(calls.CALLS[:1], "", THOUGHT))
         for key in (key for key in _REASONING_KEYS if key in self.template):
             samples = self.samples(Conventions(key))
-            if any(THOUGHT in samples.written(turn) for turn in turns):
-                return Conventions(key, not samples.written(turn_of(content=ANSWER)))
+            if any(THOUGHT in samples.generated_text(turn) for turn in turns):
+                return Conventions(key, not samples.generated_text(turn_of(content=ANSWER)))
         return Conventions()
 
     @cached_property
@@ -75,7 +75,8 @@ class Dialect:
         conventions = self._calling_conventions()
         samples = self.samples(conventions, calls.TOOLS)
         if conventions.spelled_out:
-            # Any plain template shows this form, even where this one renders no samples.
+            # The server writes these calls itself, so their form is derived with a minimal
+            # template. The model's own might refuse the samples.
             plain = Dialect(_PLAIN_TURNS, {}).samples(conventions)
             return ToolUse(
                 conventions, calls.derive_call_form(plain, TextForm(), ""), HERMES_EXAMPLE
@@ -101,7 +102,7 @@ class Dialect:
         """
         turn, shown = turn_of(calls.CALLS[:1]), None
         for conventions in (replace(self.conventions, **quirk) for quirk in _QUIRKS):
-            text = self.samples(conventions, calls.TOOLS).written(turn)
+            text = self.samples(conventions, calls.TOOLS).generated_text(turn)
             if calls.locate(text):
                 return conventions
             shown = shown or (conventions if calls.NAMES[0] in text else None)

@@ -20,7 +20,7 @@ from modelkiln_serve.engines.json_grammar import COMBINING
 from modelkiln_serve.engines.schemas import subschemas
 
 CALL_SIGN = "\ue003"
-"""Marks the start of a call that the model made unconstrained, since words can precede that."""
+"""Marks an accepted unconstrained call in the worker's text, so the front finds it among prose."""
 
 
 class AnswerPrefixes(NamedTuple):
@@ -38,7 +38,7 @@ def forced_call(
     """Returns how to parse a forced call, its JSON schema, and the text that goes before it."""
     form, style, prefixes = expected.call_form, JsonArguments("name", "arguments"), answer_prefixes
     only = tools[0]["function"]["name"] if len(tools) == 1 else None
-    # A name outside the JSON cannot be left to the model's choice.
+    # If the format has the name before the JSON, the schema cannot offer a choice of tools.
     usable = form and (only or NAME not in form.prefix)
     if form and usable and isinstance(own := form.arguments, JsonArguments) and not own.name_is_key:
         style, placeholders = own, str.maketrans({NAME: only, CALL_ID: "call00000"})
@@ -54,7 +54,7 @@ def forced_call(
     )
 
 
-def as_forced(name: str, arguments: Json, forced: Expectation) -> str:
+def forced_call_json(name: str, arguments: Json, forced: Expectation) -> str:
     """Serializes a call in the form that decoding under its schema would have given."""
     style = forced.call_form and forced.call_form.arguments
     assert isinstance(style, JsonArguments)
@@ -84,6 +84,7 @@ def _parameters(tool: Tool) -> Json:
 
 
 def _is_composed(node: Json) -> bool:
+    """Tells whether an object's keys are spread over several schemas, as with `allOf`."""
     has_several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
     return has_several or bool("properties" in node and COMBINING & node.keys())
 

@@ -46,7 +46,8 @@ def _lfm(calls: list[Message]) -> str:
     return f"<|tool_call_start|>[{', '.join(written(**call) for call in calls)}]<|tool_call_end|>"
 
 
-# Some templates list tools and leave the calls to `content`. These are known by a sign.
+# Some templates list tools but render no `tool_calls`, so the server writes those into `content`.
+# Each key is a text in a template's source by which its format is recognized.
 WRITERS: dict[str, Callable[[list[Message]], str]] = {
     "<|tool_call|>": lambda calls: f"<|tool_call|>{_as_json(calls)}",
     "List of tools: ": _lfm,
@@ -76,7 +77,7 @@ class Conventions:
             return message
         message, calls = dict(message), message.get("tool_calls", [])
         reasoning = message.pop("reasoning_content", "")
-        # gpt-oss has one place for what comes before a call, and refuses to be given two.
+        # gpt-oss's template refuses a call that comes with both reasoning and content.
         crowded = self.reasoning_key == "thinking" and calls and message["content"]
         if self.needs_reasoning or (reasoning and not crowded):
             message[self.reasoning_key] = reasoning

@@ -16,6 +16,7 @@ _ATOM = regex.compile(r"<[^<>\s\ue000-\ue002]+>|\[[A-Z_/]+\]|\w+|\S")
 
 
 def atoms(text: str) -> list[str]:
+    """Splits a text into tags, words and single other characters, and drops its whitespace."""
     return _ATOM.findall(text)
 
 
@@ -37,12 +38,13 @@ def split_after(text: str, count: int) -> tuple[str, str]:
 
 
 def without_start(text: str, start: str) -> str:
+    """Removes a prefix from a text if it has it, whatever the whitespace in either."""
     count = len(atoms(start))
     return split_after(text, count)[1] if atoms(text)[:count] == atoms(start) else text
 
 
 def _parts(text: str) -> list[str]:
-    # A number in a call's markup counts the calls.
+    # A number in a call's markup is the call's index, so any number matches.
     return [
         _PLACEHOLDERS.get(a) or (r"\d+" if a.isdecimal() else regex.escape(a)) for a in atoms(text)
     ]

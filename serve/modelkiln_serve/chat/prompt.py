@@ -20,7 +20,7 @@ from modelkiln_serve.chat.template import Message, render
 from modelkiln_serve.chat.tools import renderable_tool
 from modelkiln_serve.chat.turns import repaired
 from modelkiln_serve.engines.base import ChatFormat, RefusedError
-from modelkiln_serve.engines.schemas import without_idle_keywords
+from modelkiln_serve.engines.schemas import without_redundant_keywords
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def build_prompt(chat: Conversation, chat_format: ChatFormat) -> Prompt:
     shield = shield_of(dialect.template, chat_format.control_tokens, chat.image_mark or "")
     shown = _shielded(chat, shield)
     try:
-        text = _whole_text(shown, dialect, mark)
+        text = _render_without_loss(shown, dialect, mark)
     except RefusedError as error:
         raise RefusedError(unmarked(str(error)), error.param, error.code) from error
 
@@ -93,7 +93,7 @@ def build_prompt(chat: Conversation, chat_format: ChatFormat) -> Prompt:
         prefixes, may_reason = prefixes._replace(plain=prefix), False
     else:
         may_reason = form.think_end is not None
-    schema = without_idle_keywords(schema)
+    schema = without_redundant_keywords(schema)
     may_call = bool(prefixes.unconstrained or (chat.tools and not chat.forced))
     waits = schema is not None and (may_reason or may_call)
     if shown.answer_start is not None:
@@ -126,7 +126,7 @@ def _text_before_answer(form: TextForm, expected: Expectation, prefixes: AnswerP
     return prefixes.plain
 
 
-def _whole_text(chat: Conversation, dialect: Dialect, placeholder: str | None) -> str:
+def _render_without_loss(chat: Conversation, dialect: Dialect, placeholder: str | None) -> str:
     """Renders the chat, in an order of turns and a form of tools that lose no part of it."""
     mark = chat.image_mark
 

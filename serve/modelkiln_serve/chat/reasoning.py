@@ -16,19 +16,20 @@ _KNOWN_PAIRS = (
     ("<|inner_prefix|>", "<|inner_suffix|>"),
 )
 _THINKING = re.compile("think|thought|reason", re.IGNORECASE)
-# A turn's end can be followed by a whole turn of instructions.
+# The most atoms of an end marker. Some templates put a whole turn of instructions after it.
 LONGEST_END = 12
 
 
 def derive_text_form(samples: Samples, template: str) -> TextForm:
     """Derives the markers by comparing a sample turn with reasoning to one without."""
-    plain, found, end = samples.written(turn_of(content=ANSWER)).partition(ANSWER)
+    plain, found, end = samples.generated_text(turn_of(content=ANSWER)).partition(ANSWER)
     if not found:
         plain = ""
-    reasoned = samples.written(turn_of(content=ANSWER, reasoning=THOUGHT))
+    reasoned = samples.generated_text(turn_of(content=ANSWER, reasoning=THOUGHT))
     opening, closing, prefix = _shown_pair(reasoned, plain, samples.prompt) or _known_pair(template)
     answer = without_start(without_start(plain, opening), closing)
-    # Only markup opens an answer, or the word that a prompt's last sign calls for.
+    # The text before an answer is a marker only if it has a tag, or if it is the recipient that
+    # Functionary writes after the prompt's `>>>`.
     has_answer = any(map(is_tag, atoms(answer))) or samples.prompt.endswith(">>>")
     end = split_after(end, LONGEST_END)[0]
     has_end = atoms(end) and is_tag(atoms(end)[0]) and (has_answer or len(atoms(closing)) > 1)
@@ -51,7 +52,7 @@ def _shown_pair(reasoned: str, plain: str, prompt: str) -> tuple[str, str, str] 
     between, found, _ = rest.partition(ANSWER)
     if not found or not (parts := atoms(between)):
         return None
-    # What also stands before an answer without reasoning is no part of the closing.
+    # Text that also precedes an answer without reasoning is not part of the closing marker.
     count = len(parts) - shared_atoms(parts[::-1], atoms(plain)[::-1]) or len(parts)
     closing, prefix = split_after(between, 1 if _THINKING.search(parts[0]) else count)
     if not atoms(opening):

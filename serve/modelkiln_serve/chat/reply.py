@@ -39,17 +39,21 @@ class Expectation:
 
 
 class Call(NamedTuple):
+    """A complete tool call, with its arguments as JSON."""
+
     name: str
     arguments: str
 
 
 class Parsed(NamedTuple):
+    """The reasoning, content and calls that one piece of text has made certain."""
+
     reasoning: str
     content: str
     calls: list[Call]
 
 
-class _Found(NamedTuple):
+class _Transition(NamedTuple):
     """A matched marker or whole call: where it ends, and the parser's next state."""
 
     end: int
@@ -57,7 +61,7 @@ class _Found(NamedTuple):
     call: Call | None = None
 
 
-# A marker, and where it leads; None for the head of a call.
+# A marker and the state that it leads to. None means that a call's arguments follow it.
 _Rule = tuple[Marker, State | None]
 
 
@@ -78,16 +82,16 @@ class ReplyParser:
         """The offset in the text at which the reasoning's closing marker ends."""
         self.answer_start: int | None = None
         self.state: State = "reasoning" if expected.inside_reasoning else "between"
-        self._expected, self._buffer, self._length = expected, "", 0
-        self._trim, self._after_call = expected.inside_reasoning, False
+        self._expected, self._buffer, self._fed_length = expected, "", 0
+        self._strips_whitespace, self._after_call = expected.inside_reasoning, False
         text, calls = expected.text_form, expected.call_form
         heads: list[_Rule] = [(head, None) for head in calls.heads] if calls else []
         skipped = _rules("between", text.think_end, *text.answer, text.answer_end)
-        signed = [rule for rule in heads if rule[0].first_character]
+        searchable_heads = [rule for rule in heads if rule[0].first_character]
         self._rules: dict[State, list[_Rule]] = {
             "between": [*heads, *_rules("reasoning", text.think), *skipped],
             "reasoning": _rules("between", text.think_end),
-            "content": [*signed, *_rules("between", text.answer_end)],
+            "content": [*searchable_heads, *_rules("between", text.answer_end)],
         }
         self._rules_after_call = (
             [*_rules(None, *calls.between), *_rules("between", calls.end)] if calls else []
@@ -96,12 +100,12 @@ class ReplyParser:
     @property
     def parsed_length(self) -> int:
         """Returns how many characters have been parsed. The rest are still held back."""
-        return self._length - len(self._buffer)
+        return self._fed_length - len(self._buffer)
 
     def feed(self, text: str, *, last: bool) -> Parsed:
         """Takes the next piece of text, and returns what has become certain. `last` flushes."""
         self._buffer += text
-        self._length += len(text)
+        self._fed_length += len(text)
         texts: dict[State, str] = {"reasoning": "", "content": ""}
         calls: list[Call] = []
         while self._buffer:
@@ -118,27 +122,28 @@ class ReplyParser:
                 calls.append(found.call)
                 self.call_count += 1
             self._buffer, self.state = self._buffer[found.end :], found.state
-            self._trim, self._after_call = self._trim or found.end > 0, found.call is not None
+            self._strips_whitespace |= found.end > 0
+            self._after_call = found.call is not None
             if state == "reasoning" and self.reasoning_end is None:
                 self.reasoning_end = self.parsed_length
             if found.state == "content" and self.answer_start is None:
-                answer = self._buffer.lstrip() if self._trim else self._buffer
-                self.answer_start = self._length - len(answer)
+                answer = self._buffer.lstrip() if self._strips_whitespace else self._buffer
+                self.answer_start = self._fed_length - len(answer)
         return Parsed(texts["reasoning"], texts["content"], calls)
 
-    def _read_between(self, last: bool) -> _Found:
+    def _read_between(self, last: bool) -> _Transition:
         """Matches a marker or a call at the buffer's start. Anything else begins the content."""
         start = len(self._buffer) - len(self._buffer.lstrip())
         if start == len(self._buffer) and not last:
             raise UnfinishedError
         rules = self._rules["between"] + (self._rules_after_call if self._after_call else [])
-        return self._match(rules, start, last) or _Found(0, "content")
+        return self._match(rules, start, last) or _Transition(0, "content")
 
-    def _read_text(self, last: bool) -> tuple[str, _Found | None]:
+    def _read_text(self, last: bool) -> tuple[str, _Transition | None]:
         """Returns the text that is safe to emit, and the marker or call that ends it, if any."""
-        if self._trim:
+        if self._strips_whitespace:
             self._buffer = self._buffer.lstrip()
-            self._trim = not self._buffer
+            self._strips_whitespace = not self._buffer
         buffer, rules, found = self._buffer, self._rules[self.state], None
         end = len(buffer)
         if rules:
@@ -156,7 +161,7 @@ class ReplyParser:
             self._buffer = buffer[end:]
         return buffer[:end], found
 
-    def _match(self, rules: list[_Rule], start: int, last: bool) -> _Found | None:
+    def _match(self, rules: list[_Rule], start: int, last: bool) -> _Transition | None:
         """Matches the longest marker at `start`, and parses the call if the marker opens one.
 
         Raises UnfinishedError if more text could change the outcome.
@@ -164,7 +169,7 @@ class ReplyParser:
         buffer, matches = self._buffer, []
         for marker, state in rules:
             found = compiled(marker.pattern).match(buffer, start, partial=not last)
-            # A name that ends with the text may go on.
+            # A tool's name at the very end of the buffer may still grow.
             if found and not last and (found.partial or (not state and found.end() == len(buffer))):
                 raise UnfinishedError
             if not found and marker.truncated_pattern:
@@ -173,7 +178,7 @@ class ReplyParser:
                 matches.append((found, state))
         for found, state in sorted(matches, key=lambda match: -match[0].end()):
             try:
-                return _Found(found.end(), state) if state else self._read_call(found)
+                return _Transition(found.end(), state) if state else self._read_call(found)
             except UnfinishedError:
                 if not last:
                     raise
@@ -181,7 +186,7 @@ class ReplyParser:
                 pass
         return None
 
-    def _read_call(self, head: regex.Match[str]) -> _Found:
+    def _read_call(self, head: regex.Match[str]) -> _Transition:
         """Parses the arguments after a call's head. Raises ValueError for an unknown tool."""
         form, tools = self._expected.call_form, self._expected.tools
         name = head.groupdict().get("name") or self._expected.named
@@ -192,7 +197,7 @@ class ReplyParser:
             raise ValueError("no such tool")
         arguments = json.dumps(read.arguments, ensure_ascii=False, allow_nan=False)
         arguments.encode()  # Half a surrogate pair could not be sent back.
-        return _Found(read.end, "between", Call(name, arguments))
+        return _Transition(read.end, "between", Call(name, arguments))
 
 
 def _rules(state: State | None, *markers: Marker | None) -> list[_Rule]:

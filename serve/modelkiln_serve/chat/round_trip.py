@@ -9,7 +9,8 @@ from modelkiln_serve.chat.reply import Expectation, ReplyParser
 from modelkiln_serve.chat.samples import Samples, tool_of, turn_of
 
 Calls = list[tuple[str, dict[str, Any]]]
-# The pieces in which a text reaches the parser, given the markers that the parser asks for.
+# Splits a text into the pieces of a stream. It also gets the parser's markers, whose special
+# tokens must stay in the text.
 Cut = Callable[[str, str], Iterable[str]]
 
 _PROPERTIES: dict[str, Any] = {
@@ -29,6 +30,7 @@ def whole(text: str, markers: str) -> list[str]:
 
 
 def parse(expected: Expectation, pieces: Iterable[str]) -> tuple[str, str, Calls]:
+    """Parses a whole reply from its pieces, and returns its reasoning, content and calls."""
     parser = ReplyParser(expected)
     parts = [parser.feed(piece, last=False) for piece in pieces] + [parser.feed("", last=True)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
@@ -53,11 +55,11 @@ def call_fault(
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     expected = replace(expected, tools=schemas, inside_reasoning=False)
     for some in [*([call] for call in calls), calls]:
-        text = samples.written(turn_of(some))
+        text = samples.generated_text(turn_of(some))
         if len(some) > 1 and not all(name in text for name, _ in some):
             continue
         _, content, found = parse(expected, cut(text, expected.markers))
-        # 1 and True are equal, and their JSON is not.
+        # They are compared as JSON, since in Python 1 == True.
         if json.dumps(found, sort_keys=True) != json.dumps(some, sort_keys=True):
             return f"{text[:200]!a} is read as {found or content[:200]!a}"
     return None
@@ -65,7 +67,7 @@ def call_fault(
 
 def reasoning_fault(samples: Samples, expected: Expectation, cut: Cut = whole) -> str | None:
     """Describes how a sample's reasoning and answer are misread, or returns None."""
-    form, text = expected.text_form, samples.written(turn_of([], _ANSWER, _THOUGHT))
+    form, text = expected.text_form, samples.generated_text(turn_of([], _ANSWER, _THOUGHT))
     inside = form.is_opened_by(samples.prompt)
     if _THOUGHT not in text:
         if not (form.think and form.think_end):

@@ -52,12 +52,13 @@ class Samples:
         """Renders one sample question, with the generation prompt."""
         return self._render([], add_generation_prompt=True)
 
-    def written(self, turn: Message) -> str:
+    def generated_text(self, turn: Message) -> str:
         """Returns the part of a rendered assistant turn that the model would have generated."""
         opening = atoms(self.prompt.rpartition(QUESTION)[2])
         text = self._render([turn], add_generation_prompt=False).rpartition(QUESTION)[2]
         shared = shared_atoms(opening, found := atoms(text))
-        # A prompt can have a turn of instructions that the history lacks, before the same role.
+        # The generation prompt can hold an extra turn of instructions that a finished turn lacks.
+        # The two then differ just before the assistant's role name, which is skipped too.
         if shared < len(opening) and found[shared : shared + 1] == opening[-1:]:
             shared += 1
         rest = split_after(text, shared)[1]

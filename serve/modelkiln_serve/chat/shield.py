@@ -32,6 +32,7 @@ class Shield:
         self._in_results = _MarkInserter(self._tokens, {image_mark})
 
     def marked(self, value: Any) -> Any:
+        """Marks the strings of a JSON value that came from the client."""
         return self._in_messages.marked(value)
 
     def marked_message(self, message: Message) -> Any:

@@ -38,6 +38,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layou
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's immutable sandbox, which also lets a template change a list of strings."""
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Kimi's templates keep a queue of call ids.
         is_queue = type(obj) is list and all(isinstance(item, str) for item in obj[:1])

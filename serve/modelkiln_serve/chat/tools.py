@@ -69,6 +69,7 @@ def _flat(schema: Any) -> Json:
 
 
 def _main_type(schema: Any) -> str:
+    """Picks the one JSON type that best stands for a schema. `string` is the fallback."""
     match schema:
         case {"type": str(kind)} if kind in (*_SCALARS, "array", "object"):
             return kind

@@ -1,1 +1,1 @@
-"""Small parts that every layer of both packages may use."""
+"""Holds the small parts that every layer of both packages may use."""

@@ -1,4 +1,4 @@
-"""How many compute threads to start. More threads than cores makes decoding many times slower."""
+"""Counts the cores to compute on. More threads than cores makes decoding many times slower."""
 
 import math
 import os

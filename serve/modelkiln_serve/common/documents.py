@@ -12,6 +12,7 @@ MAX_DOCUMENT_BYTES = 16 * 2**20
 
 
 def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+    """Reads a text file of at most `limit` bytes, or raises InputError."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

@@ -1,4 +1,4 @@
-"""Errors that reach the user. A message names the thing, the cause and the remedy."""
+"""Defines the errors that reach the user. A message names the thing, the cause and the remedy."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class GateError(KilnError):
 
 
 class InputError(KilnError):
-    """Bad usage, recipe or source."""
+    """The command's arguments, the recipe or the source are at fault."""
 
     exit_code = 2
 

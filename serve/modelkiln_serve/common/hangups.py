@@ -1,4 +1,4 @@
-"""SIGHUP asks the server to reload, so from the command's first moment it must not end it."""
+"""Records SIGHUP, which asks the server to reload, so that it cannot end one that is starting."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def noting_hangups() -> Iterator[list[int]]:
-    """Gives a list that grows with each SIGHUP."""
+    """Handles SIGHUP for the length of the block, and yields a list that grows with each one."""
     noted: list[int] = []
     # Only the main thread can take signals, and Windows has no SIGHUP.
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGHUP"):

@@ -1,4 +1,4 @@
-"""How much memory this machine gives a process, container limits included."""
+"""Finds how much memory this machine gives a process, container limits included."""
 
 from pathlib import Path
 

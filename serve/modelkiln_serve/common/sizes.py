@@ -1,4 +1,4 @@
-"""Byte sizes as people write them: `MB` is decimal, `MiB` binary."""
+"""Parses and writes byte sizes as people do: `MB` is decimal, and `MiB` binary."""
 
 import re
 from typing import Annotated

@@ -1,1 +1,1 @@
-"""Readers for the serving configs of a repository. The pipeline writes them."""
+"""Reads the serving configs of a repository. The pipeline writes them."""

@@ -1,4 +1,4 @@
-"""What every serving config says about a model."""
+"""Defines what every config's reader returns for a model."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,8 @@ from modelkiln_serve.model.split import Split
 
 @dataclass(frozen=True)
 class ConfigEntry:
+    """One model as a serving config lists it."""
+
     names: list[str]
     format: Format
     path: Path

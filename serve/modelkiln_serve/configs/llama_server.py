@@ -26,6 +26,8 @@ CACHE_TYPE_KEYS = ("cache-type-k", "cache-type-v")
 
 @dataclass
 class Section:
+    """One section of a presets file, with its lines as they are written."""
+
     name: str | None
     """None for what stands before the first header."""
     lines: list[str] = field(default_factory=list)
@@ -36,11 +38,13 @@ class Section:
 
 
 def setting_of(line: str) -> tuple[str, str] | None:
+    """Parses a `key = value` line, with the key in its long form. Returns None for other lines."""
     match = _SETTING.fullmatch(line)
     return (_LONG_KEYS.get(match[1], match[1]), match[2].strip()) if match else None
 
 
 def load_sections(path: Path) -> list[Section]:
+    """Splits a presets file into sections. Raises InputError where llama-server would fail."""
     sections = [Section(None)]
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if header := _HEADER.fullmatch(line):
@@ -55,7 +59,7 @@ def load_sections(path: Path) -> list[Section]:
 
 
 def routed_name(section: str) -> str:
-    """The name that llama-server gives a section: it rewrites what follows the colon."""
+    """Returns the name that llama-server gives a section. It rewrites what follows the colon."""
     name, colon, tag = section.rpartition(":")
     return f"{name}:{re.split('[-.]', tag)[-1].upper()}" if colon else section
 
@@ -66,7 +70,10 @@ def section_names(section: Section) -> list[str]:
 
 
 def read_presets(path: Path) -> list[ConfigEntry]:
-    """Relative paths start at the file's folder, where llama-server must be started."""
+    """Lists the models of a presets file.
+
+    Relative paths start at the file's folder, where llama-server must be started.
+    """
     sections = load_sections(path)
     shared = next((section.settings for section in sections if section.name == "*"), {})
     entries = []

@@ -71,6 +71,7 @@ def listed_items(config: dict[str, Any]) -> list[Any]:
 
 
 def read_config(path: Path) -> list[ConfigEntry]:
+    """Lists the language models, embedders and rerankers of a config that are on this machine."""
     entries = []
     for item in listed_items(load_config(path)):
         if "://" in item.get("base_path", ""):

@@ -1,4 +1,4 @@
-"""Protobuf text format without a schema, as far as a `graph.pbtxt` needs it."""
+"""Parses protobuf's text format without a schema, as far as a `graph.pbtxt` needs it."""
 
 import re
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ def _tokens(text: str) -> Iterator[str]:
 
 
 def _field(name: str, token: str | None, tokens: Iterator[str], depth: int) -> Fields:
+    """Parses a field's value, which starts with `token`. A list gives one pair for each item."""
     if token is None or token in "}>]":
         raise ValueError(f"field {name} has no value")
     if depth > _MAX_DEPTH:

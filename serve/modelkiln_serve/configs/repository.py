@@ -1,4 +1,4 @@
-"""What a repository's root configs list."""
+"""Finds a repository's root configs, and lists the models in them."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,8 +20,7 @@ def has_configs(folder: Path) -> bool:
     config = folder / ovms.CONFIG_FILE
     if (folder / llama_server.PRESETS_FILE).is_file() or ovms.is_server_config(config):
         return True
-    # A damaged server config can be told from a model's own config.json only by the files around
-    # it.
+    # Only the files around it tell a damaged server config from a model's own config.json.
     is_model = any(folder.glob("openvino_*"))
     return config.is_file() and not is_model and bool(artifact_folders(folder))
 

@@ -91,6 +91,7 @@ class Tokenizer(ABC):
 
 
 EVERYONE = ""
+"""The cache key of requests that all share their prefixes. No client can send it."""
 
 
 class CacheScope(NamedTuple):

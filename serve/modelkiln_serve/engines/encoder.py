@@ -95,19 +95,20 @@ class Encoder(ABC):
         return inputs
 
     def pair_inputs(
-        self, query: str, documents: list[str], cut_to: int | None = None
+        self, query: str, documents: list[str], max_document_tokens: int | None = None
     ) -> list[Input]:
         """Tokenizes the query together with each document.
 
-        With `cut_to`, a document is cut to that many tokens, or to fewer that fit.
+        With `max_document_tokens`, a document is cut to that many tokens, or to fewer that fit.
         """
         query, *documents = (with_cuts(text, self.control_tokens) for text in (query, *documents))
         if self.steps.pair_template:
-            return self._templated(query, documents, cut_to, *self.steps.pair_template)
+            return self._templated(query, documents, max_document_tokens, *self.steps.pair_template)
         first = self._tokenize(self._prompt(None) + query, "The query", "query", add_special=False)
         alone = self._checked(self.join(first, []), "The query", "query")
-        # One token that does not fit is refused, where an empty document would get a score.
-        most = cut_to and max(1, min(cut_to, self.spec.serving.context - len(alone.ids)))
+        # At least one token is kept, so that a full context is refused and no empty text is scored.
+        room = self.spec.serving.context - len(alone.ids)
+        most = max_document_tokens and max(1, min(max_document_tokens, room))
         inputs = []
         for index, document in enumerate(documents):
             what = f"Document {index}, together with the query,"
@@ -175,7 +176,7 @@ class Encoder(ABC):
         self,
         query: str,
         documents: list[str],
-        cut_to: int | None,
+        max_document_tokens: int | None,
         before: str,
         between: str,
         after: str,
@@ -205,7 +206,7 @@ class Encoder(ABC):
 
         for index, document in enumerate(documents):
             what = f"Document {index}, together with the query,"
-            ids = cut(document, cut_to) if cut_to else None
+            ids = cut(document, max_document_tokens) if max_document_tokens else None
             ids = ids or tokens(head + document + after, what, "documents")
             inputs.append(self._checked(Input(ids), what, "documents"))
         return inputs

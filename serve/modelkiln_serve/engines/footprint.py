@@ -15,6 +15,8 @@ def _rounded_up(number: int, step: int) -> int:
 
 
 class Footprint(Protocol):
+    """The formulas for one engine's memory, from which `MemoryEstimate` adds up a model's."""
+
     def token_bytes(self, layer: KvLayer, narrow: bool) -> int:
         """Returns one token's KV bytes in one layer, in 16 bits or, if `narrow`, in 8."""
 

@@ -24,11 +24,11 @@ _KEYWORDS_OF = {
     "null": set(),
 }
 COMBINING = frozenset({"$ref", "anyOf", "oneOf", "allOf"})
-_OTHERS = frozenset(
+_UNFOLLOWED_KEYWORDS = frozenset(
     {"patternProperties", "minProperties", "maxProperties", "propertyNames", "additionalItems"}
     | {"not", "if", "contains", "uniqueItems", "dependentRequired", "dependentSchemas"}
 )
-_KEYWORDS = COMBINING.union(_OTHERS, {"type", "enum", "const"}, *_KEYWORDS_OF.values())
+_KEYWORDS = COMBINING.union(_UNFOLLOWED_KEYWORDS, {"type", "enum", "const"}, *_KEYWORDS_OF.values())
 
 
 class UnwritableError(Exception):
@@ -96,7 +96,7 @@ class JsonGrammar(ABC):
     def key_other_than(self, names: list[str]) -> str:
         """Writes a rule for any key that is none of these names."""
 
-    def unusual(self, schema: Json, reason: str) -> str:
+    def fallback(self, schema: Json, reason: str) -> str:
         """Writes a schema with keywords that this class does not follow, if the notation can."""
         raise UnwritableError(reason)
 
@@ -116,8 +116,8 @@ class JsonGrammar(ABC):
         return self._names[text]
 
     def _options(self, node: Json) -> list[str]:
-        if others := _OTHERS & node.keys():
-            return [self.unusual(node, min(others))]
+        if others := _UNFOLLOWED_KEYWORDS & node.keys():
+            return [self.fallback(node, min(others))]
         if COMBINING & node.keys():
             return self._combined(node)
         if "enum" in node or "const" in node:
@@ -129,13 +129,13 @@ class JsonGrammar(ABC):
     def _combined(self, node: Json) -> list[str]:
         keyword, *beside = sorted(node.keys() - {"type"})
         if beside:
-            return [self.unusual(node, " with ".join([keyword, *beside]))]
+            return [self.fallback(node, " with ".join([keyword, *beside]))]
         options = [self._target(node[keyword])] if keyword == "$ref" else node[keyword]
         if keyword == "allOf" and len(options) > 1:
-            return [self.unusual(node, "an allOf of several schemas")]
+            return [self.fallback(node, "an allOf of several schemas")]
         if kind := node.get("type"):
             if any(not isinstance(o, dict) or o.get("type", kind) != kind for o in options):
-                return [self.unusual(node, f"{keyword} with another type")]
+                return [self.fallback(node, f"{keyword} with another type")]
             options = [{"type": kind} | option for option in options]
         return list(map(self.value, options))
 

@@ -21,6 +21,8 @@ _TERMINALS = punctuation("/[{}]/".format) | {"KEY": r'/"([^"\\\x00-\x1f]|\\["\\b
 
 
 class _Lark(JsonGrammar):
+    """A JSON grammar in llguidance's notation."""
+
     def scalar(self, schema: Json) -> str:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}")
 
@@ -47,10 +49,10 @@ class _Lark(JsonGrammar):
         self.rules[f"{after}::_"] = f"COMMA {member}::_{if_more} | CLOSE_OBJECT{if_complete}"
         return f"{member}::0x0"
 
-    def unusual(self, schema: Json, reason: str) -> str:
+    def fallback(self, schema: Json, reason: str) -> str:
         # Away from the root, a reference would lead nowhere.
         has_reference = '"$ref"' in json.dumps(schema)
-        return super().unusual(schema, reason) if has_reference else self.scalar(schema)
+        return super().fallback(schema, reason) if has_reference else self.scalar(schema)
 
 
 def lark_of(schema: Json) -> str:

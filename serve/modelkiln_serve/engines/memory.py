@@ -33,7 +33,8 @@ _IMAGE_WORKING_BYTES = 200 * 10**6
 _HEADROOM = 0.2
 # Each byte that a split leaves free costs speed, so it leaves at most llama-server's own margin.
 _SPLIT_HEADROOM_BYTES = 2**30
-# Unasked, a small model without grouped queries would get a cache of many times its own size.
+# The default `parallel` keeps the KV cache within BYTES + SHARE * weights. A small model without
+# grouped queries would otherwise get a cache of many times its own size.
 _MODEST_CACHE_BYTES, _MODEST_CACHE_SHARE = 10**9, 1.5
 
 
@@ -176,7 +177,7 @@ class Fit:
 
     @property
     def split_settings(self) -> dict[str, Any]:
-        """The split, as keys of `Serving` or `ServeOptions`."""
+        """Returns the split as keys of `Serving` or `ServeOptions`."""
         return (self.estimate.split or WHOLE)._asdict()
 
     @property
@@ -255,6 +256,7 @@ class Fit:
 
 
 def _against(needed: int, budget: int | None, where: str) -> str:
+    """Words the end of a sentence that compares the needed bytes with a budget."""
     if not budget:
         return f" on {where}"
     return (

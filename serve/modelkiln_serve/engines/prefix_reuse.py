@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from modelkiln_serve.engines.base import CacheScope, Tokenizer
 
-# A chat's prompt ends with so many tokens at most that open the assistant's turn.
+# The most tokens of a generation prompt, which opens the assistant's turn.
 _OPENING_TOKENS = 16
 
 

@@ -9,11 +9,12 @@ from modelkiln_serve.engines.base import RefusedError
 from modelkiln_serve.engines.lark import LAYOUT, lark_of
 
 MAX_SCHEMA_CHARACTERS = 100_000
-_REHEARSED_BYTES = 16
+_TRIAL_BYTES = 16
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def subschemas(node: Any) -> Iterator[dict[str, Any]]:
+    """Yields a schema and each one that is nested in it. References are not followed."""
     if isinstance(node, list):
         for item in node:
             yield from subschemas(item)
@@ -26,21 +27,21 @@ def subschemas(node: Any) -> Iterator[dict[str, Any]]:
                 yield from subschemas(list(node[key].values()))
 
 
-def without_idle_keywords(node: Any, *, is_schema: bool = True) -> Any:
+def without_redundant_keywords(node: Any, *, is_schema: bool = True) -> Any:
     """Removes `propertyNames: {"type": "string"}`, which holds for every JSON object.
 
     Zod writes it for each record, and no engine supports the keyword.
     """
     if isinstance(node, list):
-        return list(map(without_idle_keywords, node))
+        return list(map(without_redundant_keywords, node))
     if not isinstance(node, dict):
         return node
     if not is_schema:
-        return {name: without_idle_keywords(schema) for name, schema in node.items()}
+        return {name: without_redundant_keywords(schema) for name, schema in node.items()}
     return {
         key: value
         if key in ("const", "enum")
-        else without_idle_keywords(value, is_schema=key not in _MAPS_OF_SCHEMAS)
+        else without_redundant_keywords(value, is_schema=key not in _MAPS_OF_SCHEMAS)
         for key, value in node.items()
         if (key, value) != ("propertyNames", {"type": "string"})
     }
@@ -88,7 +89,7 @@ def require_valid(schema: dict[str, Any]) -> None:
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
     # Some schemas compile, and then fail at their first tokens, when a stream has begun.
-    for _ in range(_REHEARSED_BYTES):
+    for _ in range(_TRIAL_BYTES):
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         if fault := matcher.get_error() or (None if allowed else "no text fits it"):
             raise unenforceable(fault)

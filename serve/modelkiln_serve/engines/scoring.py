@@ -12,6 +12,8 @@ Reached = Callable[[int], None]
 
 
 class Scorer(Protocol):
+    """A loaded model that gives the logits at chosen positions of a prompt."""
+
     def logits(
         self, tokens: list[int], places: Sequence[int], reached: Reached = lambda _: None
     ) -> Floats:

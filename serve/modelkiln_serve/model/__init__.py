@@ -1,1 +1,1 @@
-"""What a model is and how it is served. Both packages read these types."""
+"""Describes what a model is and how it is served. Both packages read these types."""

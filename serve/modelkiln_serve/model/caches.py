@@ -1,4 +1,4 @@
-"""What a model keeps between tokens: a KV cache in some layers, a recurrent state in others."""
+"""Works out what a model keeps between tokens: KV caches in some layers, states in others."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
 class KvLayer(NamedTuple):
+    """The shape of one layer's KV cache."""
+
     heads: int
     key: int
     value: int
@@ -25,6 +27,8 @@ class KvLayer(NamedTuple):
 
 
 class Caches(NamedTuple):
+    """All that a model keeps between the tokens of one request."""
+
     kv_layers: list[tuple[KvLayer, int]]
     """Each kind of layer that has a KV cache, and how many there are of it."""
     state: int = 0
@@ -43,6 +47,7 @@ def _at(value: Any, layer: int) -> Any:
 
 
 def _layer_kinds(config: Mapping[str, Any], layers: int) -> list[str]:
+    """Lists each layer's kind, such as `attention` or `mamba`, however the family states it."""
     if kinds := first_of(config, "layer_types", "layers_block_type"):
         return list(kinds)
     if pattern := config.get("hybrid_override_pattern"):
@@ -58,10 +63,12 @@ def _layer_kinds(config: Mapping[str, Any], layers: int) -> list[str]:
 
 
 def _state_space(inner: int, state: int, groups: int, kernel: int) -> int:
+    """Counts the values of a Mamba layer's state, with those that its convolution keeps."""
     return inner * state + (kernel - 1) * (inner + 2 * groups * state)
 
 
 def _state_of_a_layer(config: Mapping[str, Any]) -> int:
+    """Counts the values in one recurrent layer's state. It is 0 for a model without such layers."""
     hidden = config.get("hidden_size") or 0
     if kernel := config.get("linear_conv_kernel_dim"):
         inner = config["linear_num_value_heads"] * config["linear_value_head_dim"]
@@ -90,6 +97,7 @@ def global_attention_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def caches_from_config(config: Mapping[str, Any], layers: int, usual: KvLayer) -> Caches:
+    """Derives a model's caches from its config. `usual` is an ordinary attention layer's."""
     config = {**config, **global_attention_keys(config)}
     if (rank := config.get("kv_lora_rank")) and (rope := config.get("qk_rope_head_dim")):
         key, value = config["qk_nope_head_dim"] + rope, config["v_head_dim"]

@@ -1,4 +1,4 @@
-"""A device string, parsed: CPU, GPU.1, NPU, AUTO, AUTO:<list> or HETERO:<list>."""
+"""Parses a device string: CPU, GPU.1, NPU, AUTO, AUTO:<list> or HETERO:<list>."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,6 +9,8 @@ from modelkiln_serve.model.task import TASKS
 
 @dataclass(frozen=True)
 class Device:
+    """A parsed device string."""
+
     listed: tuple[str, ...]
     """The devices that must be present. Empty for a bare AUTO, which depends on the machine."""
     is_split: bool = False
@@ -27,12 +29,12 @@ class Device:
 
     @property
     def members(self) -> tuple[str, ...]:
-        """The devices that compute."""
+        """Returns the devices that compute."""
         return self.listed if self.is_split else self.listed[:1]
 
     @property
     def name(self) -> str:
-        """The name to give a runtime.
+        """Returns the name to give a runtime.
 
         An AUTO list becomes its first device, since AUTO would start on the CPU and move later.
         """
@@ -40,13 +42,13 @@ class Device:
 
     @property
     def kind(self) -> str | None:
-        """CPU, GPU or NPU. None for a bare AUTO, and for a split among unlike devices."""
+        """Returns CPU, GPU or NPU; or None for a bare AUTO, and a split among unlike devices."""
         kinds = {member.partition(".")[0] for member in self.members}
         return kinds.pop() if len(kinds) == 1 else None
 
     @property
     def index(self) -> str:
-        """The device's number, such as the 1 of GPU.1, or "" if it has none."""
+        """Returns the device's number, such as the 1 of GPU.1, or "" if it has none."""
         return "" if self.is_split else self.name.partition(".")[2]
 
     @property

@@ -1,4 +1,4 @@
-"""A model's digest: of the files that an engine reads, so that a new card does not change it."""
+"""Computes a model's digest from the files that an engine reads, so a new card leaves it alone."""
 
 import hashlib
 import re

@@ -1,6 +1,6 @@
-"""What sentence-transformers does around a transformer: prompts before it, Dense layers after.
+"""Describes what sentence-transformers adds to a transformer: prompts before, Dense layers after.
 
-No runtime applies these, so the server does. They stand in a GGUF's metadata, or beside an IR.
+No runtime applies these, so the server does. They are kept in a GGUF's metadata, or beside an IR.
 """
 
 from pathlib import Path
@@ -25,6 +25,8 @@ class Dense(BaseModel):
 
 
 class EncoderSteps(BaseModel):
+    """The steps around an encoder's forward pass. The defaults change nothing."""
+
     prompts: dict[str, str] = {}
     default_prompt: str = ""
     pools_prompt: bool = True
@@ -39,7 +41,7 @@ class EncoderSteps(BaseModel):
 
     @property
     def needs_our_server(self) -> str | None:
-        """The name of a step that other servers would skip, giving different numbers; or None."""
+        """Names a step that other servers would skip, and so give other numbers; or None."""
         steps = {
             "pair template and scoring head": self.pair_template,
             "Dense layers": self.dense,

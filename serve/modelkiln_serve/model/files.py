@@ -29,6 +29,8 @@ _GGUF_RANK_POOLING = 4
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What a model's own files say about it, without a manifest."""
+
     shape: ModelShape
     weight_bytes: int
     """The size of the weight files."""
@@ -45,7 +47,7 @@ def _gguf_models(folder: Path) -> list[Path]:
 
 
 def recognise(path: Path) -> tuple[Format, Path] | None:
-    """The format of the model at `path`, and the path that its engine opens."""
+    """Returns the format of the model at `path` and the path that its engine opens, or None."""
     if path.is_file() and path.suffix.lower() == ".gguf":
         return "gguf", gguf_parts(path)[0]
     if path.name in (IR_FILE, LANGUAGE_IR_FILE):
@@ -62,19 +64,19 @@ def engine_path(folder: Path, entrypoint: str) -> Path:
 
 
 def main_ir(folder: Path) -> Path:
-    """A vision model is several graphs, of which the language model is the one that decodes."""
+    """Returns the graph that decodes. Of a vision model's graphs, that is the language model."""
     is_vision = any(folder.glob("openvino_vision_*")) or (folder / LANGUAGE_IR_FILE).exists()
     return folder / (LANGUAGE_IR_FILE if is_vision else IR_FILE)
 
 
 def model_irs(folder: Path) -> list[Path]:
-    """The main graph first."""
+    """Lists a folder's model graphs, with the main one first."""
     main = main_ir(folder)
     return [main, *sorted(xml for xml in folder.glob("openvino_*_model.xml") if xml != main)]
 
 
 def projector_of(model: Path) -> Path | None:
-    """The projector beside a GGUF, if it is the folder's only model or shares the model's name."""
+    """Finds a GGUF's projector: one beside it, if the model is alone there or shares its name."""
     alone, stem = len(_gguf_models(model.parent)) == 1, model.stem.rpartition("-")[0]
     beside = sorted(model.parent.glob(f"{PROJECTOR_PREFIX}*.gguf"))
     return next((file for file in beside if alone or (stem and stem in file.name)), None)
@@ -88,7 +90,7 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _asks_for_a_wide_cache(xml: Path) -> bool:
-    """The options that an IR sets for the runtime stand at its end."""
+    """Tells whether an IR asks for a 16-bit KV cache. Its runtime options are at its end."""
     if not xml.is_file():
         return False
     with xml.open("rb") as file:

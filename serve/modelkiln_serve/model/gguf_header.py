@@ -1,4 +1,4 @@
-"""A GGUF header reader that checks every claimed size against the file before it trusts it.
+"""Reads a GGUF's header, and checks every size that it claims against the file.
 
 The `gguf` package's reader takes seconds on a vocabulary and allocates what a header claims.
 """
@@ -58,6 +58,8 @@ def tensor_types() -> dict[int, tuple[str, int, int]]:
 
 
 class _Cursor:
+    """A position in a mapped GGUF. Reading past the file's end raises ValueError."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.position = 0

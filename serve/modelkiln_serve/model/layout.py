@@ -1,4 +1,4 @@
-"""Where a repository has its artifacts, and the earlier versions of each."""
+"""Finds a repository's artifacts, and the earlier versions of each."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`modelkiln.json`: what an artifact is, how it is served, and what has been proven about it."""
+"""Defines `modelkiln.json`: what an artifact is, how it is served, and what has been proven."""
 
 import hashlib
 import json
@@ -70,7 +70,7 @@ Access = Literal["open", "gated", "private", "unknown"]
 
 
 class Terms(Record):
-    """Says on what terms a model or an adapter was given out."""
+    """The terms on which a model or an adapter was given out."""
 
     license: str | None = None
     license_name: str | None = None
@@ -80,18 +80,20 @@ class Terms(Record):
 
 
 class SourceTerms(Terms):
-    """Holds the base model's terms, and beside them the adapter's."""
+    """The base model's terms, and beside them the adapter's."""
 
     adapter_terms: Terms | None = None
 
     @property
     def licences(self) -> list[Terms]:
-        """Gives those of the two that name a licence."""
+        """Returns the terms of the base model and the adapter, where they name a licence."""
         both = (self, self.adapter_terms)
         return [terms for terms in both if terms and (terms.license or terms.license_name)]
 
 
 class SourceRecord(SourceTerms):
+    """The checkpoint that an artifact was made from."""
+
     model: str | None = None
     """The Hub id; none for a local folder, whose path is never recorded."""
     commit: str | None = None
@@ -110,7 +112,10 @@ class SourceRecord(SourceTerms):
 
     @property
     def identity(self) -> str | None:
-        """What tells it from another training. Unlike a fingerprint, a commit outlasts releases."""
+        """Returns the id that tells this source from another training of the model.
+
+        A commit is preferred, since a fingerprint can change with modelkiln's release.
+        """
         return self.commit if self.commit and not self.adapter else self.fingerprint
 
 
@@ -147,11 +152,13 @@ class ArtifactId(Record):
 
     @property
     def location(self) -> str:
-        """Its folder's path within a repository."""
+        """Returns the path of the artifact's folder within a repository."""
         return f"{self.name}/{self.variant}"
 
 
 class Manifest(ArtifactId):
+    """The content of `modelkiln.json`."""
+
     format_version: int = FORMAT_VERSION
     default: bool = False
     quant: str
@@ -189,12 +196,12 @@ class Manifest(ArtifactId):
 
     @property
     def digest(self) -> str:
-        """A digest of the files that an engine reads. The server reports the same one."""
+        """Returns the digest of the files that an engine reads, as the server reports it."""
         return combined_digest(file.sha256 for file in self.files if is_model_file(file.path))
 
     @property
     def verified(self) -> bool:
-        """Whether it answered on its device and no gate is failed or still to run."""
+        """Tells whether `smoke` has passed, and no gate has failed or is still to run."""
         smoked = any(gate.gate == "smoke" and gate.status == "passed" for gate in self.gates)
         return smoked and all(gate.status in ("passed", "skipped") for gate in self.gates)
 

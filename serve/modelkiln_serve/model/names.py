@@ -1,4 +1,4 @@
-"""Model and variant names. They become folders and config keys, so their alphabet is narrow."""
+"""Checks model and variant names. They become folders and config keys, so few signs are allowed."""
 
 import re
 from typing import Annotated

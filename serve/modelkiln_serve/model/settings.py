@@ -1,4 +1,4 @@
-"""Serving settings: what a user may ask for, and what an artifact is served with."""
+"""Defines the serving settings: what a user may ask for, and what an artifact is served with."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self

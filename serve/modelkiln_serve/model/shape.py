@@ -1,4 +1,4 @@
-"""The dimensions of a model that decide how much memory it needs to run."""
+"""Reads the dimensions of a model that decide how much memory it needs to run."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -26,6 +26,8 @@ _MOST_LAYERS = 4096
 
 
 class ModelShape(BaseModel):
+    """A model's dimensions, from its `config.json` or its GGUF header."""
+
     layers: int = Field(gt=0, le=_MOST_LAYERS)
     hidden: int = Field(gt=0)
     feed_forward: int = Field(gt=0)
@@ -53,11 +55,12 @@ def _first(config: Mapping[str, Any], *keys: str) -> Any:
 
 
 def _largest(value: Any) -> Any:
-    """Some models give one value a layer; the largest bounds the memory."""
+    """Returns a setting, or its largest value if each layer has one, which bounds the memory."""
     return max(value, default=None) if isinstance(value, list) else value
 
 
-def _checked(origin: str, caches: Callable[[int, KvLayer], Caches], **sizes: Any) -> ModelShape:
+def _build_shape(origin: str, caches: Callable[[int, KvLayer], Caches], **sizes: Any) -> ModelShape:
+    """Builds a shape, with defaults for the implied sizes. Raises InputError for unusable ones."""
     # A model without attention has no heads.
     hidden, heads = sizes["hidden"], sizes["heads"] or 1
     if isinstance(hidden, int) and isinstance(heads, int):
@@ -110,7 +113,7 @@ def _estimated_parts(config: Mapping[str, Any], shape: ModelShape) -> WeightPart
 
 
 def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelShape:
-    """From a Hugging Face `config.json`."""
+    """Reads a shape from a Hugging Face `config.json`, whose keys differ among families."""
     config = config.get("text_config") or config
     positions = _first(
         config, "max_position_embeddings", "n_positions", "seq_length", "n_ctx", "max_seq_len"
@@ -120,7 +123,7 @@ def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelSh
     kinds = first_of(config, "layers_block_type", "hybrid_override_pattern") or ()
     attention = config.get("attn_config") or {}
     one_head = config.get("multi_query") and not config.get("new_decoder_architecture")
-    shape = _checked(
+    shape = _build_shape(
         "config.json",
         partial(caches_from_config, config),
         task=task,
@@ -154,7 +157,7 @@ def shape_from_config(config: Mapping[str, Any], task: Task = "chat") -> ModelSh
 
 
 def shape_from_gguf(header: GgufHeader, task: Task) -> ModelShape:
-    return _checked(
+    return _build_shape(
         "the GGUF's metadata",
         partial(caches_from_gguf, header),
         task=task,

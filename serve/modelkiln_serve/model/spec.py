@@ -1,4 +1,4 @@
-"""One model as the server runs it, whatever file it was configured in."""
+"""Defines `ModelSpec`, which the catalog makes and an engine loads."""
 
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from modelkiln_serve.model.settings import Format, Serving, Task
 
 
 class ModelSpec(BaseModel):
+    """One model as the server runs it, whatever file it was configured in."""
+
     model_config = ConfigDict(frozen=True)
 
     names: list[str]
@@ -23,7 +25,7 @@ class ModelSpec(BaseModel):
     projector: Path | None = None
     """A vision GGUF's projector file."""
     digest: str | None = None
-    """What its files must have. Unset: whatever they have when they are first loaded."""
+    """The digest that its files must have. Unset: the one they have when first loaded."""
     artifact: Path | None = None
     """Its folder, if modelkiln made it."""
     listed: list[str] | None = None

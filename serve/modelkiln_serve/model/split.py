@@ -56,7 +56,7 @@ class WeightParts(NamedTuple):
 
     @property
     def matrix_share(self) -> float:
-        """The share of the file that is its largest matrix, which is about a third of a layer."""
+        """Estimates the share of the file that its largest matrix takes: a third of a layer."""
         return max(self.layers, default=0) / 3 / self._total
 
     @property

@@ -1,4 +1,4 @@
-"""What a model is for, read from the files that transformers and sentence-transformers save."""
+"""Detects a model's task from the files that transformers and sentence-transformers save."""
 
 import re
 from dataclasses import dataclass
@@ -69,6 +69,8 @@ _GENERATES_TEXT = ("ForCausalLM", "LMHeadModel")
 
 @dataclass(frozen=True)
 class TaskConfig:
+    """A model's task, with the settings that an encoder's files give."""
+
     task: Task = "chat"
     """The task. Any text decoder is `chat` here; only its template tells it from `completion`."""
     pooling: Pooling | None = None
@@ -80,7 +82,7 @@ class TaskConfig:
 
     @property
     def backbone(self) -> Task:
-        """The task to convert it as. A reranking decoder is an embedder with a one-row head."""
+        """Returns the task to convert it as. A reranking decoder is an embedder with a head."""
         return "embeddings" if self.pooling else self.task
 
     @property
@@ -89,6 +91,7 @@ class TaskConfig:
 
 
 def detect_task(folder: Path) -> TaskConfig:
+    """Reads a checkpoint's or an IR's task. Raises InputError for one that cannot be served."""
     config = read_json(folder / "config.json")
     listed = config.get("architectures")
     architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
@@ -131,6 +134,7 @@ def _max_input(folder: Path) -> int | None:
 
 
 def _sentence_model(folder: Path) -> TaskConfig:
+    """Reads the task and the pooling from sentence-transformers' list of modules."""
     try:
         modules = read_json_value(folder / MODULES_FILE)
         kinds = [module["type"].rpartition(".")[2] for module in modules]

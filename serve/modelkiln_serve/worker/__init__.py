@@ -1,1 +1,1 @@
-"""The process that runs one model: it tokenizes, schedules, decodes and detokenizes."""
+"""Holds the child processes: the engine that runs one model, and the renderer of prompts."""

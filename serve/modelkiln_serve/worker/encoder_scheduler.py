@@ -102,7 +102,7 @@ class EncoderScheduler:
         if request.query is None:
             return self._encoder.text_inputs(request.inputs, request.prompt_name)
         documents = list(map(str, request.inputs))
-        return self._encoder.pair_inputs(request.query, documents, request.cut_to)
+        return self._encoder.pair_inputs(request.query, documents, request.max_document_tokens)
 
     def _end(self, event: Encoded | RequestError) -> None:
         self.cancel(event.request_id)

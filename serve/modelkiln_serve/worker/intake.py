@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from modelkiln_serve.worker.messages import EngineRequest, RequestError, TokenizerRequest
-from modelkiln_serve.worker.prompts import SLICE_CHARACTERS, size_of
+from modelkiln_serve.worker.preparing import SLICE_CHARACTERS, size_of
 from modelkiln_serve.worker.scheduler import Scheduler
 
 _THREADS = 2

@@ -82,7 +82,7 @@ def start(
         encoding.submit(-1, EncoderRequest(["Hello"], "Hello" if spec.task == "rerank" else None))
         return encoding, ChatFormat(None)
     engine = load_engine(spec, threads)
-    # How many drafts a step checks follows the clock.
+    # The number of drafts depends on measured step times, so speculation is not repeatable.
     if speculate and not spec.repeatable:
         engine.speculate()
     scheduler = Scheduler(engine, spec.serving, spec.shares_cache)
@@ -108,6 +108,7 @@ def warm_up(scheduler: Scheduler | EncoderScheduler) -> None:
 
 
 def main() -> None:
+    """Waits for the `LoadModel` message and serves it. Any error is sent as `Crashed`."""
     channel = Channel()
     try:
         while not (messages := channel.receive(HEARTBEAT_SECONDS)):

@@ -68,7 +68,7 @@ class EncoderRequest:
     query: str | None = None
     dimensions: int | None = None
     prompt_name: str | None = None
-    cut_to: int | None = None
+    max_document_tokens: int | None = None
     """If set, a document is cut to this many tokens, or to fewer that fit beside the query."""
 
     @property

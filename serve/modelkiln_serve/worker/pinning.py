@@ -15,7 +15,7 @@ def pinned(spec: ModelSpec, known: Stamp | None) -> tuple[ModelSpec, Stamp]:
 
     Files whose stamp equals `known` are not hashed again.
     """
-    spec = where_it_is_now(spec) or spec
+    spec = locate_version(spec) or spec
     stamp = stamp_of(spec.files)
     if stamp == known:
         return spec, stamp
@@ -34,7 +34,7 @@ def require_unchanged(spec: ModelSpec, stamp: Stamp) -> None:
         raise GateError(f"the files at {spec.path} changed while they were being loaded")
 
 
-def where_it_is_now(spec: ModelSpec) -> ModelSpec | None:
+def locate_version(spec: ModelSpec) -> ModelSpec | None:
     """Returns the spec with the current paths of its version, or None if that has been deleted.
 
     An export or a rollback can move the served version among the kept ones, or free it.

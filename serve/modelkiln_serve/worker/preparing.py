@@ -1,21 +1,23 @@
-"""Tokenizes a request and compiles its schema, which is slow and may run on any thread."""
+"""Tokenizes a request, refuses a prompt that the model cannot take, and compiles the schema.
 
-from collections.abc import Sequence
+That is slow, and may run on any thread.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import NamedTuple
 
-from modelkiln_serve.engines.base import Engine, ImagePrompt, Sampling
+from modelkiln_serve.engines.base import Engine, ImagePrompt, RefusedError, Sampling, Tokenizer
 from modelkiln_serve.engines.schemas import Checker
 from modelkiln_serve.worker.messages import EngineRequest
-from modelkiln_serve.worker.prompts import (
-    check_length,
-    check_token_ids,
-    first_tokens,
-    prompt_ids,
-    slice_counts,
-    tokens_beyond,
-    too_long,
-)
+
+Prompt = str | list[int] | ImagePrompt
+
+# Some tokenizers take quadratic time, so a long text is first counted in slices.
+SLICE_CHARACTERS = 4096
+# An upper bound on the tokens that a cut between two slices can add.
+_CUT_TOKENS = 32
 
 
 class Prepared(NamedTuple):
@@ -31,6 +33,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(request: EngineRequest, engine: Engine, context: int) -> Prepared:
+    """Tokenizes and checks a request's prompts, and compiles its sampling settings."""
     prompts: list[list[int] | ImagePrompt] = []
     for prompt in request.prompts:
         if count := tokens_beyond(prompt, engine.tokenizer, context):
@@ -49,15 +52,92 @@ def prepare(request: EngineRequest, engine: Engine, context: int) -> Prepared:
     prediction = first_tokens(request.prediction, engine.tokenizer, context)
     sampling = engine.prepare(replace(request.sampling, prediction=prediction))
     if request.prefixes and request.prefixes.unconstrained and sampling.json_schema is not None:
-        Checker.of(sampling.json_schema)  # It is kept, so that no step waits for it.
+        Checker.of(sampling.json_schema)  # Compiled and cached now, so that no step waits.
     echoes = [engine.tokenizer.decode(p) for p in prompts if request.echo and isinstance(p, list)]
     return Prepared(prompts, sampling, echoes=echoes)
 
 
-def checked_ids(
-    prompt: str | list[int] | ImagePrompt, request: EngineRequest, engine: Engine, context: int
-) -> list[int]:
+def checked_ids(prompt: Prompt, request: EngineRequest, engine: Engine, context: int) -> list[int]:
+    """Tokenizes a prompt, and refuses it if it is empty or leaves no room for a reply."""
     ids = prompt_ids(prompt, engine, chat=request.chat)
     if not request.counts_only:
         check_length(ids, context, request.param)
     return ids
+
+
+def size_of(prompt: Prompt) -> int:
+    """Returns a prompt's length in characters, or in tokens if it is a list of ids."""
+    return sum(map(len, prompt.texts)) if isinstance(prompt, ImagePrompt) else len(prompt)
+
+
+def tokens_beyond(prompt: Prompt, tokenizer: Tokenizer, context: int) -> int | None:
+    """Returns a lower bound of the prompt's tokens if that already fills the context, else None.
+
+    It stops tokenizing as soon as the bound reaches the context.
+    """
+    if isinstance(prompt, list):
+        return len(prompt) if len(prompt) >= context else None
+    if (fewest := size_of(prompt) // tokenizer.longest_token_bytes) >= context:
+        return fewest
+    fewest = 0
+    for count in slice_counts(prompt, tokenizer) if size_of(prompt) > SLICE_CHARACTERS else ():
+        if (fewest := fewest + count - _CUT_TOKENS) >= context:
+            return fewest
+    return None
+
+
+def _slice_ids(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    for start in range(0, len(text), SLICE_CHARACTERS):
+        yield tokenizer.encode(text[start : start + SLICE_CHARACTERS], add_special=False)
+
+
+def slice_counts(prompt: str | ImagePrompt, tokenizer: Tokenizer) -> Iterator[int]:
+    """Yields the token count of each slice of a prompt's text."""
+    for text in [prompt] if isinstance(prompt, str) else prompt.texts:
+        yield from map(len, _slice_ids(text, tokenizer))
+
+
+def first_tokens(text: str, tokenizer: Tokenizer, count: int) -> tuple[int, ...]:
+    """Tokenizes just enough slices of a text to return its first `count` tokens.
+
+    The ids are not exact where two slices meet.
+    """
+    return tuple(islice(chain.from_iterable(_slice_ids(text, tokenizer)), count))
+
+
+def prompt_ids(prompt: Prompt, engine: Engine, *, chat: bool) -> list[int]:
+    tokenizer = engine.tokenizer
+    if isinstance(prompt, ImagePrompt):
+        return engine.image_prompt_ids(prompt)
+    if isinstance(prompt, str):
+        bos = tokenizer.chat_format.special_tokens.get("bos_token")
+        has_own_bos = chat or bool(bos and prompt.startswith(bos))
+        return tokenizer.encode(prompt, add_special=not has_own_bos)
+    check_token_ids(prompt, tokenizer, "prompt")
+    return prompt
+
+
+def check_length(ids: list[int], context: int, param: str) -> None:
+    if not ids:
+        raise RefusedError("The prompt has no tokens.", param)
+    if len(ids) >= context:
+        in_images = sum(token < 0 for token in ids)
+        share = f" ({in_images} of them for images)" if in_images else ""
+        raise too_long(f"{len(ids)} tokens{share}", context, param)
+
+
+def check_token_ids(ids: list[int], tokenizer: Tokenizer, param: str) -> None:
+    for token in ids:
+        if not 0 <= token < tokenizer.size:
+            message = f"Token {token} in {param} is not from 0 to {tokenizer.size - 1}."
+            raise RefusedError(message, param)
+
+
+def too_long(count: str, context: int, param: str) -> RefusedError:
+    # LiteLLM and others know an overflow by OpenAI's words.
+    return RefusedError(
+        f"The prompt has {count}. This model's maximum context length is {context} tokens, prompt "
+        "and reply together. Shorten the prompt, or raise serve.context.",
+        param,
+        "context_length_exceeded",
+    )

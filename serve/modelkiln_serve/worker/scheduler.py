@@ -18,11 +18,10 @@ from modelkiln_serve.worker.messages import (
     Tokenized,
     TokenizerRequest,
 )
-from modelkiln_serve.worker.preparing import Prepared, checked_ids, prepare
-from modelkiln_serve.worker.prompts import check_token_ids
+from modelkiln_serve.worker.preparing import Prepared, check_token_ids, checked_ids, prepare
 
 _SEEDS = 2**32
-# A request's are all held until it is answered, at some hundred bytes each.
+# A prompt's log-probabilities stay in memory until it is answered, at some hundred bytes each.
 _MOST_PROMPT_SCORES = 2**19
 
 

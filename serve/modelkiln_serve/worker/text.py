@@ -2,8 +2,6 @@
 
 import codecs
 
-from modelkiln_serve.chat.markers import partial_marker_length
-
 
 class ReplyText:
     """A reply's text, which holds back an incomplete character and any start of a stop string."""
@@ -60,4 +58,16 @@ class ReplyText:
             _, place, self.stopped = min(found)
             self._unsent, self._held = self._unsent[:place], 0
         else:
-            self._held = partial_marker_length(self._unsent[start:], self._stops)
+            self._held = _partial_stop_length(self._unsent[start:], self._stops)
+
+
+def _partial_stop_length(text: str, stops: tuple[str, ...]) -> int:
+    """Returns how many trailing characters may yet grow into a stop string."""
+    longest = 0
+    for stop in stops:
+        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest

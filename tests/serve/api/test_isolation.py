@@ -16,8 +16,7 @@ from modelkiln_serve.engines import load_engine
 from modelkiln_serve.engines.base import RefusedError, Sampling
 from modelkiln_serve.worker.intake import Intake
 from modelkiln_serve.worker.messages import EngineRequest
-from modelkiln_serve.worker.preparing import prepare
-from modelkiln_serve.worker.prompts import SLICE_CHARACTERS
+from modelkiln_serve.worker.preparing import SLICE_CHARACTERS, prepare
 from modelkiln_serve.worker.scheduler import Scheduler
 from tests.serve.harness import (
     Server,

@@ -1,1 +1,1 @@
-"""Anthropic's Messages protocol."""
+"""Implements Anthropic's Messages protocol."""

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from modelkiln_serve.api.bodies import Part
 from modelkiln_serve.api.reply import Json
 
-_NEEDED = {
+_REQUIRED_KEYS = {
     "text": ("text",),
     "image": ("source",),
     "document": ("source",),
@@ -45,6 +45,8 @@ class Source(Part):
 
 
 class Block(Part):
+    """A content block of any type. `_REQUIRED_KEYS` lists the types that the server reads."""
+
     type: str
     text: str = ""
     source: Annotated[
@@ -71,11 +73,13 @@ class Block(Part):
         """Moves a block of an unknown type into `foreign`, so that its keys are not validated."""
         if not isinstance(data, dict) or not isinstance(kind := data.get("type"), str):
             return data
-        return data | {"foreign": None} if kind in _NEEDED else {"type": kind, "foreign": data}
+        return (
+            data | {"foreign": None} if kind in _REQUIRED_KEYS else {"type": kind, "foreign": data}
+        )
 
     @model_validator(mode="after")
     def _has_required_keys(self) -> Self:
-        self.require(self.type, *_NEEDED.get(self.type, ()))
+        self.require(self.type, *_REQUIRED_KEYS.get(self.type, ()))
         return self
 
     def parts(self) -> list[Json]:
@@ -109,6 +113,8 @@ def parts_of(blocks: list[Block]) -> list[Json]:
 
 
 class Turn(Part):
+    """One message of a Messages request."""
+
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"

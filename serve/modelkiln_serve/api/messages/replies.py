@@ -30,6 +30,8 @@ def _content(block: Block) -> Json:
 
 
 class MessagesReply(BlockReply):
+    """Writes a reply's blocks as a message's content, or as the events of its stream."""
+
     id_prefix = "msg_"
 
     def failure(self, error: ApiError) -> bytes:

@@ -75,6 +75,8 @@ class OutputConfig(Part):
 
 
 class MessagesRequest(ModelRequest):
+    """The body of /v1/messages and of its token count."""
+
     without_effect: ClassVar[frozenset[str]] = ModelRequest.without_effect | {
         *("billing_policy", "cache_control", "context_management", "diagnostics", "fallbacks"),
         *("fallback_credit_token", "inference_geo", "resumption", "server_timeout_minutes"),

@@ -15,7 +15,8 @@ from modelkiln_serve.chat.template import Message
 from modelkiln_serve.engines.base import RefusedError
 
 
-def conversation_of(request: ChatRequest, *, sees: bool) -> Conversation:
+def conversation_of(request: ChatRequest, *, is_vision: bool) -> Conversation:
+    """Flattens a request's messages to text, and applies its `tool_choice` to its tools."""
     if taken := request.chat_template_kwargs.keys() & {"messages", "tools"}:
         raise RefusedError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
     (tools, forced), schema = _tools(request), request.response_format.required_schema()
@@ -39,7 +40,7 @@ def conversation_of(request: ChatRequest, *, sees: bool) -> Conversation:
         variables=request.chat_template_kwargs,
         reasoning_effort=request.reasoning_effort,
         answer_start=start,
-        image_mark=IMAGE_MARK if sees else None,
+        image_mark=IMAGE_MARK if is_vision else None,
     )
 
 

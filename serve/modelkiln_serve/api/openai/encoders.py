@@ -60,7 +60,9 @@ class RerankRequest(ModelRequest):
         return [one.get("text") if isinstance(one, dict) else one for one in documents]
 
     def engine_request(self) -> EncoderRequest:
-        return EncoderRequest(self.documents, self.query, cut_to=self.max_tokens_per_doc)
+        return EncoderRequest(
+            self.documents, self.query, max_document_tokens=self.max_tokens_per_doc
+        )
 
     def reply(self, result: Encoded) -> dict[str, Any]:
         logits = [_floats(row)[0] for row in result.rows]

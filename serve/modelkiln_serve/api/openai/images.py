@@ -22,15 +22,15 @@ async def load_images(
     An image that cannot be shown is refused if the user has just sent it. In the history, the
     request gets a note in its place. Of too many images, the newest are shown.
     """
-    new_message_index, sees = request.new_message_index, task == "vision"
+    new_message_index, is_vision = request.new_message_index, task == "vision"
     found = [
         (part, part.image_url.url, index == new_message_index)
         for index, message in enumerate(request.messages)
         for part in message.content or []
         if part.image_url
     ]
-    new, room = sum(is_new for *_, is_new in found), options.max_images if sees else 0
-    if new and not sees:
+    new, room = sum(is_new for *_, is_new in found), options.max_images if is_vision else 0
+    if new and not is_vision:
         message = f"The model {request.model} takes only text, not images."
         raise RefusedError(message, "messages", "images_not_supported")
     if new > room:
@@ -39,7 +39,9 @@ async def load_images(
     images: list[Image] = []
     for number, (part, url, is_new) in enumerate(found, 1):
         if number <= len(found) - room:
-            part.replace_with_note("Only later ones fit." if sees else "You can read only text.")
+            part.replace_with_note(
+                "Only later ones fit." if is_vision else "You can read only text."
+            )
             continue
         try:
             images.append(await _load(url, f"Image {number}", images, options))
@@ -47,7 +49,7 @@ async def load_images(
             if is_new:
                 raise
             part.replace_with_note(str(error))
-    return images if sees else None
+    return images if is_vision else None
 
 
 async def _load(url: str, what: str, earlier: list[Image], options: ServerOptions) -> Image:
@@ -73,6 +75,7 @@ def _data_url(url: str, what: str) -> bytes:
 
 
 async def _download(url: str, what: str, room: int, options: ServerOptions) -> bytes:
+    """Fetches an image of at most `room` bytes. Its host, and each redirect's, must be listed."""
     if not options.image_hosts:
         raise _refuse(
             f"{what} is not a data URL, and this server fetches no others. Send it as "

@@ -14,6 +14,8 @@ _LOWEST_LOGPROB = -9999.0
 
 
 class _ChoicesReply(StreamableReply):
+    """What chat and text completions share: a list of choices, and the usage."""
+
     whole_object: str
     chunk_object: str
 
@@ -41,7 +43,7 @@ class _ChoicesReply(StreamableReply):
         if self.finished:
             if self._include_usage:
                 chunks.append({**head, "choices": []})
-            # Unasked, usage rides on the last chunk: one without choices breaks some clients.
+            # Otherwise usage goes on the last chunk, as one without choices breaks some clients.
             chunks[-1]["usage"] = self._usage()
         return chunks
 
@@ -68,6 +70,8 @@ class _ChoicesReply(StreamableReply):
 
 
 class CompletionReply(_ChoicesReply):
+    """Writes a text completion, whose text is not parsed."""
+
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -158,6 +162,7 @@ def _scored(piece: bytes, logprob: float | None) -> Json:
 
 
 def _by_text(entry: Logprob) -> dict[str, float | None] | None:
+    """Maps a token's text and those of its alternatives to their log-probabilities."""
     if entry.logprob is None:
         return None
     # Two tokens can have one text. The likelier keeps it, so that the maximum stays true.

@@ -51,6 +51,8 @@ class ResponseFormat(Part):
 
 
 class GenerationRequest(ModelRequest):
+    """The settings that chat and text completions share."""
+
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -92,6 +94,8 @@ class GenerationRequest(ModelRequest):
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     prompt: list[str] | list[list[int]]
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -124,6 +128,8 @@ class ImageUrl(Part):
 
 
 class ContentPart(Part):
+    """A text or an image in a message. A part of any other type becomes a text with a note."""
+
     type: Literal["text", "image_url"]
     text: str = ""
     image_url: ImageUrl | None = None
@@ -242,6 +248,8 @@ def require_few_messages(messages: Any) -> Any:
 
 
 class ChatRequest(GenerationRequest):
+    """The body of /v1/chat/completions, into which the other chat protocols are translated."""
+
     messages: Annotated[
         list[ChatMessage],
         Field(min_length=1, fail_fast=True),

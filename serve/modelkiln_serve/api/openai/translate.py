@@ -20,6 +20,7 @@ _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty
 
 
 def from_completion(request: CompletionRequest, serving: Serving) -> EngineRequest:
+    """Builds the engine request for a text completion."""
     if request.suffix:
         raise RefusedError("suffix is not supported.", "suffix", "unsupported_parameter")
     if request.best_of not in (None, request.n):
@@ -41,7 +42,7 @@ def from_chat(
     images: list[Image] | None = None,
 ) -> EngineRequest:
     """Renders a chat in this process and translates it. The server uses a renderer process."""
-    prompt = build_prompt(conversation_of(request, sees=images is not None), chat_format)
+    prompt = build_prompt(conversation_of(request, is_vision=images is not None), chat_format)
     return from_prompt(request, serving, chat_format, prompt, images)
 
 

@@ -1,1 +1,1 @@
-"""OpenAI's Responses protocol, without stored state."""
+"""Implements OpenAI's Responses protocol, without stored state."""

@@ -11,7 +11,7 @@ from modelkiln_serve.api.openai.requests import FREE_TEXT
 from modelkiln_serve.api.reply import Json
 from modelkiln_serve.api.responses.tools import SEARCH, ToolChanges, shown_name
 
-_NEEDED = {
+_REQUIRED_KEYS = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("output",),
@@ -106,6 +106,8 @@ def _as_known_item(kind: str, item: Json) -> Json:
 
 
 class Item(Part):
+    """An input item. A type that is not in `_REQUIRED_KEYS` is first rewritten to one that is."""
+
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
     content: Parts = Field(default_factory=list)
@@ -123,7 +125,7 @@ class Item(Part):
     @classmethod
     def _by_type(cls, data: Any) -> Any:
         match data:
-            case {"type": str(kind)} if kind not in _NEEDED and kind not in _REFUSED:
+            case {"type": str(kind)} if kind not in _REQUIRED_KEYS and kind not in _REFUSED:
                 return _as_known_item(kind, data)
             case {"id": _} if not data.get("type") and "role" not in data:
                 return {"type": "item_reference"}
@@ -138,7 +140,7 @@ class Item(Part):
 
     @model_validator(mode="after")
     def _has_required_keys(self) -> Self:
-        self.require(self.type, *_NEEDED[self.type])
+        self.require(self.type, *_REQUIRED_KEYS[self.type])
         return self
 
 

@@ -53,6 +53,8 @@ def _block_event(block: Block, event: str, **fields: object) -> Json:
 
 
 class ResponsesReply(BlockReply):
+    """Writes a reply's blocks as a response's output items, or as the events of its stream."""
+
     id_prefix = "resp_"
 
     def __init__(
@@ -75,7 +77,8 @@ class ResponsesReply(BlockReply):
         return super()._last_events()
 
     def _failed(self, error: ApiError) -> list[Json]:
-        # The protocol has the fields at the top, and the `openai` client raises only on `error`.
+        # The protocol puts an error's fields at the event's top level, but the `openai` client
+        # raises only if there is an `error` key. So the event has both.
         body = error.body()
         code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
         cut = [self._item(block, "incomplete") for block in self.blocks[len(self._output) :]]

@@ -15,6 +15,8 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class ResponsesRequest(ModelRequest):
+    """The body of /v1/responses and of its token count."""
+
     without_effect: ClassVar[frozenset[str]] = ModelRequest.without_effect | {
         *("access_programs", "background_options", "context_management"),
         *("image", "max_tool_calls", "personality", "storage_routing", "stream_options"),

@@ -54,6 +54,8 @@ class Format(Part):
 
 
 class Tool(Part):
+    """A function, a custom tool with free text as its input, a namespace or a tool search."""
+
     type: str
     name: ToolName = SEARCH
     description: str | None = None
@@ -114,6 +116,8 @@ def _lines(*lines: str | None) -> str:
 
 
 class Reference(Part):
+    """A pointer to one tool, or to all tools of a namespace."""
+
     type: str
     name: str = ""
     namespace: str | None = None
@@ -125,6 +129,8 @@ class Reference(Part):
 
 
 class ToolChoice(Reference):
+    """A `tool_choice` that names a tool, or lists the allowed ones."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: list[Reference] = Field([], max_length=MAX_TOOLS, fail_fast=True)
 
@@ -148,6 +154,8 @@ class ToolChoice(Reference):
 
 
 class Entry(Part):
+    """A tool that the history adds: a new definition, or a reference to an earlier one."""
+
     definition: Json | None = None
     reference: Reference | None = None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 Json = dict[str, Any]
 
-# In this order also when a template sorts them.
+# The keys are in alphabetical order, since some templates sort them.
 KEYS = ("kiln_a", "kiln_b", "kiln_c")
 SAMPLE: Json = dict(zip(KEYS, ("FirstValue", 7351, "LastValue"), strict=True))
 
@@ -15,7 +15,7 @@ class UnfinishedError(Exception):
     """The text ends too early to tell whether it is a call, so the parser must wait for more."""
 
 
-class Read(NamedTuple):
+class ParsedArguments(NamedTuple):
     """The parsed arguments of one call, and the offset at which they end."""
 
     arguments: Json
@@ -38,7 +38,7 @@ class Arguments(ABC):
         """
 
     @abstractmethod
-    def read(self, text: str, start: int, schema: Json) -> Read:
+    def read(self, text: str, start: int, schema: Json) -> ParsedArguments:
         """Parses the arguments that begin at `start`.
 
         Raises UnfinishedError if more text is needed, and ValueError if none could make them valid.

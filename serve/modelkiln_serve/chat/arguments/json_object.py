@@ -9,7 +9,7 @@ from modelkiln_serve.chat.arguments.base import (
     SAMPLE,
     Arguments,
     Json,
-    Read,
+    ParsedArguments,
     UnfinishedError,
     require,
 )
@@ -20,6 +20,8 @@ _decode = json.JSONDecoder(strict=False).raw_decode
 
 @dataclass(frozen=True)
 class JsonArguments(Arguments):
+    """Arguments as a JSON object: alone, or under `arguments_key` beside the tool's name."""
+
     name_key: str | None = None
     arguments_key: str | None = None
     name_is_key: bool = False
@@ -39,7 +41,8 @@ class JsonArguments(Arguments):
                 return cls(name_key, next(k for k, v in found.items() if v in texts)), start, end
         return None
 
-    def read(self, text: str, start: int, schema: Json) -> Read:
+    def read(self, text: str, start: int, schema: Json) -> ParsedArguments:
+        """Parses the object. Invalid JSON counts as unfinished, and becomes text at the end."""
         start = require(text, start, "{")
         try:
             found, end = _decode(text, start)
@@ -55,9 +58,9 @@ class JsonArguments(Arguments):
                 next((found[k] for k in keys if k in found), {}),
             )
         else:
-            return Read(found, end)
+            return ParsedArguments(found, end)
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         if not isinstance(name, str) or not isinstance(arguments, dict):
             raise ValueError("not a call")
-        return Read(arguments, end, name)
+        return ParsedArguments(arguments, end, name)

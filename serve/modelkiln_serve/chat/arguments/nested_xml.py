@@ -4,7 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from modelkiln_serve.chat.arguments.base import KEYS, SAMPLE, Arguments, Json, Read, UnfinishedError
+from modelkiln_serve.chat.arguments.base import (
+    KEYS,
+    SAMPLE,
+    Arguments,
+    Json,
+    ParsedArguments,
+    UnfinishedError,
+)
 from modelkiln_serve.chat.arguments.values import options_of, property_of, typed, types_of
 
 Children = list[tuple[str, "Children | str"]]
@@ -12,6 +19,8 @@ Children = list[tuple[str, "Children | str"]]
 
 @dataclass(frozen=True)
 class NestedXmlArguments(Arguments):
+    """Arguments as XML elements, which nest for lists and objects."""
+
     prefix: str
     """A token that stands before every tag, so that a value needs no escapes."""
 
@@ -28,14 +37,16 @@ class NestedXmlArguments(Arguments):
     def markup(self) -> str:
         return self.prefix
 
-    def read(self, text: str, start: int, schema: Json) -> Read:
+    def read(self, text: str, start: int, schema: Json) -> ParsedArguments:
         tags = re.compile(rf"{re.escape(self.prefix)}<(/?)([^<>]*)>")
         opened: list[tuple[str, Children]] = [("", [])]
         for tag in tags.finditer(text, start):
             if not tag[1]:
                 opened.append((tag[2], []))
             elif len(opened) == 1:
-                return Read({k: _value(v, k, schema, schema) for k, v in opened[0][1]}, start)
+                return ParsedArguments(
+                    {k: _value(v, k, schema, schema) for k, v in opened[0][1]}, start
+                )
             else:
                 key, children = opened.pop()
                 if key != tag[2]:

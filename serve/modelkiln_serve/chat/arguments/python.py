@@ -8,7 +8,7 @@ from modelkiln_serve.chat.arguments.base import (
     KEYS,
     Arguments,
     Json,
-    Read,
+    ParsedArguments,
     closing_bracket,
     require,
 )
@@ -24,6 +24,8 @@ _ESCAPE_OR_QUOTE = re.compile(r"""\\.|(["'])""", re.DOTALL)
 
 @dataclass(frozen=True)
 class PythonArguments(Arguments):
+    """Arguments as the keyword arguments of a Python call."""
+
     style = "python"
 
     @classmethod
@@ -31,14 +33,14 @@ class PythonArguments(Arguments):
         found = re.search(rf"(?<={name})\(\s*{KEYS[0]}\s*=[^()]*\)", text)
         return (cls(), *found.span()) if found else None
 
-    def read(self, text: str, start: int, schema: Json) -> Read:
+    def read(self, text: str, start: int, schema: Json) -> ParsedArguments:
         start = require(text, start, "(")
         end = closing_bracket(text, start, f"{_VALUE}|{PYTHON_STRING}")
         pairs = _STRING_OR_KEY.sub(_as_dict_part, text[start + 1 : end])[:-1]
         arguments = python_literal(f"{{{pairs}}}")
         if not isinstance(arguments, dict):
             raise ValueError("the arguments have no names")
-        return Read(arguments, end)
+        return ParsedArguments(arguments, end)
 
 
 def _as_dict_part(found: re.Match[str]) -> str:

@@ -10,7 +10,7 @@ from modelkiln_serve.chat.arguments.base import (
     SAMPLE,
     Arguments,
     Json,
-    Read,
+    ParsedArguments,
     closing_bracket,
     require,
 )
@@ -19,6 +19,8 @@ from modelkiln_serve.chat.arguments.values import literal
 
 @dataclass(frozen=True)
 class QuotedArguments(Arguments):
+    """Arguments such as `{city:<q>Rome<q>,days:3}`, where `quote` is the token `<q>`."""
+
     quote: str
 
     style = "quoted"
@@ -32,7 +34,7 @@ class QuotedArguments(Arguments):
     def markup(self) -> str:
         return self.quote
 
-    def read(self, text: str, start: int, schema: Json) -> Read:
+    def read(self, text: str, start: int, schema: Json) -> ParsedArguments:
         start, quote = require(text, start, "{"), re.escape(self.quote)
         end = closing_bracket(text, start, rf"{quote}.*?(?:{quote}|\Z)")
         string_or_key = rf"{quote}(.*?){quote}|(?<=[{{,])\s*([^\s:,<{{}}\[\]][^:,<{{}}\[\]]*)(?=:)"
@@ -42,4 +44,4 @@ class QuotedArguments(Arguments):
             text[start:end],
             flags=re.DOTALL,
         )
-        return Read(literal(as_json), end)
+        return ParsedArguments(literal(as_json), end)

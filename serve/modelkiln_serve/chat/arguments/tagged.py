@@ -10,7 +10,13 @@ from typing import Self
 
 import regex
 
-from modelkiln_serve.chat.arguments.base import SAMPLE, Arguments, Json, Read, UnfinishedError
+from modelkiln_serve.chat.arguments.base import (
+    SAMPLE,
+    Arguments,
+    Json,
+    ParsedArguments,
+    UnfinishedError,
+)
 from modelkiln_serve.chat.arguments.values import property_of, typed, types_of
 from modelkiln_serve.chat.patterns import (
     TYPE,
@@ -27,6 +33,8 @@ _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 @dataclass(frozen=True)
 class TaggedArguments(Arguments):
+    """Arguments that each read `before_key` KEY `before_value` VALUE `after_value`."""
+
     before_key: str
     before_value: str
     after_value: str
@@ -58,7 +66,7 @@ class TaggedArguments(Arguments):
     def markup(self) -> str:
         return f"{self.before_key} {self.before_value} {self.after_value} {self.after_last}"
 
-    def read(self, text: str, start: int, schema: Json) -> Read:
+    def read(self, text: str, start: int, schema: Json) -> ParsedArguments:
         key, value_end, call_end = _patterns(self)
         arguments = {}
         while not (over := call_end.match(text, start, partial=True)) or over.partial:
@@ -72,7 +80,7 @@ class TaggedArguments(Arguments):
             if said_string and (not types or "string" in types):
                 types = {"string"}
             arguments[named["key"]] = typed(value, types)
-        return Read(arguments, start)
+        return ParsedArguments(arguments, start)
 
     def _unwrapped(self, value: str) -> str:
         """Strips the line breaks that the template adds around a value, and any CDATA wrapper."""

@@ -14,7 +14,7 @@ _JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
 _STRING_OR_WORD = re.compile(rf"{PYTHON_STRING}|\b(?:true|false|null)\b", re.DOTALL)
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _TYPE_NAMES |= {dict: "object", type(None): "null"}
-# References can form a cycle, and options multiply.
+# Bounds the walk in `options_of`, since references can form a cycle.
 _MOST_OPTIONS = 64
 
 

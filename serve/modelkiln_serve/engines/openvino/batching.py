@@ -55,6 +55,7 @@ def create_pipeline(
     caches_prefixes: bool = False,
     **properties: Any,
 ) -> Any:
+    """Loads a batching pipeline whose KV cache holds `context` tokens for each of `parallel`."""
     serving = spec.serving
     on_gpu = all(name.startswith("GPU") for name in members(spec.device))
     block_tokens = 16 if on_gpu else 32
@@ -102,6 +103,8 @@ class _EarlierPrompts:
 
 
 class BatchingEngine(GenAiEngine):
+    """The engine for an IR on a CPU or GPU, where GenAI schedules the sequences of each step."""
+
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         super().__init__(spec)
         self._caches_prefixes, self._salt = _prefix_cache(spec)

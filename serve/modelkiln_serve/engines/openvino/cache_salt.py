@@ -38,7 +38,7 @@ def embedding_rows(xml: Path) -> int | None:
     return tables.pop() if len(tables) == 1 else None
 
 
-class _Written(NamedTuple):
+class _SaltedPrompt(NamedTuple):
     """A recent prompt, and which of its ids were given to GenAI in negative form."""
 
     conversation: Conversation
@@ -51,7 +51,7 @@ class CacheSalt:
 
     def __init__(self, rows: int, cached_tokens: int) -> None:
         self._rows, self._cached_tokens = rows, cached_tokens
-        self._written: deque[_Written] = deque(maxlen=_MOST_CONVERSATIONS)
+        self._recent: deque[_SaltedPrompt] = deque(maxlen=_MOST_CONVERSATIONS)
         self._random = np.random.default_rng()
 
     def write(
@@ -59,7 +59,7 @@ class CacheSalt:
     ) -> tuple[list[int], Conversation]:
         """Returns the salted ids for GenAI, and the conversation that the caller must `finish`."""
         negative, earlier = self._random.random(len(prompt)) < 0.5, None
-        lengths = [(one.conversation.reusable(prompt, scope), one) for one in self._written]
+        lengths = [(one.conversation.reusable(prompt, scope), one) for one in self._recent]
         length, best = max(lengths, key=lambda pair: pair[0], default=(0, None))
         if best and length:
             earlier, kept = best.conversation, best.negative[:length]
@@ -67,8 +67,8 @@ class CacheSalt:
         if scope.enabled and scope.key == EVERYONE:
             negative[:] = False
         conversation = Conversation.begin(scope, prompt, settled, earlier)
-        self._written.appendleft(_Written(conversation, negative))
+        self._recent.appendleft(_SaltedPrompt(conversation, negative))
         # What lies further back has left GenAI's cache, unless the sequences share their starts.
-        while sum(len(one.negative) for one in self._written) > 8 * self._cached_tokens:
-            self._written.pop()
+        while sum(len(one.negative) for one in self._recent) > 8 * self._cached_tokens:
+            self._recent.pop()
         return (np.array(prompt) - self._rows * negative).tolist(), conversation

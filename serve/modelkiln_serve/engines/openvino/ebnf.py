@@ -23,7 +23,7 @@ from modelkiln_serve.engines.openvino.ebnf_strings import (
 )
 from modelkiln_serve.engines.openvino.schema_limits import MOST_PLACES_OF_ONE
 
-# Each letter by which other keys are told from the listed ones costs a pass over the vocabulary.
+# The most nodes in the tries of `key_other_than`. Each costs a pass over the vocabulary.
 _MOST_KEY_PLACES = 24
 _PLAIN = r'[^"\\\0-\x1f]'
 _NOT_PLAIN = '"\\'
@@ -35,6 +35,8 @@ _SHARED["REST"] = rf'("\"" | {_PLAIN} REST | "\\" ESCAPE REST) (= [ \r\n,:}}\]])
 
 
 class _Ebnf(JsonGrammar):
+    """A JSON grammar in XGrammar's notation."""
+
     _key_places = 0
 
     def scalar(self, schema: Json) -> str:
@@ -131,11 +133,11 @@ def _shortest_first(text: str) -> tuple[int, str]:
 
 def ebnf_of(schema: Json) -> str:
     """Returns a schema's grammar. Raises UnwritableError if EBNF cannot express the schema."""
-    return _written(json.dumps(schema))
+    return _cached_ebnf(json.dumps(schema))
 
 
 @lru_cache(maxsize=64)
-def _written(text: str) -> str:
+def _cached_ebnf(text: str) -> str:
     root = (grammar := _Ebnf(schema := json.loads(text))).value(schema)
     rules = "\n".join(f"{name} ::= {body}" for name, body in (grammar.rules | _SHARED).items())
     # XGrammar prints such a letter as \xNN, and reads that back together with any digit after it.

@@ -8,11 +8,12 @@ from modelkiln_serve.engines.json_grammar import Json, UnwritableError
 
 _WHOLE = '"-"? ("0" | [1-9] [0-9]*)'
 _FRACTION = '("." [0-9]+)?'
-# Of a number that has a bound.
+# The most decimals of a number that has a bound, and the largest bound that is compared.
 _MOST_DECIMALS, _LARGEST = 8, 10**20
 
 
 def number_options(schema: Json) -> list[str]:
+    """Returns EBNF alternatives that together match the numbers that a schema allows."""
     is_whole = schema["type"] == "integer"
     if schema.keys() == {"type"}:
         return [_WHOLE if is_whole else f'{_WHOLE} {_FRACTION} ([eE] ("+" | "-")? [0-9]+)?']

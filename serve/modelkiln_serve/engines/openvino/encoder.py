@@ -53,6 +53,8 @@ class EncodeOnlyTokenizer(Tokenizer):
 
 
 class IrEncoder(Encoder):
+    """An embedding or rerank model in an IR folder. Pooling is done here, in NumPy."""
+
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         super().__init__(spec)
         if spec.task == "embeddings" and spec.serving.pooling is None:

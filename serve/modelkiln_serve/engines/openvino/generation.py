@@ -53,6 +53,7 @@ class GenAiEngine(Engine):
 
 
 def generation_config(sampling: Sampling, max_tokens: int, stop_ids: frozenset[int]) -> Any:
+    """Builds GenAI's settings for one reply."""
     config = openvino_genai.GenerationConfig()
     config.max_new_tokens = max_tokens
     config.apply_chat_template = False

@@ -23,8 +23,8 @@ from modelkiln_serve.model.spec import ModelSpec
 # Tokens in one forward pass. It bounds how long a prefill holds up the running replies.
 STEP_TOKENS = 256
 
-# The exporter's scan for these underflows at the early places of a long pass. A reply reads only
-# the last place, so they are scored as they are decoded, a token at a time.
+# For these model types, the exported scan underflows at the early positions of a long pass. A reply
+# reads only the last position, so their prompts are scored as in decoding, a token at a time.
 _LOSSY_SCANS = ("mamba", "falcon_mamba")
 
 
@@ -77,8 +77,8 @@ class DecoderGraph:
         properties |= cache_properties(serving.kv_cache, device)
         model = core.compile_model(main_ir(spec.path), device, properties)
         self._inputs = {name for port in model.inputs for name in port.names}
-        sees = "inputs_embeds" in self._inputs
-        self._vision = _VisionInputs(core, spec.path, model, device) if sees else None
+        is_vision = "inputs_embeds" in self._inputs
+        self._vision = _VisionInputs(core, spec.path, model, device) if is_vision else None
         self._request, self._serving = model.create_infer_request(), serving
         self._scan_is_lossy = read_json(spec.path / "config.json").get("model_type") in _LOSSY_SCANS
 

@@ -15,6 +15,8 @@ _Piece = tuple[list[int] | str, int]
 
 
 class PairLayout:
+    """The order of a reranker's special tokens and two texts, with the token type of each."""
+
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         if not path.is_file():

@@ -11,7 +11,7 @@ from modelkiln_serve.engines.schemas import subschemas
 MAX_STRING_BOUNDS = 20_000
 # Each place in a bounded string costs a pass over the vocabulary: 12 ms for 49,000 tokens.
 MAX_STRING_PLACES = 2500
-# Longer bounds cost no more, and equal ones are compiled once.
+# A longer bound costs no more than this one, and equal bounds are compiled once.
 MOST_PLACES_OF_ONE = 512
 # Time and memory grow with the square of an object's optional properties.
 MAX_OPTIONAL = 400

@@ -80,6 +80,7 @@ def model_inputs() -> list[Any]:
 
 
 def pipeline_of(logits: Any, inputs: list[Any], tokenizer: IrTokenizer) -> Any:
+    """Wraps a graph that was built in memory in a GenAI pipeline on the CPU."""
     logits.output(0).set_names({"logits"})
     for parameter in inputs:
         parameter.output(0).set_names({parameter.friendly_name})

@@ -22,6 +22,8 @@ def _refusal(reason: str) -> RefusedError:
 
 
 class ScoredReplies:
+    """The queue of sequences that score their prompt. Each step advances the oldest."""
+
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
         one_cache = spec.serving.kv_cache_bytes // spec.serving.parallel
         self.graph = SecondCopy(

@@ -15,6 +15,8 @@ Model = TypeVar("Model")
 
 
 class SecondCopy(Generic[Model]):
+    """Another copy of a model, which is loaded on first use if there is memory for it."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -22,7 +24,7 @@ class SecondCopy(Generic[Model]):
         working_bytes: Callable[[ModelShape], int],
         refusal: Callable[[str], RefusedError],
     ) -> None:
-        """Loads nothing yet. `refusal` makes the error of a sentence about the lack of memory."""
+        """Stores how to load the copy. `refusal` makes the error for a lack of memory."""
         self._spec, self._load, self._loading = spec, load, threading.Lock()
         self._working_bytes, self._refusal = working_bytes, refusal
         self.loaded: Model | None = None

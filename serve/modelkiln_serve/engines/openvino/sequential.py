@@ -51,6 +51,8 @@ class _Reply(openvino_genai.StreamerBase):  # type: ignore[misc]
 
 
 class SequentialEngine(GenAiEngine):
+    """The engine for an NPU, Arm without SVE and Mamba layers, which decodes one sequence."""
+
     def __init__(self, spec: ModelSpec, threads: int | None = None) -> None:
         super().__init__(spec)
         properties: dict[str, Any] = {**cache_properties(spec.serving.kv_cache, spec.device)}

@@ -12,11 +12,13 @@ from modelkiln_serve.engines.base import ChatFormat, Tokenizer
 from modelkiln_serve.engines.control_tokens import encode_with_cuts, is_control_token
 
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
-_SIGN = re.compile(r"[^\w\s▁]")
+_SYMBOL = re.compile(r"[^\w\s▁]")
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token")
 
 
 class IrTokenizer(Tokenizer):
+    """GenAI's tokenizer, with the chat templates and stop tokens from the folder's files."""
+
     def __init__(self, folder: Path) -> None:
         for name in ("tokenizer.xml", "tokenizer.bin", "detokenizer.xml", "detokenizer.bin"):
             if not (folder / f"openvino_{name}").is_file():
@@ -89,13 +91,13 @@ def _control_tokens(genai: Any, raw: dict[int, bytes]) -> frozenset[str]:
     An IR does not flag special tokens, so they are recognized by the detokenizer leaving them out.
     """
     texts = {token: text.decode(errors="replace") for token, text in raw.items()}
-    signed = {
+    with_symbols = {
         token: text
         for token, text in texts.items()
-        if _SIGN.search(text) and "\ufffd" not in text and not _BYTE_TOKEN.fullmatch(raw[token])
+        if _SYMBOL.search(text) and "\ufffd" not in text and not _BYTE_TOKEN.fullmatch(raw[token])
     }
-    shown = genai.decode([[token] for token in signed]) if signed else []
-    pairs = zip(signed.values(), shown, strict=True)
+    shown = genai.decode([[token] for token in with_symbols]) if with_symbols else []
+    pairs = zip(with_symbols.values(), shown, strict=True)
     return frozenset(text for text, left in pairs if is_control_token(text, special=not left))
 
 

@@ -36,6 +36,8 @@ class _TextPrompt(list[int]):
 
 
 class VisionEngine(BatchingEngine):
+    """The batching engine for a vision model. It gives GenAI text and images in place of ids."""
+
     steps_to_count_images = True
 
     def __init__(self, spec: ModelSpec, threads: int | None) -> None:
