@@ -15,10 +15,14 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 """The fixed JSON layout of any part of a schema that llguidance compiles by itself."""
 
 _OPTIONS = LAYOUT | {"json_allow_general_unicode_escapes": True}
+# The width of a rule's parameter.
+_PARAMETER_BITS = 64
 _TERMINALS = punctuation("/[{}]/".format) | {"KEY": r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'}
 
 
 class _Lark(JsonGrammar):
+    """A JSON grammar in llguidance's notation."""
+
     def scalar(self, schema: Json) -> str:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}")
 
@@ -29,10 +33,26 @@ class _Lark(JsonGrammar):
         self.rules[name] = f"KEY & ~({' | '.join(map(json_literal, names))})"
         return name
 
-    def unusual(self, schema: Json, reason: str) -> str:
+    def many_members(self, members: list[tuple[str, bool]], others: str) -> str:
+        """Writes members in any order, with parametric rules that have a bit for each one seen."""
+        if not 0 < len(members) <= _PARAMETER_BITS:
+            return super().many_members(members, others)
+        required = [name for name, is_required in members if is_required]
+        names = required + [name for name, is_required in members if not is_required]
+        if_complete = f" %if is_ones([0:{len(required)}])" if required else ""
+        if_more = "" if others else f" %if not(is_ones([0:{len(names)}]))"
+        member, after = f"member{len(self.rules)}", f"after{len(self.rules)}"
+        options = [
+            f"{name} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, name in enumerate(names)
+        ]
+        self.rules[f"{member}::_"] = " | ".join(options + [others + if_complete] * bool(others))
+        self.rules[f"{after}::_"] = f"COMMA {member}::_{if_more} | CLOSE_OBJECT{if_complete}"
+        return f"{member}::0x0"
+
+    def fallback(self, schema: Json, reason: str) -> str:
         # Away from the root, a reference would lead nowhere.
         has_reference = '"$ref"' in json.dumps(schema)
-        return super().unusual(schema, reason) if has_reference else self.scalar(schema)
+        return super().fallback(schema, reason) if has_reference else self.scalar(schema)
 
 
 def lark_of(schema: Json) -> str:

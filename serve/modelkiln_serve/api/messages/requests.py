@@ -10,12 +10,12 @@ from modelkiln_serve.api.bodies import ModelRequest, Part, validated
 from modelkiln_serve.api.errors import quoted
 from modelkiln_serve.api.messages.blocks import Block, Turn, as_blocks, parts_of
 from modelkiln_serve.api.openai.requests import (
-    MAX_MESSAGES,
     MAX_TOOLS,
     ChatRequest,
     StopString,
     TokenLimit,
     ToolName,
+    require_few_messages,
 )
 from modelkiln_serve.api.reply import Json
 
@@ -75,13 +75,17 @@ class OutputConfig(Part):
 
 
 class MessagesRequest(ModelRequest):
+    """The body of /v1/messages and of its token count."""
+
     without_effect: ClassVar[frozenset[str]] = ModelRequest.without_effect | {
         *("billing_policy", "cache_control", "context_management", "diagnostics", "fallbacks"),
         *("fallback_credit_token", "inference_geo", "resumption", "server_timeout_minutes"),
         "speed",
     }
 
-    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: Annotated[
+        list[Turn], Field(min_length=1, fail_fast=True), BeforeValidator(require_few_messages)
+    ]
     system: Annotated[list[Block], BeforeValidator(as_blocks)] = Field([], fail_fast=True)
     max_tokens: TokenLimit | None = None
     temperature: float | None = None
