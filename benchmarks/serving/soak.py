@@ -1,6 +1,7 @@
 """`python -m benchmarks.serving.soak MODEL...`: 2,000 good and bad requests in all protocols.
 
-It fails on an empty success, a status that the request does not call for, or a restart.
+It fails on an empty success, a status that the request does not call for, a restart, or memory
+that grows by a tenth in the second half.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from benchmarks.serving.costly import CHAT, COSTLY, Json, body
 from modelkiln_serve.catalog import discover
 from modelkiln_serve.model.settings import ServeOptions
 
-CLIENTS, MOST_SECONDS = 16, 1800
+CLIENTS, MOST_SECONDS, MOST_GROWTH = 16, 1800, 1.1
 ODD_VALUES = [None, True, -1, 10**30, 0.5, "", "\0🦙", [], [[]], [{}], {}, {"type": "x"}]
 _SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
 _FUNCTION = {"name": "f", "parameters": _SCHEMA | {"additionalProperties": False}}
@@ -102,11 +103,11 @@ async def ask(http: httpx.AsyncClient, number: int, costly: list[tuple[str, byte
     return f"{kind} {status}"
 
 
-async def soak(port: int, requests: int) -> Counter[str]:
+async def soak(server: servers.Server, requests: int) -> Counter[str]:
     outcomes: Counter[str] = Counter()
     refused = ("600 ", "A schema", "700,", "2.7 ", "300,", "66,")
     costly = [make() for name, make in COSTLY.items() if name.startswith(refused)]
-    url = f"http://127.0.0.1:{port}"
+    url = f"http://127.0.0.1:{server.port}"
     async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
 
         async def client(numbers: Iterator[int]) -> None:
@@ -114,12 +115,18 @@ async def soak(port: int, requests: int) -> Counter[str]:
                 outcome = await ask(http, number, costly)
                 outcomes[outcome] += 1
 
-        numbers = iter(range(requests))
+        memory = []
         async with asyncio.timeout(MOST_SECONDS):
-            await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))
+            for half in iter(range(requests // 2)), iter(range(requests // 2, requests)):
+                await asyncio.gather(*(client(half) for _ in range(CLIENTS)))
+                memory.append(server.allocated_bytes())
         metrics = (await http.get("/metrics")).text
     restarts = re.findall(r"(?m)^modelkiln_engine_restarts_total\S* (\S+)", metrics)
-    return outcomes + Counter({"restart FAULT": int(sum(map(float, restarts)))})
+    print(f"Memory: {memory[0] / 1e6:.0f} MB after half of them, {memory[1] / 1e6:.0f} at the end")
+    leaks = memory[1] > MOST_GROWTH * memory[0]
+    return outcomes + Counter(
+        {"restart FAULT": int(sum(map(float, restarts))), "leak FAULT": leaks}
+    )
 
 
 def main() -> int:
@@ -131,7 +138,7 @@ def main() -> int:
     for path in arguments.model:
         for spec in discover(path, options=ServeOptions(context=512, parallel=8)):
             with servers.modelkiln(spec, *arguments.set) as server:
-                outcomes = asyncio.run(soak(server.port, arguments.requests))
+                outcomes = asyncio.run(soak(server, arguments.requests))
             print(spec.names[0], dict(sorted(outcomes.items())))
             failed |= any("FAULT" in outcome for outcome in outcomes)
     return failed
