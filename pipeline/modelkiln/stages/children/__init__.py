@@ -1,4 +1,4 @@
-"""Child processes: a native crash becomes a message, and memory goes back to the system."""
+"""Runs jobs in child processes, so that a crash is only an error and their memory is freed."""
 
 from modelkiln.stages.children.client import JobError, JobRunner, LibraryError, blaming_input
 from modelkiln.stages.children.host import begin_step, report_progress

@@ -1,22 +1,24 @@
-"""The parent's side: run a job in a child, and turn whatever ends it into a message."""
+"""Runs a job in a child process, and turns whatever ends it into a result or an error."""
 
 import atexit
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
 from modelkiln.common.disks import is_disk_full
 from modelkiln.common.progress import Advance, Begin
-from modelkiln.stages.children.connection import Host
 from modelkiln.stages.children.host import Request
-from modelkiln.stages.children.lifetime import describe_exit
+from modelkiln.stages.children.lifetime import describe_exit, start_module, stop
 from modelkiln_serve.common.errors import GateError, KilnError, MachineError
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
@@ -34,8 +36,8 @@ _JOB_ENVIRONMENT = {
 }
 # Importing optimum asks torch for CUDA. Unless NVML answers that, CUDA cannot start after a fork.
 _JOB_ENVIRONMENT |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-
-_idle_hosts: defaultdict[tuple[Path, ...], list[Host]] = defaultdict(list)
+# OpenMP's usual long spin is ruinous on shared cores, and no spin at all on small steps.
+_HOST_DEFAULTS = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 class JobError(GateError):
@@ -43,11 +45,64 @@ class JobError(GateError):
 
 
 class LibraryError(JobError):
-    """A library raised it on the job's input.
+    """A library raised an error on the job's input.
 
     Only this may be blamed on a model that is being read or converted. A crash or a hang may be
     the machine's doing.
     """
+
+
+class _Host:
+    """The parent's end of a process that runs `host.py`, with `paths` first on its module path."""
+
+    def __init__(self, paths: tuple[Path, ...]) -> None:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        env = _HOST_DEFAULTS | os.environ
+        self.process = start_module(Request.__module__, *map(str, paths), env=env, **pipes)
+
+    def run(
+        self, request: Request, timeout: float | None, advance: Advance | None, begin: Begin | None
+    ) -> int | None:
+        """Runs a job and returns its exit status, or None if it was silent for `timeout` s."""
+        assert self.process.stdin
+        try:
+            with suppress(BrokenPipeError):
+                self.process.stdin.write(pickle.dumps(request))
+                self.process.stdin.flush()
+            while line := self._read_line(timeout):
+                match line.decode(errors="replace").split():
+                    case ["exit", status]:
+                        return int(status)
+                    case ["step", *label] if begin:
+                        advance = begin(" ".join(label))
+                    case ["progress", done, total] if advance:
+                        advance(float(done), float(total))
+            return self.process.wait()
+        except Empty:
+            stop(self.process)
+            return None
+        except BaseException:
+            stop(self.process)
+            raise
+
+    def _read_line(self, timeout: float | None) -> bytes:
+        """Reads one reply, or raises Empty. It takes a thread, since Windows cannot poll a pipe."""
+        replies, result = self.process.stdout, SimpleQueue[bytes]()
+        assert replies
+        threading.Thread(target=lambda: result.put(replies.readline()), daemon=True).start()
+        return result.get(timeout=timeout)
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def stop(self) -> None:
+        """Ends the host and all that it started, and closes its pipes."""
+        with suppress(OSError), self.process:
+            stop(self.process)
+
+
+_idle_hosts: defaultdict[tuple[Path, ...], list[_Host]] = defaultdict(list)
 
 
 @atexit.register
@@ -57,22 +112,22 @@ def stop_idle_hosts() -> None:
             hosts.pop().stop()
 
 
-def _idle_or_new_host(paths: tuple[Path, ...]) -> Host:
+def _idle_or_new_host(paths: tuple[Path, ...]) -> _Host:
     with suppress(IndexError):
         while True:
             if (host := _idle_hosts[paths].pop()).alive:
                 return host
-    return Host(paths)
+    return _Host(paths)
 
 
 @contextmanager
-def _host(paths: tuple[Path, ...], shared: bool) -> Iterator[Host]:
-    """Lends a host. A shared one is kept afterwards, with all that it has imported."""
-    host = _idle_or_new_host(paths) if shared else Host(paths)
+def _host(paths: tuple[Path, ...], shared: bool) -> Iterator[_Host]:
+    """Lends a host to one job. A shared one is kept afterwards, with all that it has imported."""
+    host = _idle_or_new_host(paths) if shared else _Host(paths)
     try:
         yield host
     finally:
-        if shared:
+        if shared and host.alive:
             _idle_hosts[paths].append(host)
         else:
             host.stop()
@@ -80,7 +135,7 @@ def _host(paths: tuple[Path, ...], shared: bool) -> Iterator[Host]:
 
 @contextmanager
 def blaming_input(kind: type[KilnError], context: str = "") -> Iterator[None]:
-    """For jobs that read a source: a library's refusal is the source's fault, and nothing else."""
+    """Reports a library's error in a job as `kind`, and a crash or a hang as the machine's."""
     try:
         yield
     except LibraryError as error:
@@ -90,7 +145,7 @@ def blaming_input(kind: type[KilnError], context: str = "") -> Iterator[None]:
 
 
 def log_tail(log: Path, noise: str | None = None) -> str:
-    """Its last lines, without those that hold `noise`."""
+    """Returns a log's last lines, indented, without those that hold `noise`."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2**16))
         text = file.read().decode(errors="replace")
@@ -116,10 +171,11 @@ class JobRunner:
         advance: Advance | None = None,
         begin: Begin | None = None,
     ) -> R:
-        """The job's result. `what` names it in errors.
+        """Runs a job in a child and returns its result. `what` names it in errors.
 
         `paths` go first on the child's module path. A `fresh` child has imported nothing
-        else, as suits a runtime that is being put to the test.
+        else, as suits a runtime that is being put to the test. Each report of progress restarts
+        the `timeout`, since a job that is getting on has not hung.
         """
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
             environment, forks = os.environ | TELEMETRY_OFF | _JOB_ENVIRONMENT, _FORKS and not fresh

@@ -1,7 +1,16 @@
-"""The child process that runs jobs. It imports a job's module once, and on Linux forks per job.
+"""The host: a child process that runs jobs, one at a time. On Linux it is a fork server.
 
-Importing torch and transformers takes longer than converting a small model. A fork pays for that
-once, and still gives each job a process of its own. Several can run at a time.
+Importing torch and transformers takes longer than converting a small model. So the host imports
+each job's module once, and then forks, which still gives every job a process of its own.
+
+multiprocessing's forkserver cannot do this. Its children run the user's `__main__` again, which
+breaks a script that calls `modelkiln.export` without a guard, and they get the user's module path.
+A process has only one such server, with its imports fixed at the start, so there could be no
+second version of transformers.
+
+Pickled requests arrive on standard input. The replies are lines on standard output: any number of
+`step LABEL` and `progress DONE TOTAL`, then `exit STATUS`. Each is one short write, so neither a
+job's threads nor its sudden death can garble them. The job's result goes to a file for that reason.
 """
 
 import errno
@@ -10,7 +19,6 @@ import importlib
 import os
 import pickle
 import sys
-import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -20,17 +28,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from modelkiln.common.packages import PACKAGE_FOLDERS
+from modelkiln.stages import PACKAGE_FOLDERS
 from modelkiln.stages.children.lifetime import end_with_parent
 from modelkiln_serve.common.errors import KilnError, MachineError
 
 _MACHINE_ERRNOS = {errno.EROFS, errno.EACCES, errno.EMFILE, errno.ENOMEM, errno.EIO}
 _replies: int | None = None
-_job_number = 0
 
 
 @dataclass
 class Request:
+    """A function to call, its surroundings, and the files for its output and its result."""
+
     module: str
     function: str
     args: tuple[Any, ...]
@@ -42,16 +51,19 @@ class Request:
     forks: bool
 
 
+def _reply(line: str) -> None:
+    if _replies is not None:
+        os.write(_replies, f"{line}\n".encode())
+
+
 def report_progress(done: float, total: float) -> None:
     """Moves the progress bar of the job's stage. Does nothing outside a job's process."""
-    if _replies is not None:
-        os.write(_replies, f"{_job_number} progress {done} {total}\n".encode())
+    _reply(f"progress {done} {total}")
 
 
 def begin_step(label: str) -> None:
     """Ends the job's stage and begins another, whose progress is counted from zero."""
-    if _replies is not None:
-        os.write(_replies, f"{_job_number} step {label}\n".encode())
+    _reply(f"step {label}")
 
 
 def _save(request: Request, kind: str, value: Any) -> int:
@@ -67,6 +79,7 @@ def _save(request: Request, kind: str, value: Any) -> int:
 
 
 def _save_error(request: Request, error: BaseException) -> int:
+    """Saves an error as the outcome, telling apart the machine's, a library's and our own."""
     if isinstance(error, KilnError):
         return _save(request, "raised", error)
     with suppress(OSError):
@@ -97,11 +110,6 @@ def _call(request: Request, function: Callable[..., Any]) -> NoReturn:
         os._exit(status)
 
 
-def _report_exit(number: int, child: int) -> None:
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os.write(_replies or 1, f"{number} exit {status}\n".encode())
-
-
 def _import(module: str) -> ModuleType:
     """Imports a module with garbage collection off.
 
@@ -115,23 +123,23 @@ def _import(module: str) -> ModuleType:
         gc.enable()
 
 
-def _start(request: Request) -> None:
+def _run(request: Request) -> int:
+    """Runs a job and returns its exit status. Without a fork, the host itself exits with that."""
     try:
         function = getattr(_import(request.module), request.function)
         sys.stdout.flush()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork() if request.forks else 0
     except BaseException as error:
-        os.write(_replies or 1, f"{_job_number} exit {_save_error(request, error)}\n".encode())
-        return
+        return _save_error(request, error)
     if not child:
         _call(request, function)
-    threading.Thread(target=_report_exit, args=(_job_number, child), daemon=True).start()
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def main() -> None:
     """Runs the jobs that arrive on standard input. Arguments go first on the module path."""
-    global _replies, _job_number
+    global _replies
     end_with_parent()
     sys.path[:0] = sys.argv[1:]
     requests, _replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
@@ -139,7 +147,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     own_environment = dict(os.environ)
     while requests.peek(1):
-        _job_number, request = pickle.load(requests)
+        request = pickle.load(requests)
         with request.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
@@ -147,4 +155,4 @@ def main() -> None:
             os.environ.pop(key, None)
         os.environ.update(own_environment := request.environment)
         os.chdir(request.directory)
-        _start(request)
+        _reply(f"exit {_run(request)}")

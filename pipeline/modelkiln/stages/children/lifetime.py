@@ -1,4 +1,4 @@
-"""Process groups that end with whoever started them, even when that one is killed outright.
+"""Starts and stops process groups that end with their parent, even if that is killed outright.
 
 As a program, it runs its arguments as a command under that rule.
 """
@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from modelkiln.common.packages import PACKAGE_FOLDERS
+from modelkiln.stages import PACKAGE_FOLDERS
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 _PARENT = "MODELKILN_PARENT_PID"
