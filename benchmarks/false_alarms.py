@@ -26,7 +26,8 @@ from modelkiln.source.fetch import fetch_source
 from modelkiln.source.replies import Question, SourceReplies, built_in_questions
 from modelkiln.source.resolve import open_source
 from modelkiln.source.stages import runnable
-from modelkiln.stages.cache import cache_dir, key_of
+from modelkiln.stages.cache import cache_dir
+from modelkiln.stages.cache.keys import digest_of
 from modelkiln.stages.run import Run, start_run
 
 MODELS = (MODEL, "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -52,7 +53,7 @@ def exported() -> Iterator[Path]:
 
 def kept(author: str, ask: Callable[[], SourceReplies]) -> SourceReplies:
     """Keeps replies whatever the code, so that another rule is judged on the same ones."""
-    file = _WORK / f"{key_of([author, [q.text for q in _POOL]], code='replies')}.json"
+    file = _WORK / f"{digest_of(['replies', [author, [q.text for q in _POOL]]])}.json"
     if not file.exists():
         _WORK.mkdir(parents=True, exist_ok=True)
         file.write_bytes(ask().model_dump_json().encode())

@@ -1,62 +1,64 @@
-"""An upgrade discards the results that it could change, and no others."""
+"""An upgrade discards every result that it could change, and keeps the costly ones if it can."""
 
 import json
 import shutil
 import subprocess
 import sys
 
+import grimp
 import pytest
 
-from modelkiln.common.packages import PACKAGE_FOLDERS
-from modelkiln.stages.cache import code, keys
+from modelkiln.stages import PACKAGE_FOLDERS
+from modelkiln.stages.cache.keys import LATE_FOLDERS
 
-KEYS = """
+EARLY, LATE = {"scores", "calibration", "conversions", "weights"}, {"answers", "tasks", "gates"}
+KEYS = f"""
 import json
-from modelkiln.stages.cache import code_of, key_of
-kinds = "scores", "calibration", "conversions", "weights", "gates"
-keys = {kind: key_of(0, kind) for kind in kinds}
-formats = {name: code_of(f"modelkiln.formats.{name}.backend") for name in ("gguf", "openvino")}
-print(json.dumps(keys | formats))
+from modelkiln.stages.cache import key_of
+print(json.dumps({{kind: key_of(0, kind) for kind in {EARLY | LATE}}}))
 """
-STATEMENT = "\nCHANGED = True\n"
+MAKERS = (
+    *("modelkiln.flow.weights", "modelkiln.flow.calibration_text", "modelkiln.flow.stand_in"),
+    *("modelkiln.formats", "modelkiln.quantize", "modelkiln.source"),
+    "modelkiln_serve.engines",  # It imports its runtimes by name.
+)
+# The first keeps a failed run's report. The others make `cases` and `tasks`, which are late kinds.
+BYSTANDERS = ("modelkiln.stages.run", "modelkiln.source.answer_cases", "modelkiln.cases.reading")
 
 
-def keys_after(edits, folder):
+@pytest.fixture
+def keys(tmp_path):
+    """Computes the keys with the copy of modelkiln in `tmp_path`, which comes first on the path."""
     for package in PACKAGE_FOLDERS:
-        shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("*.pyc"))
-    for file, text in edits.items():
-        (folder / file).write_text((folder / file).read_text() + text)
-    # The working directory comes first on the path.
-    return json.loads(subprocess.check_output([sys.executable, "-c", KEYS], cwd=folder))
+        shutil.copytree(package, tmp_path / package.name)
+    return lambda: json.loads(subprocess.check_output([sys.executable, "-c", KEYS], cwd=tmp_path))
 
 
-@pytest.mark.slow
-def test_only_what_an_edit_can_change_is_discarded(tmp_path):
-    before = keys_after({}, tmp_path / "before")
-    harmless = {
-        "modelkiln/source/decoder_logprobs.py": '\n# A comment.\n"""A docstring."""\n',
-        "modelkiln/repository/card.py": STATEMENT,
-        "modelkiln/destinations/oci.py": STATEMENT,
-        "modelkiln_serve/api/app.py": STATEMENT,
-    }
-    for name, edits, discarded in (
-        ("job", harmless | {"modelkiln/formats/gguf/converter.py": STATEMENT}, {"gates", "gguf"}),
-        ("data", {"modelkiln/source/questions.jsonl": "\n"}, set(before)),
+def test_an_edit_discards_the_kinds_that_it_can_change(keys, tmp_path):
+    before = keys()
+    for files, discarded in (
+        ([], set()),
+        (["modelkiln/gates/fit.py", "modelkiln_serve/api/app.py"], LATE),
+        (["modelkiln/formats/gguf/converter.py"], EARLY | LATE),
+        (["modelkiln/source/questions.jsonl"], EARLY | LATE),
     ):
-        after = keys_after(edits, tmp_path / name)
+        for file in files:
+            (tmp_path / file).write_bytes((tmp_path / file).read_bytes() + b"\n")
+        after = keys()
         assert {kind for kind in before if after[kind] != before[kind]} == discarded
+        before = after
 
 
-def test_every_job_counts_for_some_result():
-    """Those of cases and tasks count for kinds that depend on all code."""
-    makers = [*keys.MAKERS.values(), "modelkiln.flow.conversion"]
-    backends = [f"modelkiln.formats.{name}.backend" for name in ("gguf", "openvino")]
-    reached = set().union(*map(code.reached_from, [*makers, *backends]))
-    for package in ("source", "quantize", "formats.gguf", "formats.openvino"):
-        listed = code._modules()[f"modelkiln.{package}.jobs"].imports
-        jobs = {name for name in listed if name.startswith(f"modelkiln.{package}.")}
-        assert jobs and jobs - reached <= {
-            "modelkiln.source.answer_benchmarks",
-            "modelkiln.source.answer_cases",
-            "modelkiln.source.answer_tasks",
-        }
+def test_nothing_that_makes_an_early_result_imports_from_a_late_folder():
+    graph = grimp.build_graph("modelkiln", "modelkiln_serve", cache_dir=None)
+
+    def modules_in(packages):
+        return {m for m in graph.modules for p in packages if f"{m}.".startswith(f"{p}.")}
+
+    late = modules_in([folder.strip("/").replace("/", ".") for folder in LATE_FOLDERS])
+    for importer in BYSTANDERS:
+        for imported in graph.find_modules_directly_imported_by(importer) & late:
+            graph.remove_import(importer=importer, imported=imported)
+    reached = set().union(*map(graph.find_upstream_modules, modules_in(MAKERS)))
+    assert "modelkiln.formats.gguf.converter" in reached and "modelkiln.gates.fit" in late
+    assert not reached & late

@@ -22,7 +22,6 @@ from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.small_files import link
 from modelkiln.source.spec import StandIn
 from modelkiln.source.stages import Author, StandInError, scores_for
-from modelkiln.stages.cache import code_of
 from modelkiln.stages.cache.pruning import make_room
 from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
@@ -112,7 +111,7 @@ def calibration_author(plan: Plan, source: Checkpoint, target: Target, run: Run)
 
 def _identity(target: Target) -> object:
     backend = BACKENDS[target.format]
-    return conversion_key(target), backend.converter_identity(), code_of(type(backend).__module__)
+    return conversion_key(target), backend.converter_identity()
 
 
 def _unquantized_model(

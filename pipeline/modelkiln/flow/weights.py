@@ -18,7 +18,7 @@ from modelkiln.formats import BACKENDS
 from modelkiln.formats.base import Build, Converted
 from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
-from modelkiln.stages.cache import code_of, key_of
+from modelkiln.stages.cache import key_of
 from modelkiln.stages.cache.entries import listed_digests
 from modelkiln.stages.children import blaming_input
 from modelkiln.stages.run import Run
@@ -99,7 +99,7 @@ class WeightMaker:
         settings = target.model_dump(exclude=_LATER_KEYS), bool(target.save_imatrix), asdict(method)
         # These decide whether the stock file counts as close to the source.
         judged_by = (target.gates.text, target.gates.max_kl) if method.solver == "if_far" else None
-        tools = backend.converter_identity(), code_of(type(backend).__module__)
+        tools = backend.converter_identity()
         device = self.plan.compute.device if method.tokens else None
         return self.source.identity, self.plan.name, settings, judged_by, tools, device
 

@@ -11,7 +11,6 @@ from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import Checkpoint
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
-from modelkiln.stages.cache import code_of
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import engine_path
 from modelkiln_serve.model.manifest import ContextLimit
@@ -45,8 +44,8 @@ class Build:
     def conversion(
         self, inputs: object, entrypoint: str, fill: Callable[[Path], None]
     ) -> Converted:
-        """Has `fill` make a conversion, once for all its variants."""
-        known = self.target.format, self.source.identity, inputs, code_of(fill.__module__)
+        """Returns the cached conversion for these inputs, which `fill` makes if there is none."""
+        known = self.target.format, self.source.identity, inputs
         stage = self.run.stage("conversions", known, fill)
         reused = ["conversion"] if stage.hit else []
         return Converted(stage.folder, engine_path(stage.folder, entrypoint), reused)
@@ -102,7 +101,7 @@ class Backend(ABC):
 
     @abstractmethod
     def converter_identity(self) -> object:
-        """Changes with any tool that `convert` or `quantize` uses."""
+        """Identifies the builds of the tools that `convert` and `quantize` use, for cache keys."""
 
     @abstractmethod
     def convert(self, build: Build) -> Converted:
@@ -129,7 +128,7 @@ class Backend(ABC):
         return None
 
     def speed_note(self, path: Path, /) -> str:
-        """Says what its mix of types costs in speed, where that is known."""
+        """Says what a file's mix of tensor types costs in speed, where that is known."""
         return ""
 
     @abstractmethod

@@ -21,6 +21,7 @@ _SECTIONS = (":env:", "download", "install", "global")
 
 
 def _pip_settings() -> dict[str, str]:
+    """Reads pip's settings through `pip config list`, since pip has no API for them."""
     command = [sys.executable, "-P", "-m", "pip", "config", "list"]
     printed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     pairs = (line.partition("=") for line in printed.splitlines())
@@ -37,7 +38,7 @@ def _pip_settings() -> dict[str, str]:
 
 
 def _tls_context(settings: dict[str, str], *, verifies: bool) -> ssl.SSLContext:
-    """Trusts all that pip might: the system's authorities, certifi's, and any that are named."""
+    """Builds a context that trusts the system's authorities, certifi's, and any that pip names."""
     import certifi
 
     context = ssl.create_default_context()
@@ -56,7 +57,10 @@ def _tls_context(settings: dict[str, str], *, verifies: bool) -> ssl.SSLContext:
 
 
 def _trusted_mounts(settings: dict[str, str]) -> dict[str, Any]:
-    """The finder's own `trusted_hosts` would reach them without the proxy."""
+    """Builds a transport that checks no certificate for each of pip's trusted hosts.
+
+    The finder's own `trusted_hosts` would reach them without the proxy.
+    """
     from httpx2 import HTTPTransport
 
     mounts, proxies = {}, getproxies()
@@ -68,7 +72,7 @@ def _trusted_mounts(settings: dict[str, str]) -> dict[str, Any]:
 
 
 def _cause(error: Exception) -> str:
-    """An index's address can hold a password, so no message that could quote it is shown."""
+    """Describes an error without quoting the index's address, which can hold a password."""
     from httpx2 import HTTPStatusError, NetworkError
 
     if isinstance(error, HTTPStatusError):
@@ -80,7 +84,7 @@ def _cause(error: Exception) -> str:
 
 
 def _finders(settings: dict[str, str]) -> Iterator[Any]:
-    """One for each place, local ones first. They use .netrc and the keyring, as pip does."""
+    """Yields a finder for each of pip's `find-links` and then each index, with pip's logins."""
     from unearth import PackageFinder
     from unearth.auth import MultiDomainBasicAuth
     from unearth.fetchers import PyPIClient
@@ -93,7 +97,7 @@ def _finders(settings: dict[str, str]) -> Iterator[Any]:
 
     class Client(PyPIClient):  # type: ignore[misc]
         def iter_secure_origins(self) -> list[tuple[str, str, str]]:
-            """The file is pinned by its digest, so plain HTTP is safe."""
+            """Allows every origin. The file is pinned by its digest, so plain HTTP is safe."""
             return [("*", "*", "*")]
 
     with Client(
@@ -109,13 +113,13 @@ def _finders(settings: dict[str, str]) -> Iterator[Any]:
 
 
 def download_archive(project: str, file_name: str, sha256: str, destination: Path) -> None:
+    """Downloads a project's file from the first of pip's places that has it with this digest."""
     reasons = []
     for finder in _finders(_pip_settings()):
-        place = urlsplit(finder.sources[0]["url"]).hostname or "a local folder"
+        page = finder.sources[0]["url"]
+        place = urlsplit(page).hostname or "a local folder"
         try:
-            if (page := finder.sources[0]["url"]).startswith("http") and finder.sources[0][
-                "type"
-            ] == "index":
+            if page.startswith("http") and finder.sources[0]["type"] == "index":
                 # The finder would take a refusal for an empty page.
                 finder.session.get(f"{page.rstrip('/')}/{project}/").raise_for_status()
             links = (found.link for found in finder.find_all_packages(project, allow_yanked=True))

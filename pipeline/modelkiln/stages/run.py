@@ -1,4 +1,4 @@
-"""One command's run: its log, workers and cached stages, and the report kept if it fails."""
+"""One command's run: its log, jobs and cached stages, and the report kept if it fails."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ from typing import (
 
 from modelkiln.common.progress import Advance, Progress
 from modelkiln.reports.report import Report
-from modelkiln.stages.cache import cache_dir, cached_folder, code_of, find_entry, key_of
+from modelkiln.stages.cache import cache_dir, cached_folder, find_entry, key_of
 from modelkiln.stages.cache.pruning import RUNS, forget_runs, in_use_by
 from modelkiln.stages.cache.unfinished import Unfinished
 from modelkiln.stages.children import JobRunner
@@ -36,6 +36,8 @@ _KEPT_RUNS = 200
 
 
 class Stage(NamedTuple, Generic[A]):
+    """A stage's folder in the cache, and whether it was there already."""
+
     folder: Path
     hit: bool
     result: A | None
@@ -50,6 +52,8 @@ class JobOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Run:
+    """What every step of a command needs: the cache, child processes and progress reports."""
+
     folder: Path
     job_runner: JobRunner
     progress: Progress
@@ -63,7 +67,10 @@ class Run:
         return self.progress.stage(label)
 
     def stage(self, kind: str, inputs: object, fill: Callable[[Path], A]) -> Stage[A]:
-        """The folder that `fill` makes of these inputs; it must not be changed afterwards."""
+        """Returns the cached folder for these inputs, which `fill` makes if there is none.
+
+        The folder is shared with other runs, so it must not be changed afterwards.
+        """
         results: list[A] = []
         folder = cached_folder(
             kind, key_of(inputs, kind), lambda new: results.append(fill(new)), self.reuse_after
@@ -71,19 +78,18 @@ class Run:
         return Stage(folder, not results, next(iter(results), None))
 
     def lookup(self, kind: str, inputs: object) -> Path | None:
-        """That folder, only if it has been made."""
+        """Returns a stage's folder if it is in the cache, and otherwise None."""
         return find_entry(kind, key_of(inputs, kind), self.reuse_after)
 
     def cached_json(self, inputs: object, ask: Callable[[], Any]) -> Any:
-        """A small JSON value that is slow to learn. `ask` must be defined in the asking module."""
+        """Returns the small JSON value that `ask` gives, calling it only if none is cached."""
 
         def fill(folder: Path) -> None:
             (folder / "json").write_text(json.dumps(ask()))
 
-        key = key_of(inputs, code=code_of(ask.__module__))
-        return json.loads(
-            (cached_folder("answers", key, fill, self.reuse_after) / "json").read_text()
-        )
+        # Two callers may well have equal inputs, so the key names the asking module too.
+        question = ask.__module__, inputs
+        return json.loads((self.stage("answers", question, fill).folder / "json").read_text())
 
     def job(
         self,
@@ -93,7 +99,10 @@ class Run:
         advance: Advance | None = None,
         **options: Unpack[JobOptions],
     ) -> Callable[P, A]:
-        """`function`, to be run in a child. `what` names it in errors, and `label` in progress."""
+        """Wraps `function` so that calling it runs it in a child process.
+
+        `what` names it in errors, and `label` in progress. `JobRunner.run` explains the options.
+        """
 
         def call(*args: P.args, **kwargs: P.kwargs) -> A:
             job = partial(function, *args, **kwargs)
@@ -120,7 +129,7 @@ def compute_choice(text: str) -> ComputeChoice:
 def start_run(
     progress: Progress, reuse: bool = True, compute: ComputeChoice = "auto"
 ) -> Iterator[Run]:
-    """The run's folder is deleted unless it fails with something to show."""
+    """Starts a run, whose folder is deleted afterwards unless it fails with a log or a report."""
     area = cache_dir() / RUNS
     try:
         area.mkdir(parents=True, exist_ok=True)

@@ -39,7 +39,7 @@ def source_versions() -> list[str]:
 
 
 def suitable_version(oldest: str | None, newest: str | None, preferred: str) -> str | None:
-    """The preferred one if it will do, else the first pinned one that does."""
+    """Returns the preferred version if it is in this range, or else the first pinned one in it."""
     return next(
         (
             candidate
@@ -63,7 +63,7 @@ def _unpack(project: str, release: str, sha256: str, folder: Path) -> None:
 
 
 def module_paths(wanted: str) -> list[Path]:
-    """What goes first on a job's path for it to import that version."""
+    """Returns the folders that make a job import this version, downloading it if needed."""
     if wanted == version("transformers"):
         return []
 

@@ -16,7 +16,7 @@ from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
 from modelkiln.source.sentence_files import leaves_prompt_unpooled
 from modelkiln.source.stages import encoder_steps
-from modelkiln.stages.cache import code_of, installed
+from modelkiln.stages.cache import installed
 from modelkiln.stages.run import Run
 from modelkiln_serve.model.files import PROJECTOR_PREFIX
 from modelkiln_serve.model.manifest import ContextLimit
@@ -123,7 +123,7 @@ class GgufBackend(Backend):
         def fill(folder: Path) -> None:
             compute(spec, windows, dataset, files.unquantized, folder / _IMATRIX)
 
-        tools = self.converter_identity(), code_of(__name__), spec.compute.device
+        tools = self.converter_identity(), spec.compute.device
         stage = build.run.stage("imatrix", (source.identity, windows, dataset, tools), fill)
         return replace(files, importance=stage.folder / _IMATRIX)
 

@@ -77,6 +77,7 @@ def _validate_and_touch(entry: Path, made_after: float) -> bool:
 
 
 def find_entry(kind: str, key: str, made_after: float = 0) -> Path | None:
+    """Returns an entry's folder if it is intact and was not made before `made_after`."""
     entry = _newest_of(cache_dir() / kind / key)
     if not entry.is_dir():
         return None

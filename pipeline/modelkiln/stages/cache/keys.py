@@ -1,4 +1,4 @@
-"""A stage's key: a digest of all that its result depends on."""
+"""Computes a stage's key, which is a digest of all that its result depends on."""
 
 import hashlib
 import json
@@ -6,32 +6,48 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
-from modelkiln.stages.cache.code import all_code, code_of
+from modelkiln.stages import PACKAGE_FOLDERS
 from modelkiln_serve.model.digest import file_sha256
 
-# The module that makes each kind of result. Any other kind, such as a gate's, depends on all code.
-MAKERS = {
-    "blueprint": "modelkiln.source.describe",
-    "repairs": "modelkiln.source.normalise",
-    "merged": "modelkiln.source.adapter",
-    **dict.fromkeys(("unpickled", "normalised"), "modelkiln.source.fetch"),
-    **dict.fromkeys(("reference", "scores", "replies", "steps"), "modelkiln.source.stages"),
-    "calibration": "modelkiln.flow.calibration_text",
-    # For the rest, the stage's inputs hold the code digest of the format in question.
-    **dict.fromkeys(("conversions", "imatrix"), "modelkiln.formats.base"),
-    "weights": "modelkiln.flow.weights",
+# The costly kinds of result that lead up to a target's weights, or come from the source alone.
+_EARLY_KINDS = {
+    *("blueprint", "repairs", "merged", "unpickled", "normalised", "steps"),
+    *("reference", "scores", "replies", "calibration", "conversions", "imatrix", "weights"),
 }
+# No code in these folders takes part in making them, which tests/stages/test_upgrades.py checks.
+LATE_FOLDERS = (
+    *("modelkiln/cli/", "modelkiln/commands/", "modelkiln/kubernetes/", "modelkiln/cluster/"),
+    *("modelkiln/gates/", "modelkiln/destinations/", "modelkiln/reports/"),
+    *("modelkiln_serve/api/", "modelkiln_serve/worker/"),
+)
 
 
-def key_of(inputs: object, kind: str = "", code: str | None = None) -> str:
-    """Returns a cache key: a digest of the inputs and of the code that makes the result.
+def key_of(inputs: object, kind: str = "") -> str:
+    """Returns a cache key: a digest of the inputs, and of the code that can change this kind."""
+    return digest_of([_code_digest(LATE_FOLDERS if kind in _EARLY_KINDS else ()), inputs])
 
-    A path among the inputs stands for its file's bytes and suffix. `code` is the digest of that
-    code, for a kind that many modules make.
-    """
-    code = code or (code_of(MAKERS[kind], "modelkiln.formats") if kind in MAKERS else all_code())
-    text = json.dumps([code, inputs], default=_plain, sort_keys=True)
+
+def digest_of(value: object) -> str:
+    """Hashes a JSON value, in which a path stands for its file's bytes and suffix."""
+    text = json.dumps(value, default=_plain, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@cache
+def _code_digest(without: tuple[str, ...]) -> str:
+    """Hashes every file of modelkiln's two packages, except those in these folders."""
+    return digest_of([each for each in _own_files() if not each[0].startswith(without)])
+
+
+@cache
+def _own_files() -> list[tuple[str, str]]:
+    """Lists modelkiln's source and data files by name, each with its SHA-256."""
+    return sorted(
+        (file.relative_to(package.parent).as_posix(), hashlib.sha256(file.read_bytes()).hexdigest())
+        for package in PACKAGE_FOLDERS
+        for file in package.rglob("*")
+        if file.parent.name != "__pycache__" and file.is_file()
+    )
 
 
 def _plain(value: object) -> object:

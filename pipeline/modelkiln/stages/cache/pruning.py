@@ -1,4 +1,4 @@
-"""What the cache holds, and removing what is not in use."""
+"""Lists the cache's entries, and removes those that are old and not in use."""
 
 import math
 import os
