@@ -1,4 +1,4 @@
-"""Where artifacts wait between machines: a shared folder, or an S3 prefix.
+"""Moves artifacts between machines, through a shared folder or an S3 prefix.
 
 Files are named by their digests, so a retried task repeats no upload and spoils no other's.
 """

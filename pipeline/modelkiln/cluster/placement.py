@@ -1,4 +1,4 @@
-"""What a task asks Ray for, and whether any node can give it."""
+"""Builds a task's request for Ray's resources, and tells whether any node can meet it."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""One target of a recipe, in a form that means the same on another machine."""
+"""Rewrites one target of a recipe so that it means the same on another machine."""
 
 from pathlib import Path
 from typing import TypeVar

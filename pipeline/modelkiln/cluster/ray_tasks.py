@@ -1,4 +1,4 @@
-"""What a node does: the local `export --defer-smoke` and `smoke`, through the exchange."""
+"""The tasks that a node runs: `export --defer-smoke` and `smoke`, with files in the exchange."""
 
 import tempfile
 from collections.abc import Callable

@@ -6,9 +6,8 @@ from pathlib import Path
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.common.retry import retrying
 from modelkiln.destinations.address import open_destination
-from modelkiln.destinations.base import Destination, RemoteArtifact, is_variant
+from modelkiln.destinations.base import Destination, RemoteArtifact, is_variant, metered
 from modelkiln.destinations.folder import open_repository
-from modelkiln.destinations.meter import metered
 from modelkiln.destinations.receiving import receiving, require_sound
 from modelkiln.destinations.signing import Verifier
 from modelkiln.reports.describe import describe_placed

@@ -1,4 +1,4 @@
-"""A target's device as this machine has it, and the serving settings that fit there."""
+"""Finds a target's device on this machine, and the serving settings that fit there."""
 
 from modelkiln_serve.common.errors import MachineError
 from modelkiln_serve.common.host_memory import host_memory

@@ -1,4 +1,4 @@
-"""What a gate has to say, before it becomes a result."""
+"""Collects a gate's problems, warnings and figures, before they become its result."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""Which of the Hub's failures are worth another try, for uploads and downloads alike."""
+"""Turns the Hub's failures into our errors, and marks those that are worth another try."""
 
 import re
 

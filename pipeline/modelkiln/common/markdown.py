@@ -1,4 +1,4 @@
-"""Markdown in which users' text stays text."""
+"""Writes Markdown, escaping users' text so that it cannot become markup."""
 
 import re
 from collections.abc import Iterable, Sequence

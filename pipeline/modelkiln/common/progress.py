@@ -1,4 +1,4 @@
-"""How the pipeline tells what it is doing. The default says nothing."""
+"""Defines how the pipeline reports its progress. The default reports nothing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ Begin = Callable[[str], Advance]
 
 
 class Progress:
-    """Receives stages and notes, and ignores them. Two threads may each have a stage under way."""
+    """Receives stages and notes, and ignores them. A subclass shows them."""
 
     @contextmanager
     def stage(self, label: str) -> Iterator[Advance]:

@@ -1,4 +1,4 @@
-"""Long lists of names, and long texts, made short enough for a message."""
+"""Shortens long lists of names, and long texts, for a message."""
 
 import re
 from collections import defaultdict

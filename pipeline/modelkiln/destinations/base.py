@@ -2,12 +2,14 @@
 
 import hashlib
 import shlex
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.common.progress import Progress
 from modelkiln.destinations.visibility import Visibility
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact
 from modelkiln.repository.replacing import Deleted, Replaced
@@ -25,6 +27,21 @@ CHUNK_BYTES = 2**20
 
 Sent = Callable[[int], None]
 """A progress callback that takes the number of bytes just transferred."""
+
+
+@contextmanager
+def metered(progress: Progress, label: str, total: int) -> Iterator[Sent]:
+    """Shows a progress stage of `total` bytes, and yields a `Sent` that any thread may call."""
+    done, lock = 0, threading.Lock()
+    with progress.stage(label) as advance:
+
+        def sent(count: int) -> None:
+            nonlocal done
+            with lock:
+                done += count
+                advance(min(done, total), total)
+
+        yield sent
 
 
 def is_variant(manifest: Manifest, wanted: str | None) -> bool:

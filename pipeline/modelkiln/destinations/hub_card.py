@@ -43,7 +43,10 @@ def merged_card(
     earlier: Sequence[Manifest],
     repo_paths: Collection[str],
 ) -> bytes:
-    """Gives the card for `manifests`, from the one that the repo had with the `earlier` ones."""
+    """Returns the repo's `old` card, with modelkiln's part and keys rewritten for `manifests`.
+
+    `earlier` are the manifests that the old card was written for.
+    """
     manifests = sorted(manifests, key=lambda manifest: manifest.variant)
     keys, body = split_card(old.decode("utf-8-sig", "replace").replace("\r\n", "\n"))
     before, _, rest = body.partition(_BEGIN)

@@ -1,4 +1,4 @@
-"""Where an artifact's files lie in a Hub repo that several variants share.
+"""Decides where an artifact's files lie in a Hub repo that several variants share.
 
 What a runtime opens is at the root, where `llama-server -hf`, Ollama and optimum-intel look. The
 rest, which every variant has under the same names, is in `modelkiln/<variant>/`.

@@ -60,7 +60,7 @@ def _is_copy(kept: dict[str, StoredFile], current: dict[str, StoredFile]) -> boo
 
 
 def _loses_nothing(sync: SyncPlan) -> bool:
-    """Tells whether the same model and settings are coming, over files that nobody edited."""
+    """Tells whether a push brings the same model and settings, and replaces no edited file."""
     new, files = sync.artifact.manifest, sync.remote.files
     try:
         old = sync.remote.manifest()[0]

@@ -1,4 +1,4 @@
-"""Publishing: prove, sign, compare, upload what differs, and read it back."""
+"""Publishes artifacts: checks and signs them, uploads what differs, and reads it back."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,7 @@ from pathlib import Path
 from modelkiln.common.progress import SILENT, Progress
 from modelkiln.common.retry import Transient, retrying
 from modelkiln.destinations.address import open_destination
-from modelkiln.destinations.base import Destination, LocalFile, SyncPlan, local_files
-from modelkiln.destinations.meter import metered
+from modelkiln.destinations.base import Destination, LocalFile, SyncPlan, local_files, metered
 from modelkiln.destinations.signing import Signer
 from modelkiln.destinations.visibility import refusal, restriction
 from modelkiln.repository.artifact import SIGNATURE_FILE, Artifact

@@ -1,4 +1,4 @@
-"""Streaming a file over HTTP from an offset."""
+"""Streams a file over HTTP from an offset."""
 
 from collections.abc import Iterator
 

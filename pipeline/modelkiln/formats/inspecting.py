@@ -47,7 +47,7 @@ class RuntimeInfo:
     """Describes the library that runs a format, and lists the jobs that load it."""
 
     packages: tuple[str, ...]
-    """What a gate's result depends on."""
+    """The runtime's packages, whose builds are part of the key of a gate's result."""
     inspect: Callable[[Path], RuntimeView]
     describe: Callable[[], dict[str, Any]]
     """Returns its `devices`, `build` and features."""

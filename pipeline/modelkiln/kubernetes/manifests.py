@@ -1,4 +1,4 @@
-"""A Deployment whose init container pulls and verifies the artifact, and its Service."""
+"""Builds a Deployment whose init container pulls and verifies the artifact, and its Service."""
 
 from typing import Any
 
@@ -25,13 +25,13 @@ _PULL_RESOURCES = {"cpu": "1", "memory": "512Mi"}
 
 
 def names_of(manifest: Manifest, options: DeployOptions) -> tuple[str, str]:
-    """Of the Deployment and Service, and of the Secret with the API key."""
+    """Returns the name of the Deployment and Service, and that of the API key's Secret."""
     name = options.name or resource_name(manifest.served_name)
     return name, options.api_key_secret or f"{name}-api-key"
 
 
 def _literal(words: list[str]) -> list[str]:
-    """Kubernetes expands $(NAME) in a container's arguments."""
+    """Escapes a container's arguments, in which Kubernetes would expand $(NAME)."""
     return [word.replace("$", "$$") for word in words]
 
 
@@ -49,7 +49,7 @@ def _container(name: str, image: str, **fields: Any) -> Document:
 def _pull(
     manifest: Manifest, options: DeployOptions, source: str, key_map: str | None
 ) -> tuple[Document, list[Document]]:
-    """The init container, and the volumes that only it needs."""
+    """Builds the init container, and the volumes that only it needs."""
     arguments = ["pull", source, MODELS, "--variant", manifest.served_name]
     arguments += ["--digest", manifest.digest, *(["--plain-http"] if options.plain_http else [])]
     mounts = [_mount("models", MODELS, writable=True)]

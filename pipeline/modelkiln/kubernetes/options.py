@@ -1,4 +1,4 @@
-"""What a user chooses of a deployment. The rest follows from the artifact."""
+"""Defines the options of `deploy`. The rest of a deployment follows from the artifact."""
 
 import hashlib
 import re
@@ -10,7 +10,7 @@ from modelkiln_serve.common.sizes import Size
 
 ServerName = Literal["modelkiln", "ovms", "llama-server"]
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
-# A pod's name adds to it.
+# A pod's name is this one plus a suffix, and has at most 63 characters.
 _LONGEST_NAME = 52
 
 
@@ -41,14 +41,14 @@ class DeployOptions(BaseModel):
     """The ids of the groups that own the device's files on the nodes."""
     host: IPvAnyAddress = Field("0.0.0.0", validate_default=True)
     port: int = Field(8000, ge=1024, le=65535)
-    """A lower one would need root."""
+    """The server's port. One below 1024 would need root."""
     api_key_secret: Annotated[str | None, _SECRET] = None
     pull_secret: Annotated[str | None, _SECRET] = None
     plain_http: bool = False
 
 
 def resource_name(served_name: str) -> str:
-    """A Service's name for it. A hash stands in for whatever such a name cannot hold."""
+    """Turns a served name into a Service's name, with a hash if it is too long or not ASCII."""
     words = re.sub("[^a-z0-9]+", "-", served_name.lower()).strip("-")
     name = words if words[:1].isalpha() else f"model-{words}"
     if served_name.isascii() and len(name) <= _LONGEST_NAME:

@@ -1,4 +1,4 @@
-"""The address from which every pod, however late it starts, pulls this very artifact."""
+"""Finds the address from which every pod, however late it starts, pulls this very artifact."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""What a pod asks its node for, from what the gates measured."""
+"""Derives a pod's requests and limits from what the gates measured."""
 
 import math
 
@@ -27,13 +27,17 @@ def mebibytes(size: float) -> str:
 
 
 def cpus_of(manifest: Manifest, options: DeployOptions) -> int:
-    """As many as its speed was measured on, unless that was a large machine."""
+    """Returns `--cpus`, or else the threads that `smoke` measured the speed with, up to eight."""
     smoke = manifest.gate("smoke")
     return options.cpus or min(int(smoke.figures.get("threads", 2)) if smoke else 2, _MOST_CPUS)
 
 
 def _memory(manifest: Manifest, options: DeployOptions) -> float:
-    """The same for a GPU: an integrated one uses the host's, and a card is filled through it."""
+    """Returns the pod's memory: `--memory`, or else what `fit` found plus a margin.
+
+    A GPU's model counts in full, since an integrated GPU uses the host's memory, and a card is
+    filled through it.
+    """
     fit = manifest.gate("fit")
     needed = int(fit.figures.get("total_bytes", 0)) if fit else 0
     if not needed and not options.memory:
@@ -88,7 +92,7 @@ def device_notes(manifest: Manifest, options: DeployOptions) -> list[str]:
 
 
 def server_resources(manifest: Manifest, options: DeployOptions) -> dict[str, dict[str, str]]:
-    """Limits equal requests, so that the pod is among the last that a node evicts."""
+    """Returns the server's requests and limits. They are equal, so that it is evicted late."""
     limits = {
         "cpu": str(cpus_of(manifest, options)),
         "memory": mebibytes(_memory(manifest, options)),

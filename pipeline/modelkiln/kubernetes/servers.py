@@ -1,4 +1,4 @@
-"""How each server is started and probed in a pod."""
+"""Describes how each server is started and probed in a pod."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _FIRST_OVMS_WITH_A_KEY = "2025.4"
 class Server(NamedTuple):
     image: str
     command: list[str]
-    """Empty for an image whose entry point is the server."""
+    """The container's command, or none if the image's entry point is the server."""
     arguments: list[str]
     key_variable: str
     ready_route: str
@@ -30,7 +30,7 @@ class Server(NamedTuple):
 
 
 def device_in_pod(manifest: Manifest) -> str:
-    """A pod sees only the GPUs that it was given, numbered from 0."""
+    """Returns the device's name in a pod, which sees only its own GPUs, numbered from 0."""
     device = Device.parse(manifest.device)
     if device.kind != "GPU":
         return device.name

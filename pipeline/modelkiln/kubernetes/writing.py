@@ -1,4 +1,7 @@
-"""Manifests as YAML that every parser reads alike. kubectl's takes `on` and `1:20` for no text."""
+"""Writes manifests as YAML that every parser reads alike.
+
+kubectl's parser takes an unquoted `on` for a boolean, and `1:20` for a number.
+"""
 
 import io
 import re
@@ -15,7 +18,7 @@ _PLAIN = re.compile(
 
 
 def _quoted(value: object) -> object:
-    """A copy, so that a part that is used twice gets no anchor."""
+    """Returns a deep copy with ambiguous strings quoted. In a copy, no part needs an anchor."""
     if isinstance(value, dict):
         return {key: _quoted(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -24,7 +24,7 @@ class Rung(NamedTuple):
 
 
 def check_budget_keys(target: TargetKeys) -> None:
-    """Settles the effort of `quant: auto`."""
+    """Refuses a budget without `quant: auto`, and sets the effort of that quant to `best`."""
     if target.quant != AUTO:
         for key in ("max_size", "max_kl"):
             if getattr(target, key) is not None:
@@ -42,7 +42,7 @@ def check_calibration_is_used(target: TargetKeys, used: bool, users: str) -> Non
 
 
 def settle_effort(target: TargetKeys, methods: tuple[str, ...]) -> None:
-    """A target that sets one of the stock quantizer's own methods gets exactly that."""
+    """Turns `effort: auto` into `fast` if the target sets one of the stock quantizer's methods."""
     if target.effort == "auto" and any(getattr(target, key) is not None for key in methods):
         target.effort = "fast"
 

@@ -47,7 +47,7 @@ class Target(TargetKeys):
         return self
 
     def with_default_quant(self, quant: str) -> Self:
-        """Takes this quant, unless it names one or sets a key that only 4 bits have."""
+        """Returns the target with this quant, unless it names one or sets a key of int4's."""
         is_chosen = "quant" in self.model_fields_set
         return self if is_chosen else self.model_copy(update={"quant": quant})
 
@@ -149,7 +149,7 @@ class Recipe(Strict):
         return read_text(Path(self.chat_template))
 
     def merged_targets(self) -> list[Target]:
-        """The targets, each with the recipe's `serve` and `gates` keys under its own."""
+        """Returns the targets, with the recipe's `serve` and `gates` keys where they set none."""
         return [self._merged(target) for target in self.targets]
 
     def _merged(self, target: Target) -> Target:

@@ -1,4 +1,4 @@
-"""A job: the source's responses to the requests of benchmarks."""
+"""A job: answers the requests of lm-evaluation-harness's benchmarks with the source."""
 
 from collections.abc import Iterator
 from functools import partial

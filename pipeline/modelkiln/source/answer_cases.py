@@ -1,4 +1,4 @@
-"""A job: the source's answers to the user's cases, rendered and parsed as the server does it."""
+"""A job: has the source answer the user's cases, rendered and parsed as the server does it."""
 
 import base64
 import sys

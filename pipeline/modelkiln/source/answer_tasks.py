@@ -23,7 +23,7 @@ _TRIAL_ITEMS = 4
 
 
 def _tokens(asker: CaseAsker, item: Item) -> int:
-    """Returns the context that an item needs, or none if the template refuses it."""
+    """Returns the tokens of context that an item needs, or 0 if the template refuses it."""
     try:
         return len(asker.ids(asker.text(item))) + item.max_tokens
     except RefusedError:

@@ -20,7 +20,7 @@ from modelkiln_serve.common.errors import InputError
 _FEWEST_TOKENS = 48
 _MOST_WINDOWS = 16
 _DEEP_ROWS = 256
-# They tell what this text costs before any depth can matter.
+# The deep window's early positions, whose KL is the baseline for that of the deep ones.
 _SHALLOW_ROWS = np.arange(8, WINDOW_TOKENS, 4)
 
 
@@ -44,7 +44,7 @@ def _windows(tokenizer: Any, kind: str, text: str, length: int) -> list[list[int
 
 
 def _deep_window(tokenizer: Any, depth: int) -> list[int]:
-    """The built-in texts over and over, so that what lies far back matters."""
+    """Repeats the built-in texts up to `depth` tokens, so that distant context matters."""
     windows = [_windows(tokenizer, *text, WINDOW_TOKENS)[0] for text in quality_texts(None)]
     first, *rest = windows
     return list(islice(chain(first, cycle(t for w in [*rest, first] for t in w[1:])), depth))

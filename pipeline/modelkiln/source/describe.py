@@ -1,4 +1,4 @@
-"""What a source's small files tell: its `ModelInfo`, and its ids for the user's text."""
+"""Gets a source's `ModelInfo` and token ids from its config and tokenizer, through the cache."""
 
 import textwrap
 from collections.abc import Callable, Sequence
@@ -22,6 +22,7 @@ _PASSAGE_CHARACTERS = 160
 def cached_result(
     name: str, source: Source, run: Run, inputs: object, write: Callable[[Path], object]
 ) -> Path:
+    """Returns the file that `write` computes from the source, cached under its name's stem."""
     inputs = (
         inputs,
         source.trust_remote_code,

@@ -1,4 +1,4 @@
-"""What the source's tokenizer and chat template do. Runs inside a job."""
+"""Records what the source's tokenizer and chat template do. It runs inside jobs."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,7 +40,10 @@ def _apply(tokenizer: Any, messages: list[dict[str, Any]], reply_next: bool) -> 
 
 
 def _as_the_template_wants(tokenizer: Any, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Some vision models' templates drop any content that is not a list of typed parts."""
+    """Wraps each content in a list of typed parts, if the template drops plain text.
+
+    Some vision models' templates do that.
+    """
     with suppress(Exception):
         if _MARKER in _apply(tokenizer, [{"role": "user", "content": _MARKER}], True):
             return messages
@@ -52,7 +55,10 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], *, reply_next: bool =
 
 
 def _encoder(tokenizer: Any, literal: Any) -> Encode:
-    """`literal` is tokenizer.json as it is written; transformers rebuilds parts of it."""
+    """Returns a function that gives transformers' ids for a text, and `literal`'s if they differ.
+
+    `literal` is tokenizer.json as it is written; transformers rebuilds parts of it.
+    """
     if literal:
         literal.no_padding()
         literal.no_truncation()
@@ -91,7 +97,7 @@ def _chats(tokenizer: Any, encode: Encode) -> list[ChatCase]:
 
 
 def _end_of_turn(tokenizer: Any) -> int | None:
-    """The marker that the template writes straight after an assistant's reply."""
+    """Finds the special token that the template writes straight after an assistant's reply."""
     messages = [*prompts.CHATS[0], {"role": "assistant", "content": _MARKER}]
     _, found, tail = render(tokenizer, messages, reply_next=False).rpartition(_MARKER)
     markers = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}

@@ -1,4 +1,4 @@
-"""A job: what an embedding model or a reranker gives for some passages, in float32."""
+"""A job: embeds or ranks some passages with the source, in float32."""
 
 import re
 from collections.abc import Callable

@@ -45,6 +45,7 @@ class Checkpoint(Source):
 
 
 def fetch_source(source: Source, run: Run) -> Checkpoint:
+    """Adds the weights to a source's folder: downloaded, unpickled, normalised and merged."""
     folder, trusted = source.folder, source.trust_remote_code
     with run.step(f"Fetching the weights of {source.origin.label}") as advance:
         paths = source.origin.fetch(source.weight_files, advance)

@@ -19,6 +19,7 @@ _MAX_TOKENS, _TURN_TOKENS = 112, 24
 # A model that has ended no reply after this many tokens is taken for a base model, for which this
 # many replies are enough.
 _BASE_MODEL_TOKENS, _BASE_MODEL_REPLIES = 48, 12
+# The summed probability of the stop tokens above which the source is sure to end its turn.
 _SURE = 0.5
 # A token's regret is how far its logprob lies below that of the source's best token. Above this,
 # the source would not have written it.

@@ -5,9 +5,7 @@ All inputs go through a layer before the next is read, so each is read once. The
 `forward` does the work: each input's call is a coroutine that pauses before every layer.
 """
 
-import ctypes
 import math
-import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -21,6 +19,7 @@ from greenlet import getcurrent, greenlet
 from safetensors import safe_open
 from torch import Tensor
 
+from modelkiln.common.allocator import return_freed_memory, reuse_freed_memory
 from modelkiln.common.wording import grouped
 from modelkiln.source.spec import SourceSpec
 from modelkiln.source.tensor_names import is_text_tensor
@@ -30,7 +29,6 @@ from modelkiln.stages.children import report_progress
 from modelkiln_serve.model.task import TASKS, TaskConfig
 
 T = TypeVar("T")
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def model_class(task_config: TaskConfig) -> Any:
@@ -54,22 +52,6 @@ def from_pretrained(kind: Any, folder: Path | None, **options: Any) -> Any:
     return model.eval()
 
 
-def _reuse_freed_memory() -> None:
-    """Keeps glibc from returning each freed activation, which takes a quarter of the time."""
-    if _HAS_GLIBC:
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
-        # Older versions refuse the larger value, and keep the smaller.
-        for size in (2**25, 2**27):
-            ctypes.CDLL(None).mallopt(mmap_threshold, size)
-
-
-def _return_freed_memory() -> None:
-    """Gives the gaps in glibc's heap back to the system, so that layers do not add them up."""
-    if _HAS_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _find_layers(module: Any, count: int | None) -> list[Any]:
     """Returns the stack of layers. A model that has none is held whole."""
     stacks = [
@@ -86,7 +68,7 @@ def _count(parameters: Iterable[Tensor]) -> int:
 
 
 class SourceModel:
-    """Holds what lies outside the layers, such as the embedding and the head, and one layer."""
+    """Runs a source while holding only one layer, and the weights outside the layers."""
 
     def __init__(self, module: Any, config: Any, device: str, dtype: Any = torch.float32) -> None:
         self.module, self.config = module, config.get_text_config()
@@ -107,7 +89,7 @@ class SourceModel:
 
         `config` takes the place of the checkpoint's own.
         """
-        _reuse_freed_memory()
+        reuse_freed_memory()
         trust = {"trust_remote_code": spec.trust_remote_code}
         config = config or transformers.AutoConfig.from_pretrained(spec.folder, **trust)
         with torch.device("meta"):
@@ -159,7 +141,7 @@ class SourceModel:
         for index in self._held:
             for parameter in self.layers[index].parameters():
                 parameter.data = self._placeholder(parameter)
-        _return_freed_memory()
+        return_freed_memory()
         self._held = list(layers)
         for index in self._held:
             self._load(self.layers[index].parameters())
@@ -175,7 +157,7 @@ class SourceModel:
             self.hold([index])
 
     def _weights_before(self, index: int) -> tuple[int, int]:
-        """Counts the weights of the layers before this one, and those of all and of the head."""
+        """Returns a pass's progress at this layer: the weights that are done, and the total."""
         sizes = [_count(layer.parameters()) for layer in self.layers]
         return sum(sizes[:index]), sum(sizes) + max(map(torch.numel, self.outer), default=0)
 
@@ -184,7 +166,7 @@ class SourceModel:
             parameter.data = self.stored(parameter).to(self.device, parameter.dtype)
 
     def _placeholder(self, like: Tensor) -> Tensor:
-        """Takes no memory, and turns any result into NaN should it be computed with."""
+        """Returns a tensor of this shape that takes no memory. It is NaN, so any use shows."""
         if not like.is_floating_point():
             return torch.zeros((), dtype=like.dtype, device=self.device).expand(like.shape)
         return torch.full((), math.nan, dtype=self.dtype, device=self.device).expand(like.shape)

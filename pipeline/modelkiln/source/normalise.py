@@ -36,6 +36,8 @@ _CHANGES = ".changes"
 
 @dataclass
 class Normalised:
+    """Records what normalising has changed, and what it leaves for `fetch.py` to do."""
+
     transformers: str
     """The version of transformers that runs the source."""
     is_pinned: bool
@@ -66,9 +68,9 @@ def is_known(model_type: str, release: str, run: Run) -> bool:
     """Tells whether that release of transformers knows the model type."""
 
     def ask() -> bool:
-        return run.job(jobs.model_types.knows, "transformers", paths=module_paths(release))(
-            model_type
-        )
+        paths = module_paths(release)
+        knows = run.job(jobs.describe_model.knows_model_type, "transformers", paths=paths)
+        return knows(model_type)
 
     with blaming_input(SourceError):
         return bool(run.cached_json((model_type, release), ask))

@@ -1,4 +1,4 @@
-"""Where a model's files come from: a folder, or a commit on the Hub."""
+"""Defines where a model's files come from: a folder, or a commit on the Hub."""
 
 import re
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""What the source gives on a text: its likeliest next tokens, or its vectors or ranking scores."""
+"""Stores the source's outputs on a text: its top logprobs, or its vectors or ranking scores."""
 
 import zipfile
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,7 @@ from modelkiln_serve.common.errors import GateError
 TOP_TOKENS = 256
 WINDOW_TOKENS = 256
 UNSCORED_TOKENS = 8
-"""With next to no context, any model's first guesses are noise."""
+"""The first positions of a window are not scored, since they have next to no context."""
 _FEWEST_PLACES = 16
 _FLOOR = 1e-9
 
@@ -89,7 +89,10 @@ class _Stored:
 
 @dataclass(frozen=True)
 class ReferenceLogprobs(_Stored):
-    """Windows lie end to end. Row `i` of the last three predicts the token after `tokens[i]`."""
+    """The source's logprobs on several windows of text, which lie end to end in `tokens`.
+
+    Row `i` of `next_logprobs`, `top_ids` and `top_logprobs` predicts the token after `tokens[i]`.
+    """
 
     kinds: NDArray[np.str_]
     lengths: NDArray[np.int64]

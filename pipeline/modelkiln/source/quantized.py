@@ -1,4 +1,4 @@
-"""A source that is already quantized: whether it can be turned back into floats."""
+"""Decides whether a source that is already quantized can be turned back into floats."""
 
 from importlib.util import find_spec
 from pathlib import Path

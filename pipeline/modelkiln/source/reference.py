@@ -1,4 +1,4 @@
-"""What the source is and does, in a form that needs neither torch nor the source to read.
+"""Records what the source is and does, in a form that can be read without torch or the source.
 
 It travels with the artifact, so that the gates can run again on another machine.
 """

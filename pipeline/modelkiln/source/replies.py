@@ -1,4 +1,4 @@
-"""Whole greedy replies to the built-in questions, and what it means for one to loop."""
+"""Holds greedy replies to the built-in questions, and tells whether one loops."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from modelkiln_serve.chat.reasoning import THINK_END, THINK_START
 
 FEWEST_TOKENS = 32
-"""A shorter reply shows nothing of how it ends."""
+"""The least room for a reply that shows whether a model ends it."""
 _QUESTIONS = Path(__file__).with_name("questions.jsonl")
 _PHRASE_CHARACTERS, _FEWEST_CHARACTERS, _MOST_REPEATED = 20, 120, 0.25
 

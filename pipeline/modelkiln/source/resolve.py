@@ -1,4 +1,4 @@
-"""A source as a clean folder that holds only what the converters should see.
+"""Opens a source as a clean folder that holds only what the converters should see.
 
 Converters guess from whatever lies beside the weights, so they never get the user's own folder.
 """
@@ -55,7 +55,7 @@ class Source:
 
     @property
     def paths(self) -> list[Path]:
-        """What a job needs on its module path to load this model."""
+        """The folders that a job needs on its module path to load this model."""
         return module_paths(self.normalised.transformers)
 
 

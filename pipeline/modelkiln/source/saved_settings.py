@@ -1,4 +1,4 @@
-"""Corrects the settings that training tools leave behind, and names those that are not served."""
+"""Adapts a config's saved settings to the converters, and names those that are not served."""
 
 from itertools import product
 from pathlib import Path
@@ -46,7 +46,7 @@ _FORCED_TOKENS = ("forced_bos_token_id", "forced_eos_token_id")
 
 
 def correct_settings(folder: Path) -> list[str]:
-    """Returns what it changed."""
+    """Corrects in place what training tools left in the configs, and returns what it changed."""
     changes = []
     for file in (folder / "config.json", folder / "generation_config.json"):
         settings = read_optional_json(file)
@@ -77,7 +77,11 @@ def correct_settings(folder: Path) -> list[str]:
 
 
 def _stretched_context(config: dict[str, Any]) -> int | None:
-    """Model cards tell users to add YaRN, and leave max_position_embeddings as it was."""
+    """Returns the context that YaRN gives, if that exceeds max_position_embeddings.
+
+    Model cards tell users to add YaRN, and leave that key as it was. The length that the model was
+    trained for is written into the RoPE settings, since the raised key no longer tells it.
+    """
     parameters = config.get("rope_parameters") or {}
     for rope in (config.get("rope_scaling"), parameters, parameters.get("full_attention")):
         if isinstance(rope, dict) and "yarn" in (rope.get("rope_type"), rope.get("type")):
@@ -92,7 +96,7 @@ def _stretched_context(config: dict[str, Any]) -> int | None:
 
 
 def unserved_settings(folder: Path) -> list[str]:
-    """A warning, if the source's own generation settings do what no server here does."""
+    """Returns a warning if the source has generation settings that the server does not apply."""
     # Before generation_config.json existed, they stood in config.json.
     file = next(filter(Path.exists, (folder / "generation_config.json", folder / "config.json")))
     saved = read_json(file)
@@ -103,3 +107,28 @@ def unserved_settings(folder: Path) -> list[str]:
         "differ from transformers'; requests can send stop, logit_bias and max_tokens"
     )
     return [warning] if keys else []
+
+
+def with_older_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config with the RoPE and dtype keys that it had before transformers 5.
+
+    Older code fails on a key that has moved, or silently uses its default.
+    """
+    config = {
+        key: with_older_keys(value) if key == "text_config" and value else value
+        for key, value in config.items()
+    }
+    by_layer = config.get("rope_parameters") or {}
+    rope = by_layer.get("full_attention") or by_layer
+    older = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    older["rope_local_base_freq"] = (by_layer.get("sliding_attention") or {}).get("rope_theta")
+    older["torch_dtype"] = config.get("dtype")
+    if str(config.get("model_type")).startswith("gpt_neox"):
+        older |= {
+            "rotary_emb_base": older["rope_theta"],
+            "rotary_pct": older["partial_rotary_factor"],
+        }
+    if (kind := rope.get("rope_type", "default")) != "default":
+        scaling = {key: value for key, value in rope.items() if key not in older}
+        older["rope_scaling"] = scaling | {"type": kind}
+    return config | {k: v for k, v in older.items() if v is not None and config.get(k) is None}

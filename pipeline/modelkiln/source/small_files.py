@@ -1,4 +1,4 @@
-"""A model's config, tokenizer and card, copied clean, and the recipe's overrides of them."""
+"""Copies a model's config, tokenizer and card, and applies the recipe's overrides to them."""
 
 import json
 import re

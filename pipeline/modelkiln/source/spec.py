@@ -1,4 +1,4 @@
-"""What a job needs to run a source: its files, and the device that torch computes on."""
+"""Describes a source to a job: its files, and the device that torch computes on."""
 
 import os
 from dataclasses import dataclass

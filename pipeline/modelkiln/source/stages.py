@@ -43,23 +43,33 @@ class StandInError(MachineError):
     """No conversion can stand in for the source here."""
 
 
+@contextmanager
+def _running(
+    make: Callable[[], AbstractContextManager[StandIn | None]], name: str, kind: type[KilnError]
+) -> Iterator[StandIn | None]:
+    """Opens a stand-in, and reports its runtime's failure as its own and not as the source's."""
+    try:
+        with make() as stand_in:
+            yield stand_in
+    except GateError as error:
+        raise kind(f"{name} does not run: {error}") from error
+
+
 class Author(NamedTuple):
-    """What decodes the source's text. It is opened only if no cached text will do."""
+    """The model that generates text for the source: the source itself, or a conversion of it.
+
+    It is opened only if that text is not in the cache.
+    """
 
     kind: Literal["source", "conversion"] = "source"
     identity: object = None
     make: Callable[[], AbstractContextManager[StandIn | None]] = nullcontext
 
-    @contextmanager
-    def open(self) -> Iterator[StandIn | None]:
-        """Gives the stand-in, and keeps its runtime's failure from being blamed on the source."""
-        try:
-            with self.make() as stand_in:
-                yield stand_in
-        except GateError as error:
-            if self.kind == "source":
-                raise
-            raise StandInError(f"its conversion does not run: {error}") from error
+    def open(self) -> AbstractContextManager[StandIn | None]:
+        """Opens the stand-in, or gives None if the source itself decodes."""
+        if self.kind == "source":
+            return nullcontext()
+        return _running(self.make, "its conversion", StandInError)
 
     @contextmanager
     def kept_open(self) -> Iterator["Author"]:
@@ -136,7 +146,7 @@ def runnable(source: Checkpoint, run: Run) -> Checkpoint:
 def compute_outputs(
     source: Checkpoint, texts: list[tuple[str, str]], run: Run, depth: int = 0
 ) -> Path:
-    """A decoder's logprobs on these texts, or an encoder's vectors or ranking scores."""
+    """Computes a decoder's logprobs on these texts, or an encoder's vectors or ranking scores."""
 
     def write(path: Path) -> None:
         names, paths = ("scoring the source", "Scoring the source"), source.paths
@@ -152,7 +162,10 @@ def compute_outputs(
 
 
 def scored_depth(info: ModelInfo, context: int | None) -> int:
-    """Returns how deep `quality` looks: past each place in the context where the model changes."""
+    """Returns how many tokens of context `quality` scores.
+
+    It reaches past a sliding window and past LongRoPE's switch, if the served context does.
+    """
     served = min(context or DEFAULT_CONTEXT, info.shape.max_context)
     rope = info.rope if info.rope and info.rope.type != "default" else None
     switch = rope.original_context if rope and rope.type == "longrope" else None
@@ -208,16 +221,8 @@ def compute_replies(
     except StandInError as error:
         run.progress.note(f"The source will score the artifact's own replies, since {error}")
     model, identity = artifact()
-    return cached("artifact", identity, _running_artifact(model))
-
-
-@contextmanager
-def _running_artifact(model: StandIn) -> Iterator[StandIn]:
-    """Keeps the artifact's failure from being blamed on the source."""
-    try:
-        yield model
-    except GateError as error:
-        raise GateError(f"the artifact does not run: {error}") from error
+    running = _running(lambda: nullcontext(model), "the artifact", GateError)
+    return cached("artifact", identity, running)
 
 
 def compute_tasks(
@@ -309,7 +314,7 @@ def compute_answers(
 
 
 def encoder_steps(source: Checkpoint, run: Run) -> EncoderSteps | None:
-    """None for a model that needs nothing around its transformer but pooling."""
+    """Returns an encoder's prompts and dense layers, or None if it needs only pooling."""
     task = source.info.task_config
     if not task.is_encoder or not (
         task.has_dense or task.pooling == "last" or may_have_steps(source.folder)

@@ -1,4 +1,4 @@
-"""Which part of a model a tensor belongs to, and its name without a trainer's wrappers."""
+"""Tells which part of a model a tensor belongs to, and strips trainers' wrappers from its name."""
 
 import re
 

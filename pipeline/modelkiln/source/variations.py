@@ -14,7 +14,7 @@ _INERT = re.compile(
     r"dropout|pdrop|token_id|initializer|aux_loss|jitter|use_cache|_tp$|^_|version"
     r"|^model_type$|^auto_map$|^(vision|audio)_config$"
 )
-# Every model has its own.
+# These differ from the family's default in every model, so they are no sign of anything.
 _SIZES = re.compile(r"^(vocab_size|hidden_size|num_hidden_layers|.*intermediate_size)$")
 
 KeyPath = tuple[str, ...]
@@ -22,7 +22,7 @@ KeyPath = tuple[str, ...]
 
 class Variation(NamedTuple):
     key: str
-    """With dots, if it lies in a nested part, as `rope_parameters.factor` does."""
+    """The setting's dotted path, such as `rope_parameters.factor`."""
     was: Any
     config: Any
 
@@ -44,7 +44,10 @@ def settings_of(config: Any) -> dict[KeyPath, Any]:
 
 
 def changed(config: Any, path: KeyPath, value: Any) -> Variation | None:
-    """Gives one setting this value, or with `...` its default. None if that is no other config."""
+    """Returns the config with one setting changed, or None if that is invalid or changes nothing.
+
+    A `value` of `...` stands for the setting's default.
+    """
     document = copy.deepcopy(original := config.to_dict())
     part = reduce(getitem, path[:-1], document)
     was = part.pop(path[-1], None)

@@ -1,4 +1,4 @@
-"""Which files hold a checkpoint's weights, and what their headers say."""
+"""Finds the files that hold a checkpoint's weights, and reads their headers."""
 
 import json
 import math

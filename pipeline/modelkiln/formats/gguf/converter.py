@@ -56,7 +56,10 @@ def is_supported(toolchain: Path, folder: Path, is_vision: bool) -> bool:
 
 
 def _skip_unused_tensors(model: Any, info: ModelInfo) -> None:
-    """The converter stops at a tensor that it has no name for, such as GPT-2's saved mask."""
+    """Makes the converter skip the tensors that the model does not use.
+
+    It would stop at one that it has no name for, such as GPT-2's saved mask.
+    """
     modify = model.modify_tensors
 
     def modify_if_used(tensor: Any, name: str, block: int | None) -> list[Any]:
@@ -75,7 +78,7 @@ def _skip_unused_tensors(model: Any, info: ModelInfo) -> None:
 
 
 def _state_real_width(model: Any) -> None:
-    """For these families, the converter assumes a feed-forward width of four times the model's."""
+    """Writes the config's feed-forward width, where the converter assumes 4 x the hidden size."""
     key = _WIDTH_KEYS.get(model.hparams.get("model_type"))
     if width := model.hparams.get(key):
         set_parameters = model.set_gguf_parameters
@@ -88,7 +91,7 @@ def _state_real_width(model: Any) -> None:
 
 
 def _state_yarn_scale(model: Any) -> None:
-    """Carries YaRN's own attention factor by the one key for it that llama.cpp reads.
+    """Writes YaRN's attention factor into the one key for it that llama.cpp reads.
 
     llama.cpp multiplies that key by the usual factor, 1 + 0.1 ln(scale).
     """
@@ -112,7 +115,7 @@ def _state_yarn_scale(model: Any) -> None:
 
 
 def _state_absent_softcap(model: Any) -> None:
-    """llama.cpp caps Gemma 4's logits at 30 unless the file says otherwise. Zero means no cap."""
+    """Writes a cap of zero, meaning none, for a Gemma 4 without one. llama.cpp would assume 30."""
     is_gemma4 = str(model.hparams.get("model_type")).startswith("gemma4")
     if is_gemma4 and not model.hparams.get("final_logit_softcapping"):
         model.gguf_writer.add_final_logit_softcapping(0.0)
@@ -153,7 +156,7 @@ def convert(
 
 
 def convert_projector(toolchain: Path, folder: Path, output: Path) -> None:
-    """A vision tower suffers more from quantizing than it saves, so it stays in f16."""
+    """Writes the vision tower and projector in f16, since quantizing costs more than it saves."""
     logging.basicConfig(level=logging.INFO, force=True)
     conversion = _converter(toolchain)
     f16 = importlib.import_module("gguf").LlamaFileType.MOSTLY_F16

@@ -1,4 +1,4 @@
-"""Keys that llama.cpp's converter reads, and transformers takes for granted and so does not save.
+"""Adds the config keys that llama.cpp's converter reads, and transformers does not save.
 
 A family's first release has them, and a fine-tune that transformers saved again may not.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from modelkiln.source.older_config import with_older_keys
+from modelkiln.source.saved_settings import with_older_keys
 
 Config = dict[str, Any]
 

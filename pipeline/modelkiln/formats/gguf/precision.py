@@ -1,4 +1,4 @@
-"""Whether a GGUF's tensors are what its label says."""
+"""Checks that a GGUF's tensors have the types that its label claims."""
 
 import math
 import re

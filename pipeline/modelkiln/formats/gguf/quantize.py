@@ -1,4 +1,4 @@
-"""A job: llama.cpp's own quantizer."""
+"""A job: runs llama.cpp's own quantizer."""
 
 import ctypes
 import os

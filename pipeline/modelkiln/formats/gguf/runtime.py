@@ -21,7 +21,7 @@ _CHUNK_BLOCKS = 2**18
 
 
 def _is_finite(tensor: GgufTensor) -> bool:
-    """ggml's own check, which knows where each type keeps its scales."""
+    """Checks a tensor for NaN and infinity through ggml, which knows each type's layout."""
     validate = llama_cpp.llama_cpp._lib.ggml_validate_row_data
     validate.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
     validate.restype = ctypes.c_bool
@@ -36,7 +36,7 @@ def _is_finite(tensor: GgufTensor) -> bool:
 
 
 def _try_loading(path: Path) -> tuple[bool, str]:
-    """Returns whether it loads, and the log. That does not depend on the device."""
+    """Loads a GGUF on the CPU, and returns whether that worked, and llama.cpp's log."""
     parameters = llama_cpp.llama_model_default_params()
     parameters.n_gpu_layers = 0
     parameters.use_extra_bufts = False
@@ -63,7 +63,7 @@ def inspect(path: Path) -> RuntimeView:
 
 
 def sliding_window(path: Path) -> int:
-    """The one that the runtime applies, whatever the metadata says; 0 for none."""
+    """Returns the sliding window that llama.cpp applies, whatever the metadata says, or 0."""
     model = load_model(path, "CPU")
     return int(llama_cpp.llama_model_n_swa(model))
 

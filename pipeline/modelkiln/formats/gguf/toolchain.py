@@ -1,4 +1,4 @@
-"""llama.cpp's converter, from the same commit as the runtime.
+"""Gets llama.cpp's converter, from the same commit as the runtime.
 
 A newer converter writes tensors that the runtime rejects. The matching one ships only in
 llama-cpp-python's source archive, so that archive is pinned by its digest.

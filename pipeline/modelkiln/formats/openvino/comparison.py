@@ -25,7 +25,7 @@ _COMPUTED_ROPE = ("dynamic", "longrope")
 
 
 def _source_names(graph: Graph, info: ModelInfo) -> dict[str, str]:
-    """Each named weight, with the source's name for it."""
+    """Maps each named weight of the graph to the source's name for it."""
     names = filter(None, map(source_name, graph.constants))
     # Some patchers wrap the whole model in a module of their own.
     bare = {name: info.plain_name(name.removeprefix("model.")) for name in names}
@@ -39,7 +39,11 @@ def _weights_in(xml: Path) -> int:
 
 
 def _matched_by_size(source: Shapes, unnamed: Counter[int]) -> set[str]:
-    """The exporter may cut stacked experts apart, or their fused gate and up matrix in two."""
+    """Matches source tensors with unnamed constants by size, and returns the matched names.
+
+    `unnamed` counts the constants of each size, and loses those that are used. The exporter may cut
+    stacked experts apart, or their fused gate and up matrix in two, so those sizes match too.
+    """
     matched = set()
     for way in range(3):
         for name, shape in source.items():

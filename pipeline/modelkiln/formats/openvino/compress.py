@@ -1,4 +1,4 @@
-"""A job: NNCF's weight compression."""
+"""A job: compresses an IR's weights with NNCF."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,7 +11,7 @@ import numpy as np
 import openvino
 from openvino import opset13
 
-from modelkiln.formats.allocator import release_large_blocks
+from modelkiln.common.allocator import release_large_blocks
 from modelkiln.formats.openvino.spill import Spill
 from modelkiln.quantize.inputs import Windows
 from modelkiln.recipe.model import Target
@@ -55,7 +55,11 @@ def _constants_mapped(scratch: Path) -> Iterator[None]:
 def compressed(
     source: Path, target: Target, windows: Windows | None = None, keeps_mxfp4: bool = False
 ) -> Any:
-    """`windows` are for AWQ (Lin et al. 2023, arXiv:2306.00978) and scale estimation."""
+    """Reads an IR and returns it compressed, in memory.
+
+    `windows` are the calibration text of AWQ (Lin et al. 2023, arXiv:2306.00978) and of scale
+    estimation.
+    """
     mode = f"{target.quant}_{'sym' if target.symmetric else 'asym'}"
     # NNCF spares RoPE's frequencies only in the graphs that it recognises.
     rope = nncf.IgnoredScope(patterns=[r".*\.rotary_emb\w*/"], validate=False)
@@ -84,7 +88,7 @@ def compress(
     keeps_mxfp4: bool = False,
     fits_memory: bool = False,
 ) -> None:
-    """Writes the compressed IR. Unless it `fits_memory`, it waits in a scratch file meanwhile."""
+    """Writes the compressed IR. Without `fits_memory`, its new weights are held in mapped files."""
     release_large_blocks()
     with nullcontext() if fits_memory else _constants_mapped(output.parent):
         model = compressed(source, target, windows, keeps_mxfp4)

@@ -1,4 +1,4 @@
-"""The stage from a source to an IR of floats, which its variants share."""
+"""Converts a source to an unquantized IR, as a cached stage that its variants share."""
 
 import shutil
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import Any
 
 from modelkiln.formats.base import Build, Converted
 from modelkiln.formats.openvino import jobs
-from modelkiln.source.older_config import with_older_keys
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.resolve import Source
+from modelkiln.source.saved_settings import with_older_keys
 from modelkiln.source.small_files import linked_copy
 from modelkiln.source.stages import encoder_steps
 from modelkiln.stages import transformers_versions

@@ -1,4 +1,4 @@
-"""optimum-intel's entry for a model type, corrected where it does not suit transformers' own code.
+"""Corrects optimum-intel's export configs where they do not suit transformers' own code.
 
 It runs inside the exporter's jobs.
 """

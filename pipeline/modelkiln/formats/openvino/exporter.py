@@ -18,8 +18,8 @@ from optimum.intel import OVConfig
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from modelkiln.common.allocator import release_large_blocks
 from modelkiln.common.local_paths import without_local_paths
-from modelkiln.formats.allocator import release_large_blocks
 from modelkiln.formats.openvino import portability
 from modelkiln.formats.openvino.export_configs import export_config
 from modelkiln.formats.openvino.mamba_inputs import adapt_inputs

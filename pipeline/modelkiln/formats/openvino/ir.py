@@ -43,7 +43,7 @@ class Graph:
     """The newest opset of each type of layer, such as opset13 or extension."""
 
     def values(self, constant: Constant, start: int = 0, most: int = 2**24) -> NDArray[np.float32]:
-        """Reads a constant's stored values, without scales. Other than plain numbers give none."""
+        """Reads a constant's stored values, without scales. An unknown element type gives none."""
         bits = type_bits(constant.type) or 8
         with self.weights.open("rb") as file:
             file.seek(constant.offset + start * bits // 8)

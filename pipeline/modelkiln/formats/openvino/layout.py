@@ -1,4 +1,4 @@
-"""The files that GenAI and OpenVINO Model Server need in an IR folder, for each task."""
+"""Checks that an IR folder has what GenAI and OpenVINO Model Server need for its task."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The defaults that suit a model, and how large its IR will be."""
+"""Chooses the OpenVINO defaults that suit a model, and estimates its IR's size."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""An encoder's IR, fed as OpenVINO Model Server 2025.3 and later feed it.
+"""Runs an encoder's IR as OpenVINO Model Server 2025.3 and later do.
 
 It follows that server's src/embeddings, src/rerank and src/sidepacket_servable.cpp, for inputs that
 fit the context. Only a child process may import it.

@@ -1,4 +1,4 @@
-"""Whether an IR's weights are what its label says."""
+"""Checks that an IR's weights have the precision that its label claims."""
 
 import math
 import re

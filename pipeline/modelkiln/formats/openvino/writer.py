@@ -178,7 +178,7 @@ class OpenVinoWriter(Writer):
             self._save_as_mix(openvino.Core().read_model(stock), types)
 
     def _save_as_mix(self, model: Any, types: dict[str, str]) -> None:
-        """Gives the tensors their types, and zeros as values, which take no memory."""
+        """Saves the model with each tensor in its chosen type, and zeros for the solver to fill."""
         model.set_rt_info("mixed", ["nncf", "weight_compression", "mode"])
         nodes, zeros = {node.friendly_name: node for node in model.get_ordered_ops()}, []
         for name, kind in types.items():

@@ -1,7 +1,0 @@
-"""A job that asks transformers, in any version, whether it knows a model type."""
-
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-
-
-def knows(model_type: str) -> bool:
-    return model_type in CONFIG_MAPPING_NAMES
