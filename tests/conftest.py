@@ -14,6 +14,12 @@ from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 from tests.support.tiny import CROSS_ENCODER, MINILM, SMOL, SMOLVLM, make_tiny_model
 from tests.support.tiny_vision import make_tiny_llava, make_tiny_qwen_vl
 
+# A test that needs one of these is `slow`. Each takes long to export, or runs an outside program.
+SLOW_FIXTURES = {
+    *("smol_repository", "embedding_repository", "rerank_repository"),
+    *("smolvlm_repository", "llava_repository", "qwen_vl_repository", "oci"),
+}
+
 
 def pytest_configure(config):
     """Each parallel worker gets cores of its own: an engine's threads crawl on shared ones."""
@@ -119,14 +125,22 @@ def repository_copy(tiny_repository, tmp_path):
     return Path(shutil.copytree(tiny_repository, tmp_path / "models"))
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
+    """Marks the tests that need a slow fixture, lets `-m` choose, and then orders the files."""
     for item in items:
-        parameters = getattr(item, "callspec", None) and item.callspec.params.values()
-        if "oci" in map(str, parameters or ()) or "oci" in item.fixturenames:
+        # A parameter may name the fixture, which the test then asks for.
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if SLOW_FIXTURES & {*item.fixturenames, *map(str, parameters)}:
             item.add_marker(pytest.mark.slow)
-    # One worker starts on SmolLM2's export, which takes minutes. Long files keep the others busy
-    # meanwhile, and the rest that need it come last.
-    needing = [item.path for item in items if "smol_repository" in item.fixturenames]
-    first = next((path for path in needing if path.name == "test_real_model.py"), None)
+    yield
+
+    def files_needing(fixture):
+        return dict.fromkeys(item.path for item in items if fixture in item.fixturenames)
+
+    # One worker starts on the longest export. Long files keep the others busy meanwhile, and the
+    # rest that need it come last.
+    needing = files_needing("smol_repository") or files_needing("tiny_repository")
+    first = min(needing, key=lambda path: path.name != "test_real_model.py", default=None)
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda i: (i.path != first, i.path in needing, i.path not in slow))

@@ -133,6 +133,7 @@ def refusing_hub(tmp_path):
         ("403/Forbidden", 3, "check the id and your access"),
     ],
 )
+@pytest.mark.slow
 def test_the_hubs_refusals(model, code, phrase, refusing_hub):
     returned, report = cli_json("plan", model, env=refusing_hub)
     assert returned == code

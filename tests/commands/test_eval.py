@@ -40,6 +40,8 @@ from tests.support.verdicts import (
     snapshot,
 )
 
+pytestmark = pytest.mark.slow
+
 ONLY_TASKS = [*(set(STATIC_GATES) - {"layout"}), "behaviour", "conversion"]
 
 
@@ -186,7 +188,6 @@ def test_loading_a_local_task_calls_no_host(tiny_repository, tmp_path):
     assert code == 2 and "raise serve.context" in report["error"]
 
 
-@pytest.mark.slow
 def test_an_unknown_task_is_refused_with_the_nearest_name(tiny_repository, tiny_source):
     require_harness()
     code, report = cli_json("eval", tiny_repository, "--source", tiny_source, "--tasks", "helaswag")

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from modelkiln_serve.common.telemetry import TELEMETRY_OFF
 
 CALLER = """
@@ -29,6 +31,7 @@ assert not {"torch", "transformers", "openvino", "llama_cpp"} & sys.modules.keys
 """
 
 
+@pytest.mark.slow
 def test_environment_loggers_and_limits_stay(tiny_source, tiny_repository, tmp_path):
     for name in ("serve.py", "pipeline.py"):
         (tmp_path / name).write_text("raise SystemExit('the wrong module')")

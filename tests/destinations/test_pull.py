@@ -44,6 +44,7 @@ def forge(artifact, path=None, **changes):
     ],
     ids=json.dumps,
 )
+@pytest.mark.slow
 def test_a_forged_manifest_is_refused(s3, models, pulled, tmp_path, changes):
     artifact = add_artifact(models)
     publish(models, s3.url)

@@ -85,6 +85,7 @@ def test_a_dry_run_and_a_check_leave_nothing(destination, models, pulled, tmp_pa
     assert not pulled.exists() and not (tmp_path / "published").exists()
 
 
+@pytest.mark.slow
 def test_jobs_that_publish_at_once_all_arrive(destination, models, pulled, monkeypatch):
     monkeypatch.setattr(retry, "PAUSES", (0.01,) * 8)
     variants = ["int4", "Q4_K_M", "Q8_0", "Q4_0"]

@@ -12,6 +12,8 @@ from modelkiln.destinations.sending import check_destination
 from modelkiln_serve.common.errors import GateError, InputError, MachineError
 from tests.support.artifacts import GGUF, add_artifact, contents, flipped
 
+pytestmark = pytest.mark.slow
+
 PREFIX = "team/models/"
 FOLDER = f"{PREFIX}acme/bot/Q4_K_M/"
 KEPT = ".modelkiln/versions/acme/bot/Q4_K_M/"

@@ -11,6 +11,7 @@ from modelkiln.flow.batch import expand
 from tests.support.verdicts import cli
 
 
+@pytest.mark.slow
 def test_a_folder_of_recipes_carries_on_and_ends_with_a_table(tiny_source, tmp_path):
     good = {"source": str(tiny_source), "targets": [{"quant": "Q8_0"}]}
     strict = good | {"name": "strict", "gates": {"max_kl": 1e-9}}

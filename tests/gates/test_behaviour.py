@@ -66,6 +66,7 @@ def test_the_stock_4_bit_file_of_a_small_model_is_not_stored(smol_repository, tm
     assert not list(tmp_path.rglob("*.gguf"))
 
 
+@pytest.mark.slow
 def test_a_limit_on_loops_holds_whatever_the_source_does_and_is_on_the_card(repository_copy):
     # A random model loops, as its source does.
     folder = repository_copy / "tiny/Q8_0"
@@ -77,6 +78,7 @@ def test_a_limit_on_loops_holds_whatever_the_source_does_and_is_on_the_card(repo
 
 
 @pytest.mark.parametrize("variant", ["Q8_0", "int8"])
+@pytest.mark.slow
 def test_the_batched_replies_are_the_chat_routes_and_repeat(tiny_repository, variant):
     questions = built_in_questions()[:12]
     with start_run(modelkiln.Progress()) as run:
@@ -190,6 +192,7 @@ def test_a_model_that_reasons_in_a_channel_passes_and_answers_with_the_other(tmp
     assert (message.reasoning_content, message.content) == ("A city.", "Paris.")
 
 
+@pytest.mark.slow
 def test_an_artifact_from_before_the_gate_stays_proven(tiny_source, tmp_path):
     settings = {"gates.skip": ["behaviour", "tasks"]}
     made = modelkiln.export(tiny_source, quant="Q8_0", out=tmp_path / "a", settings=settings)

@@ -56,6 +56,7 @@ def export(source, out, cases, *, defer_smoke=False, **gates):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_case_stops_the_export_and_blames_the_source(agent, tmp_path):
     flags = [
         f"--set=gates.cases={write(tmp_path, RIGHT, WRONG)}",
@@ -96,6 +97,7 @@ def test_a_deferred_artifact_takes_its_cases_to_the_device_and_drops_them_there(
     assert modelkiln.validate(out).ok
 
 
+@pytest.mark.slow
 def test_a_case_that_only_the_artifact_fails_is_blamed_on_the_conversion(
     agent, tmp_path, monkeypatch
 ):

@@ -66,11 +66,13 @@ def test_a_damaged_manifest_gets_a_verdict(repository_copy):
     check_damage(file, file.parent, 100, WITHOUT_CHILDREN, was_cut)
 
 
+@pytest.mark.slow
 def test_a_damaged_bare_gguf_gets_a_verdict_from_every_gate(tiny_gguf, tmp_path):
     file = shutil.copyfile(tiny_gguf, tmp_path / "bare.gguf")
     check_damage(file, file, 25, {}, was_cut)
 
 
 @pytest.mark.parametrize("name", ["openvino_model.xml", "openvino_tokenizer.bin", "config.json"])
+@pytest.mark.slow
 def test_a_damaged_bare_ir_gets_a_verdict_from_every_gate(name, bare_ir):
     check_damage(bare_ir / name, bare_ir, 8, {}, was_cut)

@@ -149,6 +149,7 @@ def test_a_script_that_the_source_spells_in_bytes_fails_only_in_your_own_text(
     assert_fails(verdict(path, "tokenizer", tiny_source, {"gates.text": str(text)}), "own text")
 
 
+@pytest.mark.slow
 def test_the_template_lost(parts, planted, tiny_source):
     del parts.metadata["tokenizer.chat_template"]
     path = planted()
@@ -191,6 +192,7 @@ def test_rows_in_the_wrong_order(parts, planted, tiny_source):
 @pytest.mark.parametrize(
     ("key", "value"), [("max_kl", 1e-7), ("min_top1", 1.0), ("max_perplexity_ratio", 0.5)]
 )
+@pytest.mark.slow
 def test_the_recipe_sets_the_quality_limits(key, value, tiny_gguf, tiny_source):
     assert_fails(verdict(tiny_gguf, "quality", tiny_source, {f"gates.{key}": value}), key)
 

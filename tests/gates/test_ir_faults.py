@@ -122,6 +122,7 @@ def test_two_matrices_swapped(bare_ir, tiny_source):
     assert_fails(verdict(bare_ir, "quality", tiny_source), "wrong place", "KL from the source")
 
 
+@pytest.mark.slow
 def test_the_weights_of_another_fine_tune(bare_ir, source_copy):
     edit_weights(source_copy, lambda tensors: tensors["model.norm.weight"].mul_(1.5))
     assert_fails(verdict(bare_ir, "quality", source_copy), "over the limit of 0.05")

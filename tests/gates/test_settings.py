@@ -6,6 +6,7 @@ import modelkiln
 from tests.support.verdicts import assert_fails, gate_of, outcome
 
 
+@pytest.mark.slow
 def test_skipping_quality_on_a_deferred_artifact_is_recorded_and_can_be_made_up(
     tiny_source, tmp_path
 ):
@@ -17,6 +18,7 @@ def test_skipping_quality_on_a_deferred_artifact_is_recorded_and_can_be_made_up(
     assert not list(tmp_path.rglob("*.npz"))
 
 
+@pytest.mark.slow
 def test_a_limit_is_held_against_a_proven_artifact(repository_copy):
     folder, tight = repository_copy / "tiny" / "Q8_0", {"gates.max_kl": 1e-7}
     for verb in modelkiln.validate, modelkiln.smoke:
@@ -33,6 +35,7 @@ def test_a_setting_that_no_gate_could_use_is_refused(verb, key, planted):
         verb(planted(), settings={key: "0.5"})
 
 
+@pytest.mark.slow
 def test_a_gate_that_could_not_run_leaves_it_unproven_unless_it_is_switched_off(
     tiny_source, tmp_path
 ):

@@ -174,6 +174,7 @@ def test_a_model_that_does_not_load_fails_with_the_log(parts, planted):
 
 
 @pytest.mark.parametrize(("act", "phrase"), [("kill", "SIGKILL"), ("suspend", " 8 s")])
+@pytest.mark.slow
 def test_a_crash_or_a_hang_of_the_server_fails_the_gate(act, phrase, tiny_gguf):
     def servers():
         children = psutil.Process().children()
@@ -194,6 +195,7 @@ def test_a_crash_or_a_hang_of_the_server_fails_the_gate(act, phrase, tiny_gguf):
     assert not servers()
 
 
+@pytest.mark.slow
 def test_the_deployments_own_server_is_smoked_too(tiny_source, tmp_path):
     def export(*command):
         settings = {"gates.server_command": [sys.executable, *command]}

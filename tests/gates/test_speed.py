@@ -24,6 +24,7 @@ def test_smoke_records_the_speed_and_where_it_was_measured(repository, request):
         assert "tokens a second" in (made.path / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_limit_that_no_machine_reaches_fails_and_one_that_any_does_passes(repository_copy):
     def smoked(limit):
         settings = {"gates.min_tokens_per_second": limit, "gates.skip": ["behaviour", "tasks"]}

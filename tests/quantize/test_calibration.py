@@ -32,6 +32,7 @@ def windows_of(spec, tmp_path):
     return windows
 
 
+@pytest.mark.slow
 def test_sampled_text_is_varied_and_repeatable(spec):
     first, again, other = (sampled_windows(spec, None, 4, seed) for seed in (0, 0, 1))
     assert [len(window) for window in first] == [WINDOW] * 4

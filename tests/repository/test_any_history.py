@@ -20,6 +20,8 @@ from modelkiln_serve.model.digest import combined_digest, file_sha256, model_fil
 from modelkiln_serve.model.manifest import GateResult
 from tests.support.artifacts import MEASURED_GATES, add_artifact
 
+pytestmark = pytest.mark.slow
+
 NAME, PLACE = "acme/bot:int4", "acme/bot/int4"
 DEFERRED = [GateResult(gate="smoke", status="deferred", message="later")]
 SIDES, KEEPS = st.sampled_from([0, 1]), st.sampled_from([None, None, None, 0, 1, 2, 3])

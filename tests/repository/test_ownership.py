@@ -150,6 +150,7 @@ def test_a_deferred_export_waits_aside_and_pushes_out_nothing_proven(root):
         modelkiln.remove(root, NAME, waiting=True)
 
 
+@pytest.mark.slow
 def test_smoke_lets_a_waiting_export_in_only_when_it_passes(tiny_source, repository_copy):
     root, folder = repository_copy, repository_copy / "tiny/Q8_0"
     modelkiln.keep(root, "tiny:Q8_0", 4)

@@ -153,6 +153,7 @@ with Repository(root).staging() as stage:
 """
 
 
+@pytest.mark.slow
 def test_a_kill_between_any_two_renames_leaves_the_old_state_or_the_new(tiny_repository, tmp_path):
     states, code = [], 9
     while code == 9:

@@ -91,6 +91,7 @@ else:
 
 
 @pytest.mark.parametrize("verb", ["export", "rollback"])
+@pytest.mark.slow
 def test_a_kill_at_any_rename_loses_no_kept_version(verb, tmp_path):
     add(start := tmp_path / "start", 1)
     add(start, 2)
@@ -114,6 +115,7 @@ def with_cases(verdicts, answer):
     return [*MEASURED_GATES, *more]
 
 
+@pytest.mark.slow
 def test_compare_shows_cases_won_and_lost_and_the_replies_that_differ(tmp_path):
     add(root := tmp_path / "models", 1, gates=with_cases([True, False, True], "Old."))
     add(root, 2, gates=with_cases([False, True, True], "<b>New</b> | it."))

@@ -23,6 +23,7 @@ def rename_tensors(folder, rename):
     edit_weights(folder, change)
 
 
+@pytest.mark.slow
 def test_a_trainers_leftovers_are_corrected_and_told(source_copy):
     rename_tensors(source_copy, "_orig_mod.{}".format)
     edit_json(source_copy / "generation_config.json", pad_token_id=-1)
@@ -78,6 +79,7 @@ def test_the_length_that_sentence_transformers_saves_is_read(tmp_path):
     assert detect_task(tmp_path).max_input == 100
 
 
+@pytest.mark.slow
 def test_generation_settings_are_honoured_or_named(source_copy):
     settings = {"do_sample": False, "temperature": 0.7, "suppress_tokens": [7], "num_beams": 1}
     edit_json(source_copy / "generation_config.json", forced_bos_token_id=0, **settings)

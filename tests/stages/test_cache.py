@@ -16,8 +16,6 @@ from modelkiln_serve.configs.llama_server import PRESETS_FILE
 from tests.support.tiny import edit_weights
 from tests.support.verdicts import NO_BEHAVIOUR, Recorder, cli, cli_json, snapshot
 
-pytestmark = pytest.mark.slow
-
 GATES = [
     f"gate {name}" for name in ("behaviour", "quality", "smoke", "tasks", "tensors", "tokenizer")
 ]
@@ -43,6 +41,7 @@ def weights_of(artifact):
     }
 
 
+@pytest.mark.slow
 def test_nothing_changed_runs_nothing_and_changes_nothing(exported):
     root = exported.parent / "models"
     before = snapshot(root)
@@ -53,6 +52,7 @@ def test_nothing_changed_runs_nothing_and_changes_nothing(exported):
     assert snapshot(root) == before
 
 
+@pytest.mark.slow
 def test_a_damaged_artifact_is_replaced(exported, tmp_path):
     made = export(exported, tmp_path)
     good = weights_of(made)
@@ -60,6 +60,7 @@ def test_a_damaged_artifact_is_replaced(exported, tmp_path):
     assert weights_of(export(exported, tmp_path)) == good
 
 
+@pytest.mark.slow
 def test_a_second_variant_reuses_the_conversion_and_the_reference(exported, tmp_path):
     progress = Recorder()
     assert export(exported, tmp_path, "Q5_0", progress=progress).reused == ["conversion"]
@@ -67,6 +68,7 @@ def test_a_second_variant_reuses_the_conversion_and_the_reference(exported, tmp_
 
 
 @pytest.mark.parametrize("quant", ["Q8_0", "int4"])
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_bytes(quant, exported, tmp_path):
     first = export(exported, tmp_path / "first", quant, defer_smoke=True)
     options = {"defer_smoke": True, "reuse": False, "settings": NO_BEHAVIOUR}
@@ -75,12 +77,14 @@ def test_the_same_inputs_give_the_same_bytes(quant, exported, tmp_path):
     assert weights_of(again) == weights_of(first) != {}
 
 
+@pytest.mark.slow
 def test_one_changed_weight_reuses_nothing(exported, tmp_path):
     source = shutil.copytree(exported, tmp_path / exported.name)
     edit_weights(source, lambda tensors: tensors["model.norm.weight"][:1].add_(0.25))
     assert export(source, tmp_path / "models", defer_smoke=True).reused == []
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_is_made_again(exported, tmp_path):
     good = weights_of(export(exported, tmp_path / "good"))
     for file in cache_dir().glob(f"weights/*/files/{exported.name}-Q8_0.gguf"):
@@ -92,6 +96,7 @@ def test_a_damaged_entry_is_made_again(exported, tmp_path):
     assert weights_of(made) == good
 
 
+@pytest.mark.slow
 def test_gates_run_again_for_another_runtime_device_or_limit(exported, tmp_path, monkeypatch):
     def reused(**settings):
         return export(exported, tmp_path, defer_smoke=True, settings=settings).reused
@@ -105,14 +110,16 @@ def test_gates_run_again_for_another_runtime_device_or_limit(exported, tmp_path,
             assert reused() == ["weights"]
 
 
+@pytest.mark.slow
 def test_the_users_own_server_is_always_tried(exported, tmp_path):
     (mark := tmp_path / "works").touch()
     serve = "-m modelkiln serve {repository} --port {port}"
     command = ["sh", "-c", f"test -e {mark} && exec {sys.executable} {serve}"]
-    assert export(exported, tmp_path / "a", settings={"gates.server_command": command}).verified
+    settings = NO_BEHAVIOUR | {"gates.server_command": command}
+    assert export(exported, tmp_path / "a", settings=settings).verified
     mark.unlink()
     with pytest.raises(modelkiln.GateError, match="smoke"):
-        export(exported, tmp_path / "a", settings={"gates.server_command": command})
+        export(exported, tmp_path / "a", settings=settings)
 
 
 def test_a_key_follows_a_files_bytes_and_not_its_place(tmp_path):

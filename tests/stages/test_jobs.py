@@ -29,6 +29,7 @@ def test_a_job_is_only_a_name_until_it_is_called():
     assert (job.__module__, job.__name__) == ("modelkiln.source.unpickle", "to_safetensors")
 
 
+@pytest.mark.slow
 def test_mypy_refuses_a_wrong_call_into_a_child(pytestconfig, tmp_path):
     (file := tmp_path / "wrong.py").write_text(WRONG_CALL)
     command = [sys.executable, "-m", "mypy", file]

@@ -10,6 +10,8 @@ import pytest
 from tests.serve.harness import Server, spec_of
 from tests.support.harness_tasks import require_harness, write_capitals
 
+pytestmark = pytest.mark.slow
+
 # What the `lm_eval` command calls, without the seconds that it takes to list its own tasks.
 RUN = """
 import json, sys

@@ -128,12 +128,14 @@ def moody(tiny_repository, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("text", "cause"), [("slow", "template_timeout"), ("large", "memory")])
+@pytest.mark.slow
 def test_a_template_has_limits_on_time_and_memory(moody, text, cause):
     response = moody.http.post(CHAT, json=say(text))
     assert response.status_code == 400 and cause in response.text
     assert moody.http.post(CHAT, json=say("Hi")).status_code == 200
 
 
+@pytest.mark.slow
 def test_slow_renderings_block_neither_chat_nor_sigterm(tiny_repository, tmp_path):
     spec = with_template(tiny_repository, tmp_path, "m", MOODY)
     with Server(tmp_path, [spec], template_timeout=3600, drain_timeout=0.1) as server:
@@ -153,6 +155,7 @@ def test_slow_renderings_block_neither_chat_nor_sigterm(tiny_repository, tmp_pat
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_stall_of_the_front_is_not_blamed_on_the_engine(moody):
     processes = [psutil.Process(moody.process.pid), moody.engine("m")]
     for process in processes:
@@ -173,6 +176,7 @@ def test_idle_connections_give_way_to_new_ones(moody):
 
 
 @pytest.mark.parametrize("earlier", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
+@pytest.mark.slow
 def test_headers_have_a_deadline(moody, earlier):
     with moody.connect() as connection:
         connection.sendall(earlier)

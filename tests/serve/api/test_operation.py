@@ -33,6 +33,7 @@ def long(model, **settings):
 
 
 @pytest.mark.parametrize("fault", ["dies", "hangs"])
+@pytest.mark.slow
 def test_a_failed_engine_fails_its_requests_and_comes_back(tiny_repository, tmp_path, model, fault):
     specs = [spec_of(tiny_repository, format, format) for format in OTHER]
     with Server(tmp_path, specs, hang_timeout=4, max_queue=256) as server:
@@ -61,6 +62,7 @@ def test_a_failed_engine_fails_its_requests_and_comes_back(tiny_repository, tmp_
         assert server.metric("engine_restarts_total", model) == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_says_why_and_is_retried(tiny_repository, tmp_path, model):
     good = spec_of(tiny_repository, model, "good")
     folder = tmp_path / "copy"
@@ -83,6 +85,7 @@ def test_a_model_that_cannot_load_says_why_and_is_retried(tiny_repository, tmp_p
         server.wait_available("broken")
 
 
+@pytest.mark.slow
 def test_a_model_that_loads_but_gives_no_token_is_never_available(tiny_repository, tmp_path):
     spec = spec_of(tiny_repository, "gguf", "nan")
     copy = shutil.copyfile(spec.path, tmp_path / "nan.gguf")

@@ -95,6 +95,7 @@ def test_a_swap_and_a_rollback_fail_no_request(room, one_model, tmp_path):
 
 
 @pytest.mark.parametrize("room", [2.5, 1.5])
+@pytest.mark.slow
 def test_a_version_that_cannot_load_leaves_the_old_one_serving(room, one_model, tmp_path):
     budget = int(discover(one_model)[0].memory_bytes * room)
     with Server(tmp_path, one_model, total_memory=budget) as server:
@@ -107,6 +108,7 @@ def test_a_version_that_cannot_load_leaves_the_old_one_serving(room, one_model, 
         assert server.http.get("/v2/health/ready").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_restart_serves_the_bytes_that_were_proven_or_none(one_model, tmp_path):
     with Server(tmp_path, one_model) as server:
         old = digest(server.wait_ready())
@@ -124,6 +126,7 @@ def test_a_restart_serves_the_bytes_that_were_proven_or_none(one_model, tmp_path
         assert server.http.get("/v2/health/ready").status_code == 503
 
 
+@pytest.mark.slow
 def test_smoke_tells_a_server_that_runs_last_weeks_weights(one_model, tmp_path):
     (cases := tmp_path / "cases.csv").write_text("prompt,not_contains,max_tokens\nHi,Qwxyz,4")
     with Server(tmp_path, one_model) as server:
@@ -156,6 +159,7 @@ def states(server):
     return [server.status(name)["state"] for name in (IR, GGUF)]
 
 
+@pytest.mark.slow
 def test_models_beyond_the_budget_load_on_demand_and_push_idle_ones_out(tiny_repository, tmp_path):
     budget = max(spec.memory_bytes for spec in discover(tiny_repository)) + 1
     with Server(tmp_path, tiny_repository, total_memory=budget) as server:
@@ -168,6 +172,7 @@ def test_models_beyond_the_budget_load_on_demand_and_push_idle_ones_out(tiny_rep
         assert sorted(states(server)) == ["AVAILABLE", "UNLOADED"]
 
 
+@pytest.mark.slow
 def test_an_idle_model_is_unloaded_and_comes_back(one_model, tmp_path):
     with Server(tmp_path, one_model, idle_timeout=0.5) as server:
         wait_until(lambda: server.status(GGUF)["state"] == "UNLOADED", "it is unloaded")
@@ -179,6 +184,7 @@ def test_an_idle_model_is_unloaded_and_comes_back(one_model, tmp_path):
         assert server.http.get("/v2/health/ready").status_code == 503
 
 
+@pytest.mark.slow
 def test_a_client_that_is_gone_or_stalled_holds_no_model(tiny_repository, tmp_path):
     budget = max(spec.memory_bytes for spec in discover(tiny_repository)) + 1
     options = {"total_memory": budget, "client_timeout": 3600}
@@ -202,6 +208,7 @@ def test_a_client_that_is_gone_or_stalled_holds_no_model(tiny_repository, tmp_pa
             assert ask(server, IR).choices and "/v1/completions" not in server.log
 
 
+@pytest.mark.slow
 def test_a_rollback_while_a_model_loads_fails_no_request(one_model, tmp_path):
     new = new_version(one_model)
     with Server(tmp_path, one_model, idle_timeout=0.2) as server, ThreadPoolExecutor(1) as pool:
@@ -269,6 +276,7 @@ def test_probes_read_no_manifest_twice(tiny_repository, monkeypatch):
 
 
 @pytest.mark.parametrize("file", ["tiny/int8/openvino_model.bin", "tiny/int8/modelkiln.json"])
+@pytest.mark.slow
 def test_a_cut_file_stops_only_its_own_model(file, repository_copy, tmp_path):
     (repository_copy / file).write_bytes(b"{")
     with Server(tmp_path, repository_copy) as server:

@@ -63,6 +63,7 @@ def test_what_a_cancelled_prompt_left_in_the_cache_is_sound(smol_repository, mod
     assert engine.tokenizer.piece(first_token(engine, 1, prompt)[0].id) == b" lamp"
 
 
+@pytest.mark.slow
 def test_a_sliding_window_is_reused_only_where_it_still_holds_the_prefix(tmp_path, monkeypatch):
     # llama.cpp takes every sixth layer of Gemma 3 for a full one, whatever the config says.
     layers = {"num_hidden_layers": 6, "sliding_window": 16}
@@ -166,6 +167,7 @@ def test_top_indices_match_a_full_sort(count):
     assert top_indices(values, count).tolist() == np.argsort(-values)[:count].tolist()
 
 
+@pytest.mark.slow
 def test_penalties_count_the_prompt_only_for_repetition():
     def picks(**settings):
         sampler = Sampler(Sampling(temperature=0, **settings), [0])

@@ -37,6 +37,7 @@ def turn(engine, sequence, prompt):
     return tokens, steps, cached
 
 
+@pytest.mark.slow
 def test_later_turns_reuse_the_state(hybrid, model):
     spec = spec_of(hybrid, model, "m", context=2048, parallel=2)
     engine = load_engine(spec, 1)

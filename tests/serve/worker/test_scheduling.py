@@ -116,6 +116,7 @@ def test_the_queue_is_bounded_and_a_hang_up_leaves_it(narrow, model, stream):
     assert b'"completion_tokens":2' in read_all(waiting)
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_nobody_up(tiny):
     # Some 8 MB of reply, more than the socket's buffers hold.
     request = {"model": "gguf", "messages": user("a"), "ignore_eos": True, "stream": True}
