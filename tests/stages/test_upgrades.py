@@ -22,8 +22,13 @@ MAKERS = (
     *("modelkiln.formats", "modelkiln.quantize", "modelkiln.source"),
     "modelkiln_serve.engines",  # It imports its runtimes by name.
 )
-# The first keeps a failed run's report. The others make `cases` and `tasks`, which are late kinds.
-BYSTANDERS = ("modelkiln.stages.run", "modelkiln.source.answer_cases", "modelkiln.cases.reading")
+HARMLESS_IMPORTS = {
+    # These only fill in reports.
+    **dict.fromkeys(("modelkiln.stages.run", "modelkiln.flow.plan"), "modelkiln.reports"),
+    # These serve `cases` and `tasks`, which are late kinds.
+    "modelkiln.source.answer_cases": "modelkiln_serve.api",
+    "modelkiln.cases.reading": "modelkiln_serve.api",
+}
 
 
 @pytest.fixture
@@ -56,9 +61,9 @@ def test_nothing_that_makes_an_early_result_imports_from_a_late_folder():
         return {m for m in graph.modules for p in packages if f"{m}.".startswith(f"{p}.")}
 
     late = modules_in([folder.strip("/").replace("/", ".") for folder in LATE_FOLDERS])
-    for importer in BYSTANDERS:
-        for imported in graph.find_modules_directly_imported_by(importer) & late:
+    for importer, package in HARMLESS_IMPORTS.items():
+        for imported in graph.find_modules_directly_imported_by(importer) & modules_in([package]):
             graph.remove_import(importer=importer, imported=imported)
     reached = set().union(*map(graph.find_upstream_modules, modules_in(MAKERS)))
     assert "modelkiln.formats.gguf.converter" in reached and "modelkiln.gates.fit" in late
-    assert not reached & late
+    assert sorted(reached & late) == []
