@@ -1,4 +1,4 @@
-"""Jobs that ask transformers what a config implies, by building the model without weights."""
+"""A job: builds the model with no weights in it, to learn which tensors its config implies."""
 
 import re
 from pathlib import Path
@@ -25,10 +25,6 @@ from modelkiln_serve.model.task import detect_task
 _OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"\.masked_bias$", r"\.position_ids$"]
 # An embedding is pooled from the tokens, so BERT's own pooler and a decoder's head go unused.
 _UNUSED_BY_EMBEDDINGS = ("pooler.", "lm_head.")
-
-
-def knows_model_type(model_type: str) -> bool:
-    return model_type in CONFIG_MAPPING_NAMES
 
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:

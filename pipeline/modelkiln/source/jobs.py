@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         encoder_outputs,
         generate,
         merge,
+        model_types,
         repair_files,
         rewrite_weights,
         sentence_model,

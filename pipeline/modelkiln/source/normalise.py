@@ -68,9 +68,9 @@ def is_known(model_type: str, release: str, run: Run) -> bool:
     """Tells whether that release of transformers knows the model type."""
 
     def ask() -> bool:
-        paths = module_paths(release)
-        knows = run.job(jobs.describe_model.knows_model_type, "transformers", paths=paths)
-        return knows(model_type)
+        return run.job(jobs.model_types.knows, "transformers", paths=module_paths(release))(
+            model_type
+        )
 
     with blaming_input(SourceError):
         return bool(run.cached_json((model_type, release), ask))
