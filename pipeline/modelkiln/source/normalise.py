@@ -36,6 +36,8 @@ _CHANGES = ".changes"
 
 @dataclass
 class Normalised:
+    """Records what normalising has changed, and what it leaves for `fetch.py` to do."""
+
     transformers: str
     """The version of transformers that runs the source."""
     is_pinned: bool
