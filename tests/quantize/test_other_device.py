@@ -8,7 +8,7 @@ import torch
 
 from modelkiln.formats.gguf.blocks import LAYOUTS
 from modelkiln.quantize import solver
-from modelkiln.quantize.activations import activation_sq_sums
+from modelkiln.quantize.importance import activation_sq_sums
 from modelkiln.quantize.matching import Matrix, source_matrices
 from modelkiln.quantize.sensitivity import HessianPass
 from modelkiln.quantize.solver import LayerSolver, TensorType

@@ -1,4 +1,4 @@
-"""A job: computes an importance matrix from the source, and writes it in llama.cpp's format."""
+"""Computes an importance matrix from the source, and writes it in llama.cpp's format."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import torch
 
 from modelkiln.formats.gguf.imatrix_file import Sums, write_imatrix
 from modelkiln.formats.gguf.writer import float_tensors
-from modelkiln.quantize.activations import activation_sq_sums
+from modelkiln.quantize.importance import activation_sq_sums
 from modelkiln.quantize.inputs import Windows
 from modelkiln.quantize.matching import find_matrices
 from modelkiln.source.model import SourceModel
