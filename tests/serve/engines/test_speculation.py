@@ -147,7 +147,8 @@ def test_a_prediction_is_guessed_but_no_image_or_stop_token():
         ("{", ""),
         ('{\n  "fav', 'ourite colour": "'),
         ('{\n  "favourite colour": "gr', 'een",'),
-        ('{"favourite colour": "green', '", "note": "'),
+        ('{\n  "favourite colour": "green",', '\n  "'),
+        ('{ "note": "one,', ""),
     ],
 )
 def test_a_schema_is_guessed_in_the_layout_of_the_reply(tiny_repository, reply, expected):

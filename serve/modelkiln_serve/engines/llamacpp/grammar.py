@@ -1,6 +1,7 @@
 """Keeps a reply inside its JSON schema, with llguidance saying which tokens may come next."""
 
 import json
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -15,20 +16,21 @@ from modelkiln_serve.engines.llamacpp.tokenizer import GgufTokenizer
 from modelkiln_serve.engines.schemas import unenforceable
 
 _AFTER_A_QUOTE = b': "', b":", b","
-# A reply that indents its JSON has begun to by then.
-_TOKENS_TO_SHOW_LAYOUT = 2
+_KEY_OPENING = re.compile(rb'[{,](\s+")')
+_REMEMBERED_BYTES = 512
 
 
 class Constraint:
     """Follows one reply through its grammar."""
 
-    def __init__(self, matcher: LLMatcher, usual: LLMatcher, tokenizer: LLTokenizer) -> None:
-        """Takes two matchers. `usual` allows one layout and order of keys, so it foretells more."""
-        self._matcher, self._usual, self._tokenizer = matcher, usual, tokenizer
-        self._length = 0
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
+        self._recent = b""
+        """The end of the reply, which shows its layout."""
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._usual.deep_copy(), self._tokenizer)
+        """Returns a constraint for a new reply. This one must not have been advanced."""
+        return Constraint(self._matcher.deep_copy(), self._tokenizer)
 
     def mask(self, logits: Floats) -> str | None:
         """Masks the tokens that are not allowed. Returns the reason if the grammar is stuck."""
@@ -38,21 +40,25 @@ class Constraint:
         return self._matcher.get_error() or (None if allowed.any() else "no text fits it")
 
     def forced(self) -> list[int]:
-        """Returns the tokens that the schema foretells, with the usual punctuation after them.
-
-        Without that, the last token would be wrong, since a quote joins with what follows it.
-        """
-        has_usual_layout = self._length >= _TOKENS_TO_SHOW_LAYOUT and not self._usual.is_error()
-        matcher = self._usual if has_usual_layout else self._matcher
-        if not (text := matcher.compute_ff_bytes()):
-            return []
-        certain = matcher.compute_ff_tokens()
+        """Returns the tokens that the schema forces, or that the reply's layout foretells."""
+        if not (text := self._matcher.compute_ff_bytes()):
+            return self._next_key_opening()
+        certain = self._matcher.compute_ff_tokens()
         rest = text[len(self._tokenizer.decode_bytes(certain)) :]
-        for ending in _AFTER_A_QUOTE if text.endswith(b'"') and matcher is self._matcher else ():
+        # A quote joins with the punctuation after it, so alone it would be the wrong token.
+        for ending in _AFTER_A_QUOTE if text.endswith(b'"') else ():
             tokens = [*certain, *self._tokenizer.tokenize_bytes(rest + ending)]
             if tokens == self.allowed_start(tokens):
                 return tokens
         return [*certain, *self._tokenizer.tokenize_bytes(rest)]
+
+    def _next_key_opening(self) -> list[int]:
+        """After a comma, returns the indentation and the quote that opened the last key."""
+        openings = _KEY_OPENING.findall(self._recent) if self._recent.endswith(b",") else []
+        # A line break is allowed only outside a string.
+        if not openings or not self.allowed_start(self._tokenizer.tokenize_bytes(b"\n")):
+            return []
+        return self._tokenizer.tokenize_bytes(openings[-1])
 
     def allowed_start(self, tokens: list[int]) -> list[int]:
         return tokens[: self._matcher.validate_tokens(tokens)]
@@ -60,8 +66,7 @@ class Constraint:
     def advance(self, token: int) -> str | None:
         """Takes the reply's next token. Returns the reason if the grammar cannot go on."""
         self._matcher.consume_token(token)
-        self._usual.consume_token(token)
-        self._length += 1
+        self._recent = (self._recent + self._tokenizer.decode_bytes([token]))[-_REMEMBERED_BYTES:]
         return self._matcher.get_error() or None
 
 
@@ -78,11 +83,12 @@ class Grammars:
 
     def _compile(self, schema: str) -> Constraint:
         try:
-            usual = LLMatcher.grammar_from_json_schema(schema, overrides=LAYOUT)
+            whole = LLMatcher.grammar_from_json_schema(schema, overrides=LAYOUT)
         except ValueError as error:
             raise unenforceable(str(error)) from error
-        strict = self._matcher(usual)
-        return Constraint(self._matcher(lark_of(json.loads(schema))), strict, self._tokenizer)
+        # llguidance's own reading of the schema finds faults that our grammar takes on trust.
+        self._matcher(whole)
+        return Constraint(self._matcher(lark_of(json.loads(schema))), self._tokenizer)
 
     def _matcher(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
