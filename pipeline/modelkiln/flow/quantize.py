@@ -87,7 +87,8 @@ class Quantizing:
             self._stock_file = self._stock(method.stock, method.reason)
         elif must_measure and not mark.exists():
             close = self._stock(method.stock, "its file is already close to the source")
-            most = -1 if target.calibration.text else min(CLOSE_KL, target.gates.max_kl or CLOSE_KL)
+            # The user's own text is calibrated on, however close the stock file is.
+            most = -1 if target.calibration.text else self._close_kl
             if (kl := self._measure(most)) <= most:
                 note = f"{close.note.removesuffix('.')} (KL {kl:.3f})."
                 self._stock_file = close.model_copy(update={"note": note, "stock_kl": kl})
@@ -98,7 +99,11 @@ class Quantizing:
     def _is_farther_than(self, other: "Quantizing") -> bool:
         """Tells whether this stock file must be far, since one with a whole bit more is."""
         is_alike = self._judged_by == other._judged_by and self._bits + 1 <= other._bits
-        return is_alike and other.needs_solver and other._stock_kl is not None
+        return is_alike and other.needs_solver and (other._stock_kl or 0) > self._close_kl
+
+    @property
+    def _close_kl(self) -> float:
+        return min(CLOSE_KL, self.build.target.gates.max_kl or CLOSE_KL)
 
     @property
     def _judged_by(self) -> object:
@@ -137,7 +142,8 @@ class Quantizing:
         return FarStock.model_validate_json(file.read_bytes()) if file.exists() else None
 
     def _keep(self, far: FarStock) -> None:
-        (self.work / _FAR_STOCK).write_text(far.model_dump_json())
+        (partial := self.work / f"{_FAR_STOCK}.partial").write_text(far.model_dump_json())
+        partial.replace(self.work / _FAR_STOCK)
 
     def forget(self) -> None:
         """Keeps a later run from resuming with these files."""

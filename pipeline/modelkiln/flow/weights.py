@@ -118,7 +118,7 @@ class WeightMaker:
         return self._begun[key]
 
     def _solve(self, target: Target, partners: list[Target], scratch: Path) -> None:
-        """Begins the targets, and solves in one pass those that need it.
+        """Begins the targets. If `target` needs the solver, one pass serves all that do.
 
         The widest go first, since a far stock file spares the narrower ones theirs.
         """
@@ -128,8 +128,10 @@ class WeightMaker:
             with nullcontext() if each is target else suppress(KilnError):
                 if each is target or self.is_sound(each):
                     steps[self._key(each)] = self._begin(each, scratch, list(steps.values()))
-        if unsolved := {key: step for key, step in steps.items() if step.needs_solver}:
-            solve(list(unsolved.values()))
+        if not steps[self._key(target)].needs_solver:
+            return
+        unsolved = {key: step for key, step in steps.items() if step.needs_solver}
+        solve(list(unsolved.values()))
         for key, step in unsolved.items():
             if not step.confirm():
                 self._begun.pop(key).forget()
