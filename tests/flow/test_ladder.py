@@ -214,7 +214,7 @@ def test_one_pass_gives_each_rung_the_bytes_that_it_has_alone(tiny_source, tmp_p
     assert "weights" not in alone.reused and weights_of(made) == weights_of(alone)
     # Only the widest of the solved rungs had a stock file made and measured.
     assert [bool(m.quantization.stock_kl) for m in ladder.artifacts] == [False, True, False, False]
-    assert "even the stock Q5_K_M was far" in made.quantization.note
+    assert "even the stock Q5_K_M has a KL of" in made.quantization.note
     assert alone.quantization.stock_kl > ladder.artifacts[1].quantization.stock_kl
 
 

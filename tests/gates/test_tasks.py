@@ -32,7 +32,7 @@ def judged(limit=None, bits=8, **counts):
 
 def test_a_few_flips_pass_and_are_reported():
     found = judged(tools=(14, 3, 1), json=(8, 2, 0))
-    assert not found.problems and "left out, since the source fails it: recall" in found.summary
+    assert not found.problems and "not tested, since the source fails too: recall" in found.summary
     assert (found.figures["score"], found.figures["recovery"]) == (0.8214, 0.8519)
     assert found.figures["by_task"]["json"]["recovery"] == 0.8
     assert [each["lost"] for each in found.figures["flipped"]].count(True) == 5

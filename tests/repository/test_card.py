@@ -35,11 +35,15 @@ def test_it_is_written_for_one_who_downloads():
 
 def test_it_says_what_the_tasks_lost_and_what_loss_its_maker_accepts():
     card = render_card(manifest_for(gates=measured(0.04, 0.96)))
+    assert "too few" not in card
     assert "Tasks: it gets 96% of what the source gets right (95% interval: 91 to 101%" in card
     assert "tools 72% (75%)" in card and "| 5 of 6; the source 6 |" in card
     assert "accepts" not in card
     accepted = render_card(manifest_for(gates=measured(0.04, 0.6, min_recovery=0.5)))
     assert "accepts as little as 50% (gates.min_recovery)" in accepted
+    vague = measured(0.04, 0.62)
+    next(gate for gate in vague if gate.gate == "tasks").figures["recovery_interval"] = [0.3, 1.3]
+    assert "too few to show a loss" in render_card(manifest_for(gates=vague))
     assert "the source can do none" in render_card(manifest_for(gates=measured(0.04, None)))
 
 

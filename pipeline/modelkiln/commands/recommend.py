@@ -163,8 +163,10 @@ def _why(fit: Fit, fitting: int) -> str:
 
 def _how_to_serve(sized: _FittingArtifact) -> list[str]:
     lines = ["Serve it with:", *_indented(_command("serve", sized))]
-    if _changed_settings(sized):
-        lines.append("It was proven with other settings. To prove these, and rewrite its configs:")
+    if changed := _changed_settings(sized):
+        served = sized.artifact.manifest.serving
+        proven = " and ".join(f"serve.{key}={getattr(served, key)}" for key in changed)
+        lines.append(f"It was proven with {proven}. To prove the above, and put it in its configs:")
         lines += _indented(_command("smoke", sized))
     return _indented(*lines)
 

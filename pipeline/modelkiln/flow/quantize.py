@@ -168,16 +168,14 @@ class Quantizing:
                 "solver", f"modelkiln's solver, since the effort is `best`. {speed}"
             )
         if far.quant != target.quant:
-            why = f"even the stock {far.quant} was far from the source (KL {far.kl:.3f})"
+            why = f"since even the stock {far.quant} has a KL of {far.kl:.3f}"
         elif (kl := self._solved_kl) < far.kl:
-            why = f"the stock file was far from the source (KL {far.kl:.3f}, now {kl:.3f})"
+            why = f"which lowered KL from the stock file's {far.kl:.3f} to {kl:.3f}"
         else:
             self.measured.clear()
             return self._stock(self.method.stock, f"calibrating brought no gain (KL {kl:.3f})")
         text = "the recipe's" if target.calibration.text else "built-in"
-        note = (
-            f"modelkiln's solver, calibrated on {self._tokens} tokens of {text} text, since {why}."
-        )
+        note = f"modelkiln's solver, calibrated on {self._tokens} tokens of {text} text, {why}."
         # Nobody asked for the solver, so what it left undone is no warning.
         said, self.notices = self.notices + left, []
         return self._record("solver", " ".join([note, *(f"{n[0].upper()}{n[1:]}." for n in said)]))

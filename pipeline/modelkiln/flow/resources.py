@@ -96,7 +96,7 @@ def expected_time(plan: Plan) -> str:
     said = (
         f"{plan.name}:{variants} should take about "
         f"{duration(sum(map(plan.seconds, plan.targets)))} on {plan.compute.device}, "
-        "less what the cache holds"
+        "or less if the cache holds some of the work"
     )
     if not (solved := [t for t in plan.targets if plan.method(t).solver != "never"]):
         return f"{said}."

@@ -21,7 +21,7 @@ from modelkiln_serve.common.errors import KilnError, MachineError
 _NAMES = "the solver", "Finding the file's matrices in the source"
 
 
-def solve(steps: list[Quantizing]) -> None:
+def run_solver(steps: list[Quantizing]) -> None:
     """Solves targets that calibrate alike, and gives each its `outcome`.
 
     An error is the outcome of them all, so that none repeats a pass that has just failed.

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from modelkiln.flow.plan import Plan
 from modelkiln.flow.quantize import Quantizing
-from modelkiln.flow.solving import solve
+from modelkiln.flow.solving import run_solver
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.base import Build, Converted
 from modelkiln.recipe.model import Target
@@ -131,7 +131,7 @@ class WeightMaker:
         if not steps[self._key(target)].needs_solver:
             return
         unsolved = {key: step for key, step in steps.items() if step.needs_solver}
-        solve(list(unsolved.values()))
+        run_solver(list(unsolved.values()))
         for key, step in unsolved.items():
             if not step.confirm():
                 self._begun.pop(key).forget()

@@ -166,7 +166,9 @@ def _record(
         f"{total.ratio:.0%} (95% interval {low:.0%} to {high:.0%})"
     )
     if source.left_out:
-        findings.summary += f"; left out, since the source fails it: {', '.join(source.left_out)}"
+        findings.summary += (
+            f"; not tested, since the source fails too: {', '.join(source.left_out)}"
+        )
     asked = dict.fromkeys(each.item.ability for each in source.answered)
     if too_long := [name for name in asked if name not in by_task]:
         findings.figures["beyond_context"] = too_long

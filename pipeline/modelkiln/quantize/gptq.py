@@ -51,12 +51,16 @@ def _round_group(
     The rows are those of a batch of matrices, each with its `feedback` [group, group] and `costs`
     [group]. Judging a scale by the loss after error feedback, not before, finds those that
     happen to put the weights close to levels.
+
+    Returns the levels [group, rows], each row's scale and offset, and the errors [group, rows].
     """
     size, batch = len(weights), len(feedback)
     scales, offsets = (
         part.view(len(part), batch, -1).transpose(0, 1).contiguous()
         for part in codec.candidates(weights, shared)
     )
+    # `scales` and `offsets` are [batch, candidates, rows]. `errors` starts as the weights in units
+    # of each scale, [group, batch, candidates x rows], and each column ends as its rounding error.
     steps = divided(scales.new_ones(()), scales)
     errors = torch.addcmul(-offsets * steps, weights.view(size, batch, 1, -1), steps).flatten(2)
     levels, by_matrix = torch.empty_like(errors), errors.transpose(0, 1)

@@ -86,7 +86,9 @@ class HessianPass:
     def __init__(self, model: SourceModel, windows: Tensor, folder: Path, seed: int) -> None:
         self._model, self._folder, self._seed = model, folder, seed
         self._batches = windows.to(model.device).split(BATCH)
-        self._outer, self._inner = _GradientHook(model, windows), _GradientHook(model, windows)
+        self._layer_hook = _GradientHook(model, windows)
+        self._vocabulary_hook = _GradientHook(model, windows)
+        """It collects the Hessians of the embedding and the head."""
         self.is_collected = (folder / _COLLECTED).exists()
         self._reached = 0 if self.is_collected else len(model.layers)
         self._gradients: list[Tensor] = []
@@ -128,7 +130,7 @@ class HessianPass:
         if not self.is_collected:
             for ids, gradient in zip(self._batches, self._gradients, strict=True):
                 self._collect_embedding(ids, gradient)
-            self._outer.save(stats_folder(self._folder, None))
+            self._vocabulary_hook.save(stats_folder(self._folder, None))
             (self._folder / _COLLECTED).touch()
         yield None
 
@@ -149,7 +151,7 @@ class HessianPass:
         """Follows the last layer, after which a call goes on to its end without a pause."""
         self._last_hidden = _hidden_of(result).requires_grad_()
         self._head_hook = ExitStack()
-        self._head_hook.enter_context(MatmulHook(self._model.names, self._outer))
+        self._head_hook.enter_context(MatmulHook(self._model.names, self._vocabulary_hook))
 
     def _to_head(self, ids: Tensor) -> Tensor:
         logits = self._model.module(ids, use_cache=False).logits.flatten(0, 1)
@@ -163,13 +165,13 @@ class HessianPass:
         for batch, (args, kwargs) in enumerate(self._arguments.pop(index)):
             stored = load_checkpoint(file := self._inputs_file(index, batch))["hidden"]
             hidden = stored.to(model.device, model.dtype, copy=True).requires_grad_()
-            with MatmulHook(model.names, self._inner):
+            with MatmulHook(model.names, self._layer_hook):
                 output = _hidden_of(model.layers[index](hidden, *args, **kwargs))
             (self._gradients[batch],) = torch.autograd.grad(output, hidden, self._gradients[batch])
             del stored, output
             file.unlink()
         model.hold([])
-        self._inner.save(stats_folder(self._folder, index))
+        self._layer_hook.save(stats_folder(self._folder, index))
         state = {"layer": torch.tensor(index), "gradients": torch.cat(self._gradients)}
         save_checkpoint(self._folder / _REACHED, state)
 
@@ -196,4 +198,6 @@ class HessianPass:
         # Gemma scales its rows inside the module.
         back = (back * getattr(embedding, "embed_scale", 1)).flatten(0, 1)
         weight_id = WeightId(model.names[embedding.weight])
-        self._outer.accumulator(weight_id, embedding.weight).add_lookups(back, ids.flatten())
+        self._vocabulary_hook.accumulator(weight_id, embedding.weight).add_lookups(
+            back, ids.flatten()
+        )

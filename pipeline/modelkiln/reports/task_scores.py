@@ -8,7 +8,7 @@ from modelkiln.reports.report import Report, short_names
 from modelkiln.repository.figures import recovery_with_interval
 
 _HEADINGS = ["Task", "Items", "Score", "Source", "Recovery (95% interval)", "Lost", "Gained"]
-_SHOWN_FLIPS = 10
+_SHOWN_FLIPS = 4
 
 
 def with_task_scores(report: Report) -> Report:

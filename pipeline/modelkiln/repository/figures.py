@@ -131,7 +131,7 @@ _KL_IN_WORDS = (
     (0.15, "near the source, though its wording will often differ"),
     (math.inf, "far from the source, so expect worse answers"),
 )
-_WORTH_IMPROVING = 0.15
+_WORTH_IMPROVING, _VAGUE_INTERVAL = 0.15, 0.5
 
 
 def in_words(
@@ -170,6 +170,8 @@ def _tasks_in_words(figures: dict[str, Any]) -> str:
         f"Tasks: it gets {recovery:.0%} of what {source} gets right (95% interval: "
         f"{low * 100:.0f} to {high:.0%}, on {figures['items']} items)."
     )
+    if low < 1 < high and high - low > _VAGUE_INTERVAL:
+        line += " Those are too few to show a loss or a gain, so go by Quality."
     if (limit := figures.get("min_recovery")) is not None:
         line += f" Its maker accepts as little as {limit:.0%} (gates.min_recovery)."
     return line

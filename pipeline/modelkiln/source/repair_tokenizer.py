@@ -69,7 +69,7 @@ def repair_tokenizer(folder: Path, output: Path, trust_remote_code: bool) -> lis
     if file.is_file():
         if not _is_misread(tokenizer, file):
             return []
-        change = f"tokenizer.json is read as it is written, not as {type(tokenizer).__name__} would"
+        change = f"it follows tokenizer.json, from which {type(tokenizer).__name__} departs"
     else:
         model = folder / "tokenizer.model"
         if not (document := model.is_file() and _with_sentencepiece_merges(tokenizer, model)):

@@ -70,7 +70,7 @@ class CallForm:
 
     arguments: Arguments
     heads: tuple[Marker, ...]
-    """Each variant of the text that comes before the first call's arguments."""
+    """The opening markers: each variant of the text before the first call's arguments."""
     between: tuple[Marker, ...] = ()
     """The text between one call's arguments and the next one's."""
     end: Marker | None = None

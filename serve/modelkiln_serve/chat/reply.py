@@ -12,7 +12,8 @@ from modelkiln_serve.chat.arguments.base import Json, UnfinishedError
 from modelkiln_serve.chat.forms import CallForm, Marker, TextForm
 from modelkiln_serve.chat.patterns import compiled
 
-State = Literal["between", "reasoning", "content"]
+State = Literal["boundary", "reasoning", "content"]
+"""Where the parser is. At a boundary, as at the start of a reply, any part may begin."""
 
 
 @dataclass(frozen=True)
@@ -81,20 +82,20 @@ class ReplyParser:
         self.reasoning_end: int | None = None
         """The offset in the text at which the reasoning's closing marker ends."""
         self.answer_start: int | None = None
-        self.state: State = "reasoning" if expected.inside_reasoning else "between"
+        self.state: State = "reasoning" if expected.inside_reasoning else "boundary"
         self._expected, self._buffer, self._fed_length = expected, "", 0
         self._strips_whitespace, self._after_call = expected.inside_reasoning, False
         text, calls = expected.text_form, expected.call_form
         heads: list[_Rule] = [(head, None) for head in calls.heads] if calls else []
-        skipped = _rules("between", text.think_end, *text.answer, text.answer_end)
+        skipped = _rules("boundary", text.think_end, *text.answer, text.answer_end)
         searchable_heads = [rule for rule in heads if rule[0].first_character]
         self._rules: dict[State, list[_Rule]] = {
-            "between": [*heads, *_rules("reasoning", text.think), *skipped],
-            "reasoning": _rules("between", text.think_end),
-            "content": [*searchable_heads, *_rules("between", text.answer_end)],
+            "boundary": [*heads, *_rules("reasoning", text.think), *skipped],
+            "reasoning": _rules("boundary", text.think_end),
+            "content": [*searchable_heads, *_rules("boundary", text.answer_end)],
         }
         self._rules_after_call = (
-            [*_rules(None, *calls.between), *_rules("between", calls.end)] if calls else []
+            [*_rules(None, *calls.between), *_rules("boundary", calls.end)] if calls else []
         )
 
     @property
@@ -110,12 +111,12 @@ class ReplyParser:
         calls: list[Call] = []
         while self._buffer:
             state, found = self.state, None
-            if state != "between":
+            if state != "boundary":
                 certain, found = self._read_text(last)
                 texts[state] += certain
             else:
                 with suppress(UnfinishedError):
-                    found = self._read_between(last)
+                    found = self._read_boundary(last)
             if not found:
                 break
             if found.call and not (self._expected.single_call and self.call_count):
@@ -131,12 +132,12 @@ class ReplyParser:
                 self.answer_start = self._fed_length - len(answer)
         return Parsed(texts["reasoning"], texts["content"], calls)
 
-    def _read_between(self, last: bool) -> _Transition:
+    def _read_boundary(self, last: bool) -> _Transition:
         """Matches a marker or a call at the buffer's start. Anything else begins the content."""
         start = len(self._buffer) - len(self._buffer.lstrip())
         if start == len(self._buffer) and not last:
             raise UnfinishedError
-        rules = self._rules["between"] + (self._rules_after_call if self._after_call else [])
+        rules = self._rules["boundary"] + (self._rules_after_call if self._after_call else [])
         return self._match(rules, start, last) or _Transition(0, "content")
 
     def _read_text(self, last: bool) -> tuple[str, _Transition | None]:
@@ -197,7 +198,7 @@ class ReplyParser:
             raise ValueError("no such tool")
         arguments = json.dumps(read.arguments, ensure_ascii=False, allow_nan=False)
         arguments.encode()  # Half a surrogate pair could not be sent back.
-        return _Transition(read.end, "between", Call(name, arguments))
+        return _Transition(read.end, "boundary", Call(name, arguments))
 
 
 def _rules(state: State | None, *markers: Marker | None) -> list[_Rule]:

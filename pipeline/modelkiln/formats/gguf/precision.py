@@ -42,5 +42,6 @@ def check_precision(
     elif fallen_back / total > _NOTABLE_FALLBACK:
         findings.warn(
             f"rows do not divide into {main}'s blocks, so this {quant} file's layers are really "
-            f"{mix}, at {bits:.2f} bits per weight overall"
+            f"{mix}, at {bits:.2f} bits per weight overall. That is usual for a narrow model, "
+            "and makes the file larger, not less accurate"
         )
