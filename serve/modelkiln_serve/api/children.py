@@ -16,6 +16,8 @@ async def spawn(module: str) -> asyncio.subprocess.Process:
     environment.pop("MODELKILN_API_KEY", None)
     # NumPy's BLAS threads would only take memory: the engines multiply no matrices with it.
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A step reads every weight, which takes fewer lookups of addresses from huge pages.
+    environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     # Wherever this copy of the package is, installed or not, the child must run the same one.
     root = str(Path(str(files("modelkiln_serve"))).parent)
     start = f"import sys; sys.path.insert(0, {root!r}); import modelkiln_serve; del sys.path[0]; "
