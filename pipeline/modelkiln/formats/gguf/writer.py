@@ -51,6 +51,8 @@ def _copy_with_zeros(source: Path, path: Path, zeroed: Collection[str]) -> None:
 
 class GgufWriter(Writer):
     _layout: tuple[int, dict[str, str]] | None = None
+    _zeroed: frozenset[str] = frozenset()
+    """The tensors that hold zeros in the output, until the solver writes them."""
     _tensors: dict[str, GgufTensor]
 
     def float_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -68,14 +70,15 @@ class GgufWriter(Writer):
             label = next(name for name, kind in FILE_TYPES.items() if kind.main == commonest)
             types = dict.fromkeys(shapes, _WIDEST) | types
         self._layout = FILE_TYPES[label].number, types
-        self.make_room({tensor.name for tensor in read_gguf(self.unquantized).tensors})
+        matrices = {t.name for t in read_gguf(self.unquantized).tensors if len(t.shape) > 1}
+        self._quantize_all_but(matrices, *self._layout)
 
     def types(self) -> dict[str, str]:
         exact = (*FLOAT_TYPES, "MXFP4") if self.keeps_mxfp4 else FLOAT_TYPES
         return {t.name: t.type for t in read_gguf(self.output).tensors if t.type not in exact}
 
     def make_room(self, solved: Collection[str]) -> None:
-        if self._layout:
+        if self._layout and not self._zeroed.issubset(solved):
             self._quantize_all_but(solved, *self._layout)
         self._tensors = {tensor.name: tensor for tensor in read_gguf(self.output).tensors}
 
@@ -88,8 +91,9 @@ class GgufWriter(Writer):
         """
         source = self.unquantized
         left = sum(tensor.size for tensor in read_gguf(source).tensors if tensor.name not in solved)
+        self._zeroed = frozenset(solved if left < _MOST_COPIED * source.stat().st_size else ())
         with TemporaryDirectory(dir=self.output.parent) as scratch:
-            if left < _MOST_COPIED * source.stat().st_size:
+            if self._zeroed:
                 _copy_with_zeros(self.unquantized, source := Path(scratch, source.name), solved)
             quantize(source, self.output, file_type, self.importance, types, self.keeps_mxfp4)
 
