@@ -123,7 +123,7 @@ def measure_kl(
         report_progress(span.stop, total)
     each_token = np.concatenate(list(kl.values()))
     scored = repr([scores.tokens[span].tolist() for span in spans])
-    figures = settings_of(spec) | {
+    figures: dict[str, Any] = settings_of(spec) | {
         "deep": [],
         "kl": round(float(each_token.mean()), 5),
         "kl_p99": round(float(np.percentile(each_token, 99)), 5),

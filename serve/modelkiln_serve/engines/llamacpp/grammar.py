@@ -58,7 +58,7 @@ class Constraint:
         # A line break is allowed only outside a string.
         if not openings or not self.allowed_start(self._tokenizer.tokenize_bytes(b"\n")):
             return []
-        return self._tokenizer.tokenize_bytes(openings[-1])
+        return list(self._tokenizer.tokenize_bytes(openings[-1]))
 
     def allowed_start(self, tokens: list[int]) -> list[int]:
         return tokens[: self._matcher.validate_tokens(tokens)]
