@@ -66,7 +66,7 @@ def _serve(
         host = f"[{address}]" if ":" in address else address
         names = ", ".join(name for spec in catalog.specs for name in spec.names)
         log.info("Listening on http://%s:%d/v1 for %s", host, port, names)
-        log.info("Loading. A model's requests get 503 until it is available")
+        log.info("Loading the models; a request gets 503 until its model has loaded")
         for spec in catalog.specs:
             if reason := why_sequential(spec.format, spec.device, spec.task, spec.serving.state):
                 log.info("%s answers one request at a time: %s", spec.names[0], reason)
