@@ -1,8 +1,6 @@
 """Prints each file's size and KL, and modelkiln's KL as a ratio to the best peer's."""
 
 import argparse
-import hashlib
-import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -17,24 +15,16 @@ from benchmarks.accuracy.contenders import (
     Workshop,
 )
 from benchmarks.accuracy.plot import Point, plot
-from benchmarks.accuracy.scoring import KINDS, Scorer
+from benchmarks.accuracy.scoring import KINDS, MEAN, Scorer
 from modelkiln.recipe.keys import DEFAULT_TOKENS
 from modelkiln.stages.cache import cache_dir
-from modelkiln_serve.model.digest import file_sha256
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Files of one type differ by a little metadata, or by a few matrices that an imatrix promotes.
 _SAME_SIZE = 1.005
+_COLUMNS = (*KINDS, MEAN)
 
 Scores = dict[Contender, dict[str, float]]
-
-
-def _scored(contender: Contender, scorer: Scorer, folder: Path) -> dict[str, float]:
-    key = hashlib.sha256(f"{file_sha256(contender.weights)} {scorer.flat}".encode()).hexdigest()
-    if not (file := folder / "scores" / f"{key[:32]}.json").is_file():
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(json.dumps(scorer.score(contender.path)))
-    return json.loads(file.read_text())
 
 
 def _rivals(ours: Contender, peers: list[Contender]) -> list[Contender]:
@@ -45,14 +35,13 @@ def _rivals(ours: Contender, peers: list[Contender]) -> list[Contender]:
 
 
 def _print_ratios(ours: list[Contender], peers: list[Contender], scores: Scores) -> None:
-    print("\n| modelkiln | Best peer on prose | " + " | ".join(KINDS) + " |")
-    print("|---" * (len(KINDS) + 2) + "|")
+    print("\n| modelkiln | Best peer | " + " | ".join(_COLUMNS) + " |")
+    print("|---" * (len(_COLUMNS) + 2) + "|")
     for mine in ours:
         if rivals := _rivals(mine, peers):
-            best = min(rivals, key=lambda peer: scores[peer]["prose"])
-            ratios = (scores[mine][k] / min(scores[peer][k] for peer in rivals) for k in KINDS)
-            cells = [mine.label, f"{best.tool} {best.label}", *(f"{r:.2f}x" for r in ratios)]
-            print(f"| {' | '.join(cells)} |")
+            best = min(rivals, key=lambda peer: scores[peer][MEAN])
+            ratios = (f"{scores[mine][kind] / scores[best][kind]:.2f}x" for kind in _COLUMNS)
+            print(f"| {' | '.join([mine.label, f'{best.tool} {best.label}', *ratios])} |")
 
 
 def main() -> None:
@@ -60,8 +49,13 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a Hub id")
     parser.add_argument("--prose", type=Path, help="a text to score; default: the built-in prose")
     parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=[Q4_0, AUTO, IR])
-    parser.add_argument("--size-of", default=Q4_0, help="the stock type whose size `auto` gets")
-    parser.add_argument("--rivals", nargs="*", default=STOCK_TYPES, help="stock types, for `auto`")
+    parser.add_argument("--size-of", nargs="+", default=[Q4_0], help="`auto` gets their sizes")
+    parser.add_argument(
+        "--rivals",
+        nargs="*",
+        default=STOCK_TYPES,
+        help="stock types, for `auto`; Q4_K_S:Q8_0 also sets the embedding's and the head's",
+    )
     parser.add_argument("--tokens", type=int, default=DEFAULT_TOKENS, help="of calibration text")
     parser.add_argument("--budgets", nargs="+", type=int, default=[], help="more sizes, in MB")
     parser.add_argument("--work", type=Path, default=cache_dir() / "accuracy-benchmark")
@@ -82,11 +76,12 @@ def main() -> None:
     peers += [workshop.auto_round()] if options.auto_round else []
 
     print(f"\n{name}, calibrated on {options.tokens} tokens\n")
-    print("| Tool | File | MB | " + " | ".join(KINDS) + " |\n" + "|---" * (len(KINDS) + 3) + "|")
+    print("| Tool | File | MB | " + " | ".join(_COLUMNS) + " |")
+    print("|---" * (len(_COLUMNS) + 3) + "|")
     scores: Scores = {}
     for each in sorted(peers + ours, key=lambda each: (each.path.is_file(), each.size)):
-        scores[each] = _scored(each, scorer, workshop.folder)
-        cells = [f"{each.size / 1e6:.1f}", *(f"{scores[each][kind]:.4f}" for kind in KINDS)]
+        scores[each] = scorer.score(each.path)
+        cells = [f"{each.size / 1e6:.1f}", *(f"{scores[each][kind]:.4f}" for kind in _COLUMNS)]
         print(f"| {each.tool} | {each.label} | {' | '.join(cells)} |", flush=True)
     _print_ratios(ours, peers, scores)
     if seconds := workshop.cold_seconds(first := ours[0].label):

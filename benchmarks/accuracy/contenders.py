@@ -45,8 +45,8 @@ class Workshop:
     folder: Path
     tokens: int
     budgets: list[int]
-    """In MB, for `auto`, besides the size of the stock file of the type `size_of`."""
-    size_of: str
+    """In MB, for `auto`, besides the sizes of the stock files of the types `size_of`."""
+    size_of: list[str]
     rivals: list[str]
     """The stock types that `auto` is compared with."""
 
@@ -97,7 +97,7 @@ class Workshop:
     def peers(self, comparisons: list[str]) -> list[Contender]:
         found = [self.nncf(label) for label in _NNCF if IR in comparisons]
         found += [self.llama_quantize(Q4_0, imatrix=False)] if Q4_0 in comparisons else []
-        kinds = {IR: [], DEFAULT: [Q4_K_M], AUTO: [self.size_of, *self.rivals]}
+        kinds = {IR: [], DEFAULT: [Q4_K_M], AUTO: [*self.size_of, *self.rivals]}
         wanted = (kind for each in comparisons for kind in kinds.get(each, [each]))
         return found + list(map(self.llama_quantize, dict.fromkeys(wanted)))
 
@@ -107,7 +107,8 @@ class Workshop:
         best = {"quant": comparison, "effort": "best", "calibration": {"tokens": self.tokens}}
         if comparison != AUTO:
             return {comparison: best | ({"group_size": 64} if comparison == IR else {})}
-        budgets = math.ceil(self.llama_quantize(self.size_of).size / 1e6), *self.budgets
+        sizes = (self.llama_quantize(kind).size for kind in self.size_of)
+        budgets = *(math.ceil(size / 1e6) for size in sizes), *self.budgets
         return {f"{AUTO}-{n}MB": best | {"format": "gguf", "max_size": f"{n}MB"} for n in budgets}
 
     def ours(self, comparisons: list[str], reuse: bool) -> list[Contender]:
@@ -125,9 +126,10 @@ class Workshop:
                 name=folder.name,
                 out=folder.parent,
                 settings=settings,
-                reuse=False,
+                reuse=reuse,
                 progress=Stopwatch(),
             )
-            ended = (folder / wanted[0]).stat().st_ctime
-            self._seconds_file(wanted[0]).write_text(str(ended - started))
+            if not reuse:
+                ended = (folder / wanted[0]).stat().st_ctime
+                self._seconds_file(wanted[0]).write_text(str(ended - started))
         return [Contender("modelkiln", n, Artifact.open(folder / n).model_path) for n in targets]

@@ -17,6 +17,7 @@ from modelkiln.recipe.model import Target
 from modelkiln.source.fetch import fetch_source
 from modelkiln.source.stages import runnable
 from modelkiln.stages.run import start_run
+from modelkiln_serve.common.cores import usable_cores
 
 
 def write_calibration(source: Path, tokens: int, folder: Path) -> None:
@@ -51,7 +52,7 @@ def _run(*command: object) -> None:
 
 
 def llama_imatrix(program: Path, full: Path, calibration: Path, folder: Path) -> None:
-    options = ["-c", 256, "--parse-special", "--no-escape", "--no-ppl"]
+    options = ["-c", 256, "--parse-special", "--no-escape", "--no-ppl", "-t", usable_cores()]
     text, matrix = calibration / "text.txt", folder / "imatrix.gguf"
     _run(program, "-m", full, "-f", text, "-o", matrix, *options)
 
@@ -59,7 +60,11 @@ def llama_imatrix(program: Path, full: Path, calibration: Path, folder: Path) ->
 def llama_quantize(
     program: Path, full: Path, quant: str, matrix: Path | None, folder: Path
 ) -> None:
-    _run(program, *(["--imatrix", matrix] if matrix else []), full, folder / "model.gguf", quant)
+    """`quant` may end in a type for the embedding and the head, as in `Q4_K_M:Q5_1`."""
+    options = ["--imatrix", matrix] if matrix else []
+    quant, _, outer = quant.partition(":")
+    options += ["--token-embedding-type", outer, "--output-tensor-type", outer] if outer else []
+    _run(program, *options, full, folder / "model.gguf", quant, usable_cores())
 
 
 def nncf_int4(full: Path, calibration: Path, methods: tuple[str, ...], folder: Path) -> None:

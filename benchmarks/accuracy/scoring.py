@@ -1,6 +1,8 @@
 """Mean KL(source || artifact) over the whole vocabulary, through the real runtime."""
 
+import hashlib
 import json
+import statistics
 import sys
 import sysconfig
 from functools import cached_property, partial
@@ -9,15 +11,18 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from modelkiln.quantize.checkpoints import load_checkpoint, save_checkpoint
 from modelkiln.quantize.inputs import SEARCH_TEXTS
 from modelkiln.source.describe_model import describe_model
 from modelkiln.source.model import SourceModel
 from modelkiln.source.prompts import quality_texts
 from modelkiln.source.spec import SourceSpec
+from modelkiln.stages.cache import cache_dir
 from modelkiln_serve.common.documents import read_text
+from modelkiln_serve.model.digest import file_sha256
 from tests.support.logits import window_logits
 
-KINDS = ("prose", "code", "chat")
+KINDS, MEAN = ("prose", "code", "chat"), "mean"
 WINDOW, UNSCORED = 256, 64
 _PROSE_WINDOWS = 8
 _CODE_FILES = ("argparse.py", "heapq.py", "logging/handlers.py", "json/decoder.py")
@@ -47,14 +52,33 @@ class Scorer:
         }
         self.flat = [(kind, window) for kind in KINDS for window in self.windows[kind]]
 
+    def _file(self, about: object, suffix: str) -> Path:
+        (folder := cache_dir() / "accuracy-benchmark" / "scores").mkdir(parents=True, exist_ok=True)
+        key = hashlib.sha256(f"{about} {self.flat}".encode()).hexdigest()
+        return folder / f"{key[:32]}.{suffix}"
+
     @cached_property
     def reference(self) -> list[torch.Tensor]:
+        if not (file := self._file(self.source, "safetensors")).is_file():
+            save_checkpoint(file, {str(n): each for n, each in enumerate(self._source_logprobs())})
+        saved = load_checkpoint(file)
+        return [saved[str(number)] for number in range(len(saved))]
+
+    def _source_logprobs(self) -> list[torch.Tensor]:
         model = SourceModel.open(SourceSpec(self.source, describe_model(self.source, False)))
         rows = (list(range(UNSCORED, len(window))) for _, window in self.flat)
         with torch.no_grad():
             return model.run([partial(model.logprobs, ids, next(rows)) for _, ids in self.flat])
 
     def score(self, path: Path) -> dict[str, float]:
+        """Returns the KL on each kind of text, and their mean. Equal weights are scored once."""
+        weights = path / "openvino_model.bin" if path.is_dir() else path
+        if not (file := self._file(file_sha256(weights), "json")).is_file():
+            file.write_text(json.dumps(self._measure(path)))
+        scores = json.loads(file.read_text())
+        return scores | {MEAN: statistics.mean(scores.values())}
+
+    def _measure(self, path: Path) -> dict[str, float]:
         all_logits = window_logits(path, [window for _, window in self.flat])
         divergences: dict[str, list[torch.Tensor]] = {kind: [] for kind in KINDS}
         for (kind, _), source, logits in zip(self.flat, self.reference, all_logits, strict=True):

@@ -118,8 +118,8 @@ def test_the_source_does_not_go_along_with_silence_or_a_loop(tmp_path):
 
 
 def test_its_conversion_samples_the_calibration_text(tiny_source, tmp_path):
-    target = {"quant": "Q4_0", "imatrix": True, "calibration": {"tokens": 8448}}
+    target = {"quant": "Q4_0", "imatrix": True, "calibration": {"tokens": 18432}}
     settings = {"targets": [target], "gates.skip": ["quality", "behaviour", "tasks"]}
     report = modelkiln.export(tiny_source, out=tmp_path, settings=settings, defer_smoke=True)
-    assert report.artifacts[0].quantization.calibration_tokens == 8448
+    assert report.artifacts[0].quantization.calibration_tokens == 18432
     assert reference_of(report).turn.reply_ids

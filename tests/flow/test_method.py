@@ -1,6 +1,7 @@
 """The method, the depth and the resources follow from the recipe and the model's shapes."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,13 +31,14 @@ QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_si
 RAGGED = {"hidden_size": 4128, "intermediate_size": 12320, "head_dim": 130}
 
 
-def chosen(slowness=1, is_decoder=True, **keys):
+def chosen(slowness=1, is_decoder=True, width=2048, **keys):
+    info = SimpleNamespace(is_decoder=is_decoder, shape=SimpleNamespace(hidden=width))
     target = Target.model_validate(keys)
     bits = BACKENDS[target.format].quants.get(target.quant, 0)
     best_stock = "imatrix" if target.format == "gguf" else "nncf"
     seconds = {"solver": slowness, "imatrix": slowness / 8, "stock": 0}
     method = choose_method(
-        target, is_decoder, bits, best_stock, lambda name, tokens: seconds[name] * tokens
+        target, info, bits, best_stock, lambda name, tokens: seconds[name] * tokens
     )
     return method.stock, method.solver, method.tokens
 
@@ -47,7 +49,11 @@ def chosen(slowness=1, is_decoder=True, **keys):
         ({"quant": "int4"}, ("stock", "if_far", 8192)),
         ({"quant": "Q4_K_M"}, ("stock", "if_far", 8192)),
         ({"quant": "Q4_K_M", "calibration": {"tokens": 512}}, ("stock", "if_far", 512)),
-        ({"quant": "IQ3_M"}, ("imatrix", "if_far", 8192)),
+        ({"quant": "Q4_K_M", "width": 3072}, ("stock", "if_far", 12288)),
+        ({"quant": "Q4_K_M", "width": 5120}, ("stock", "if_far", 16384)),
+        ({"quant": "Q4_K_M", "width": 4096, "effort": "best"}, ("stock", "always", 65536)),
+        ({"quant": "IQ3_M"}, ("stock", "if_far", 8192)),
+        ({"quant": "IQ3_XXS"}, ("imatrix", "if_far", 8192)),
         ({"quant": "Q8_0"}, ("stock", "never", 0)),
         ({"quant": "int4", "effort": "fast"}, ("stock", "never", 0)),
         ({"quant": "int4", "effort": "best"}, ("stock", "always", 32768)),

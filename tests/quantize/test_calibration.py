@@ -1,11 +1,13 @@
 import json
+import random
+from itertools import islice
 
 import pytest
 from transformers import AutoTokenizer
 
 import modelkiln
-from modelkiln.quantize.calibration import OPENINGS, file_windows, sampled_windows
-from modelkiln.quantize.inputs import BUILT_IN_TEXT, SEARCH_TEXTS
+from modelkiln.quantize.calibration import OPENINGS, file_windows, openings, sampled_windows
+from modelkiln.quantize.inputs import BUILT_IN_TEXT, BUILT_IN_TOKENS, SEARCH_TEXTS
 from modelkiln.recipe.keys import WINDOW
 from modelkiln.source.prompts import CONTINUED_TEXT, quality_texts
 from modelkiln.source.replies import built_in_questions
@@ -37,6 +39,24 @@ def test_sampled_text_is_varied_and_repeatable(spec):
     assert [len(window) for window in first] == [WINDOW] * 4
     assert len({token for window in first for token in window}) > WINDOW
     assert first == again != other
+
+
+def test_the_model_is_given_tools_where_its_template_takes_them(spec):
+    tokenizer = AutoTokenizer.from_pretrained(spec.folder)
+
+    def prompts(template):
+        tokenizer.chat_template = template
+        return tokenizer.batch_decode(list(islice(openings(tokenizer, random.Random(0)), 20)))
+
+    ask = "[{{ messages[0].content }}]"
+    assert sum('"parameters"' in p for p in prompts("{{ tools | tojson }}" + ask)) == 2
+    refusing = prompts("{% if tools %}{{ raise_exception('no tools') }}{% endif %}" + ask)
+    assert sum(p.startswith("[") and p.endswith("]") for p in refusing) == 8
+
+
+def test_the_built_in_text_is_as_long_as_the_default_counts_on(spec):
+    count = BUILT_IN_TOKENS // WINDOW
+    assert len(file_windows(spec, BUILT_IN_TEXT, count)) == count
 
 
 def test_a_text_is_sampled_from_end_to_end_however_it_was_saved(windows_of):

@@ -12,15 +12,18 @@ import torch
 from modelkiln.common.gguf_types import block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
 from modelkiln.formats.openvino import writer
-from modelkiln.quantize.accumulator import HessianAccumulator
 from modelkiln.quantize.activation_rounding import rounding_losses
-from modelkiln.quantize.feedback import damped
+from modelkiln.quantize.feedback import ErrorFeedback, shrunk
 from modelkiln.quantize.gptq import GptqQuantizer, quantize_together
+from modelkiln.quantize.stats import SensitivityAccumulator
 from modelkiln_serve.model.gguf_header import tensor_types
 
 ROWS, COLUMNS = 24, 512
-CPU = torch.device("cpu")
 GGML = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/*ggml-base*"))))
+
+
+def moments(inputs):
+    return shrunk(inputs.T @ inputs, 10**9, 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +33,7 @@ def hessian():
     inputs = torch.randn(4096, 64, generator=chance) @ torch.randn(64, COLUMNS, generator=chance)
     inputs += 4 * torch.randn(4096, COLUMNS, generator=chance)
     inputs[:, ::97] *= 10
-    return damped(inputs.T @ inputs, 0.01)
+    return moments(inputs)
 
 
 def usual_weights():
@@ -117,11 +120,11 @@ def test_a_degenerate_calibration_still_gives_a_sound_matrix(inputs):
     tokens[:, ::2] = 0
     tokens = {"none": tokens[:0], "one token": tokens[:1] + 1, "dead channels": tokens}[inputs]
     weights = usual_weights()
-    quantized = solved(damped(tokens.T @ tokens, 0.01), weights, LAYOUTS["Q4_0"][0])
+    quantized = solved(moments(tokens), weights, LAYOUTS["Q4_0"][0])
     assert (quantized.dequantized() - weights).norm() < 0.25 * weights.norm()
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "IQ4_XS"])
+@pytest.mark.parametrize("kind", ["Q4_K", "IQ4_XS", "IQ3_XXS"])
 def test_matrices_in_a_batch_come_out_as_each_does_alone(kind, hessian):
     codec = LAYOUTS[kind][0]
     work = [(hessian, usual_weights()), (hessian.flip(0, 1), usual_weights().flip(0))]
@@ -131,17 +134,10 @@ def test_matrices_in_a_batch_come_out_as_each_does_alone(kind, hessian):
         assert loss(batched.dequantized() - weights, own).isclose(alone, rtol=0.02)
 
 
-def test_an_expert_that_no_token_reached_gets_its_layers_hessian():
-    chance = torch.Generator().manual_seed(5)
-    inputs, gradients = torch.randn(4096, 64, generator=chance), torch.ones(4096, ROWS)
-    inputs[:, 3] *= 10
-    busy, unreached, alone = (HessianAccumulator(ROWS, 64, CPU) for _ in range(3))
-    for accumulator in (busy, alone):
-        accumulator.add(inputs, gradients, None)
-    HessianAccumulator.share_among([busy, unreached])
-    assert torch.allclose(busy.stats(4096).hessian, alone.stats(4096).hessian, rtol=0.01)
-    importance = unreached.stats(4096).damped_hessian().diagonal()
-    assert importance[3] > 50 * importance.median() > 0
+def test_the_factors_that_pass_errors_on_also_invert_the_hessian(hessian):
+    order = torch.randperm(COLUMNS, generator=torch.Generator().manual_seed(5))
+    found = ErrorFeedback(hessian, order, 96).solve(usual_weights() @ hessian)
+    assert torch.allclose(found, usual_weights(), atol=1e-3)
 
 
 def test_one_order_of_columns_serves_every_codec(hessian):
@@ -154,12 +150,13 @@ def test_one_order_of_columns_serves_every_codec(hessian):
 
 @pytest.mark.parametrize("rank", [3, None])
 def test_rows_make_up_for_each_other_only_where_their_gradients_are_alike(rank, hessian):
-    chance, accumulator = torch.Generator().manual_seed(3), HessianAccumulator(ROWS, 32, CPU)
+    chance = torch.Generator().manual_seed(3)
+    accumulator = SensitivityAccumulator(torch.zeros(ROWS, 32), 256)
     gradients = torch.randn(2048, rank or ROWS, generator=chance)
     gradients = gradients @ torch.randn(rank, ROWS, generator=chance) if rank else gradients
-    accumulator.add(torch.randn(2048, 32, generator=chance), gradients, 256)
+    accumulator.add_gradients(accumulator.add_inputs(torch.ones(2048, 32)), gradients)
     rows = torch.randperm(ROWS, generator=chance)
-    outputs = accumulator.stats(2048).output_hessian(rows)
+    outputs = accumulator.sensitivity(2048).output_hessian(rows)
     if not rank:
         assert outputs is None
         return

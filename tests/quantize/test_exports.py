@@ -12,6 +12,7 @@ import pytest
 
 import modelkiln
 from modelkiln.formats.gguf.imatrix_file import importance_for, read_imatrix, write_imatrix
+from modelkiln.quantize.inputs import BUILT_IN_TOKENS
 from modelkiln_serve.model.gguf_header import read_gguf
 from tests.support.programs import program
 from tests.support.tiny import make_tiny_model
@@ -21,13 +22,14 @@ pytestmark = pytest.mark.slow
 
 SMALL = {"calibration": {"tokens": 1024}}
 # More than the built-in text, so that the model writes some.
-SAMPLED = {"calibration": {"tokens": 8448}}
+SAMPLED = {"calibration": {"tokens": BUILT_IN_TOKENS + 2048}}
 TARGETS = {
     "gguf-size": {"format": "gguf", "quant": "auto", "max_size": "4.3MB"},
     "ir-kl": {"format": "openvino", "quant": "auto", "max_kl": 0.05},
     "npu-like": {"quant": "int4", "effort": "best", "symmetric": True, "group_size": -1} | SAMPLED,
     "awq": {"quant": "int4", "awq": True, "scale_estimation": True},
     "IQ3_XXS": {"quant": "IQ3_XXS", "effort": "best"},
+    "TQ2_0": {"quant": "TQ2_0", "effort": "best"},
 }
 
 
@@ -100,12 +102,13 @@ def test_an_impossible_size_is_refused_with_one_that_works_and_repeats_exactly(s
 
 
 def test_what_the_solver_leaves_to_the_stock_quantizer_is_reported(made):
-    warnings = " ".join(gate(made["IQ3_XXS"], "tensors").warnings)
+    warnings = " ".join(gate(made["TQ2_0"], "tensors").warnings)
     assert re.search(
-        r"stock quantizer did \d+ tensors, since the solver cannot write IQ3", warnings
+        r"stock quantizer did \d+ tensors, since the solver cannot write TQ2_0", warnings
     )
     assert "ffn_down" in warnings
     assert not gate(made["npu-like"], "tensors").warnings
+    assert not gate(made["IQ3_XXS"], "tensors").warnings
 
 
 def test_nncfs_methods_really_ran(made):

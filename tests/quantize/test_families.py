@@ -16,6 +16,8 @@ from modelkiln.formats.gguf.writer import GgufWriter
 from modelkiln.formats.openvino import jobs as openvino_jobs
 from modelkiln.formats.openvino.writer import OpenVinoWriter
 from modelkiln.quantize import steps
+from modelkiln.quantize.files import SolverFile
+from modelkiln.quantize.hessian import LayerProblems
 from modelkiln.quantize.inputs import (
     LAID_OUT,
     Calibration,
@@ -23,8 +25,10 @@ from modelkiln.quantize.inputs import (
     UnsolvableError,
     WeightFiles,
 )
-from modelkiln.quantize.matching import find_matrices
-from modelkiln.quantize.sensitivity import HessianPass
+from modelkiln.quantize.matching import find_matrices, source_matrices
+from modelkiln.quantize.sensitivity import SensitivityPass
+from modelkiln.quantize.stats import stats_folder
+from modelkiln.quantize.streams import first_hidden, source_layers
 from modelkiln.recipe.model import Target
 from modelkiln.source.describe_model import describe_model
 from modelkiln.source.model import SourceModel
@@ -53,10 +57,10 @@ WINDOWS = torch.randint(100, 124, (36, 32), generator=torch.Generator().manual_s
 CALIBRATION, SCORED = WINDOWS[:32], WINDOWS[32:]
 
 
-def writer_for(quant, source, folder):
+def writer_for(quant, source, folder, **keys):
     workers, target, info = (
         JobRunner(folder / "log"),
-        Target(quant=quant),
+        Target(quant=quant, **keys),
         describe_model(source, False),
     )
     if target.format == "gguf":
@@ -106,7 +110,7 @@ def test_every_matrix_is_found_and_the_model_gets_closer_to_its_source(family, q
     assert solve(source, writer, work := tmp_path / "work", laid_out=True) == {}
     assert writer.size() == size
     assert divergence(source, writer) < 0.7 * stock
-    assert not list(work.glob("*/*")), "each layer's Hessians are dropped"
+    assert not list(work.glob("inputs-*")), "each layer's inputs are dropped"
 
 
 def test_equal_matrices_that_an_ir_stores_once_are_solved_apart(tmp_path):
@@ -151,25 +155,62 @@ def test_a_hybrid_is_solved_too(family, tmp_path):
     assert kl["best"] < kl["fast"]
 
 
-def test_layers_that_share_keys_all_get_hessians(tmp_path):
+def test_no_batch_pauses_after_a_recurrent_layers_scan(tmp_path):
+    model = SourceModel.open(spec_of(make_family(tmp_path / "tiny", "nemotron_h")))
+    paused = [
+        each.parameter.split(".")[-2]
+        for run in source_layers(model, [SCORED])
+        for each in run.dense_modules([SCORED[..., None]])
+    ]
+    assert "in_proj" in paused and "out_proj" not in paused
+
+
+def test_layers_that_share_keys_are_solved_in_turn(tmp_path):
     source = make_family(tmp_path / "tiny", "gemma4_text", num_kv_shared_layers=2)
-    hessians = HessianPass(SourceModel.open(spec_of(source)), SCORED, tmp_path, 0)
-    hessians.forward()
-    assert list(hessians.backward()) == [3, 2, 1, 0, None]
-    assert len(list(tmp_path.glob("layer-*/*q_proj*"))) == 4
+    model, batches = SourceModel.open(spec_of(source)), [SCORED]
+    gradients = SensitivityPass(model, SCORED, tmp_path, 0)
+    gradients.forward()
+    assert list(gradients.backward()) == [1, 2, 3, 4]
+    assert len(list(tmp_path.glob("layer-*/*q_proj*-None*"))) == 4
+
+    def inputs(is_rerun):
+        found = []
+        for run in source_layers(model, batches):
+            found += [each[0] for each in run.inputs.values()]
+            if is_rerun:
+                run.rerun([first_hidden(model, SCORED + 1)], {}, lambda *_: None)
+        return found
+
+    assert all(map(torch.equal, inputs(False), inputs(True))), "the source keeps its own keys"
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
-def test_experts_that_no_token_reaches_get_hessians_too(family, tmp_path):
-    source = make_family(tmp_path / "tiny", family)
-    hessians = HessianPass(SourceModel.open(spec_of(source)), SCORED[:1, :1], tmp_path, 0)
-    hessians.forward()
-    list(hessians.backward())
-    assert len(list(tmp_path.glob("layer-0/*-[0-3].safetensors"))) == 2 * 4
+def test_experts_that_no_token_reaches_get_their_layers_hessian(family, tmp_path):
+    model = SourceModel.open(spec_of(make_family(tmp_path / "tiny", family)))
+    gradients = SensitivityPass(model, window := SCORED[:1, :2], tmp_path, 0)
+    gradients.forward()
+    list(gradients.backward())
+    run, sources = next(layers := source_layers(model, [window[:, :1]])), source_matrices(model, 0)
+    problems = LayerProblems(sources, run.inputs, stats_folder(tmp_path, 0), 1, 1, model.device)
+    unreached = [each for each in sources if each.expert is not None and each not in run.inputs]
+    assert unreached
+    for each in unreached:
+        importance = problems.of(each).hessian.diagonal()
+        assert importance.max() > 2 * importance.median() > 0
+    layers.close()
+
+
+def test_making_up_for_earlier_matrices_beats_solving_each_alone(tmp_path, monkeypatch):
+    source = make_tiny_model(tmp_path / "tiny", "llama")
+    solve(source, writer := writer_for("Q4_0", source, tmp_path), tmp_path / "in turn")
+    sequential = divergence(source, writer)
+    monkeypatch.setattr(SolverFile, "is_sequential", False)
+    solve(source, writer, tmp_path / "alone")
+    assert sequential < 0.9 * divergence(source, writer)
 
 
 def test_a_model_that_runs_a_layer_twice_is_found_unsolvable(tiny_source, tmp_path):
     model = SourceModel.open(spec_of(tiny_source))
     model.module.model.layers[1] = model.module.model.layers[0]
     with pytest.raises(UnsolvableError, match="once"):
-        HessianPass(model, SCORED, tmp_path, 0).forward()
+        SensitivityPass(model, SCORED, tmp_path, 0).forward()

@@ -8,10 +8,14 @@ import torch
 
 from modelkiln.formats.gguf.blocks import LAYOUTS
 from modelkiln.quantize import solver
+from modelkiln.quantize.hessian import LayerProblems
 from modelkiln.quantize.importance import activation_sq_sums
 from modelkiln.quantize.matching import Matrix, source_matrices
-from modelkiln.quantize.sensitivity import HessianPass
-from modelkiln.quantize.solver import LayerSolver, TensorType
+from modelkiln.quantize.matmul_hook import MatmulHook
+from modelkiln.quantize.sensitivity import SensitivityPass
+from modelkiln.quantize.solver import MatrixSolver, TensorType
+from modelkiln.quantize.stats import stats_folder
+from modelkiln.quantize.streams import LayerRun
 from modelkiln.source import decoder_logprobs
 from modelkiln.source.decoding import Completion, source_decoder
 from modelkiln.source.model import SourceModel
@@ -75,15 +79,24 @@ def test_hessians_and_solving_in_batches(spec, tmp_path, monkeypatch):
 
     def work(model):
         (folder := tmp_path / model.device.type).mkdir()
-        hessians, errors = HessianPass(model, WINDOWS, folder, seed=0), 0
-        hessians.forward()
-        layer, _ = hessians.backward()
-        sources = source_matrices(model, layer)
+        gradients, errors = SensitivityPass(model, WINDOWS, folder, seed=0), 0
+        gradients.forward()
+        list(gradients.backward())
+        sources, ids = source_matrices(model, 0), WINDOWS.to(model.device)
+        run = LayerRun(model, 0)
+        with MatmulHook(model.names, run.record_product):
+            model.module(ids, use_cache=False)
+        problems = LayerProblems(sources, run.inputs, stats_folder(folder, 0), 32, 1, model.device)
+
+        def problem_of(key):
+            given = [0.9 * each for each in run.inputs[key]] if key.expert is None else None
+            return problems.of(key, given).smoothed(problems.sensitivity(key).smoothing)
+
         matrices = [
-            Matrix(key.parameter, 0, key, torch.arange(len(values)), values.shape[1], layer)
+            Matrix(key.parameter, 0, key, torch.arange(len(values)), values.shape[1], 0)
             for key, values in sources.items()
         ]
-        solving = LayerSolver.of(model, layer, matrices, folder)
+        solving = MatrixSolver(matrices, problem_of, model.device)
         for matrix, quantized, _ in solving.solve({each.tensor: KINDS[1] for each in matrices}):
             errors += (quantized.dequantized() - sources[matrix.weight_id]).square().sum()
         priced = solving.losses({each.tensor: KINDS for each in matrices})

@@ -3,11 +3,14 @@
 import pytest
 
 from modelkiln.common.progress import SILENT
-from modelkiln.quantize.sensitivity import HessianPass
+from modelkiln.quantize import steps
+from modelkiln.quantize.inputs import Calibration, SolverOutput, WeightFiles
+from modelkiln.quantize.sensitivity import SensitivityPass
 from modelkiln.stages.cache.pruning import results
 from modelkiln.stages.run import start_run
 from modelkiln_serve.common.errors import InputError, MachineError
-from tests.quantize.test_families import solve, writer_for
+from tests.quantize.test_families import CALIBRATION, solve, writer_for
+from tests.support.sources import spec_of
 
 
 def counted(monkeypatch, owner, name, interrupt_at=None):
@@ -26,7 +29,7 @@ def counted(monkeypatch, owner, name, interrupt_at=None):
 @pytest.mark.slow
 def test_solving_resumes_to_the_same_bytes(tiny_source, tmp_path, monkeypatch):
     writer = writer_for("Q4_0", tiny_source, tmp_path)
-    sites = (HessianPass, "_collect_layer"), (type(writer), "write")
+    sites = (SensitivityPass, "_collect_layer"), (type(writer), "write")
     with monkeypatch.context() as patch:
         counts = [counted(patch, *site) for site in sites]
         solve(tiny_source, writer, tmp_path / "whole")
@@ -40,6 +43,25 @@ def test_solving_resumes_to_the_same_bytes(tiny_source, tmp_path, monkeypatch):
             solve(tiny_source, writer, tmp_path / site[1])
         assert 0 < len(calls) < count
         assert writer.output.read_bytes() == expected
+
+
+@pytest.mark.slow
+def test_a_mix_resumes_to_the_same_bytes(tiny_source, tmp_path, monkeypatch):
+    writer = writer_for("auto", tiny_source, tmp_path, format="gguf", max_size="3.8MB")
+    files = WeightFiles(writer.unquantized, writer.output, writer.target)
+    calibration = Calibration(spec_of(tiny_source), CALIBRATION.tolist(), 0, tmp_path)
+
+    def search(name, interrupt_at=None):
+        (work := tmp_path / name).mkdir(exist_ok=True)
+        with monkeypatch.context() as patch:
+            layers = counted(patch, steps, "write_sequentially", interrupt_at)
+            steps.solve_for_budget(calibration, SolverOutput(files, type(writer), work), None)
+        return len(layers), writer.output.read_bytes()
+
+    count, expected = search("whole")
+    with pytest.raises(KeyboardInterrupt):
+        search("cut", interrupt_at=count)
+    assert search("cut") == (1, expected)
 
 
 @pytest.fixture

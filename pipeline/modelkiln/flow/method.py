@@ -17,7 +17,8 @@ from modelkiln_serve.common.errors import InputError
 
 CLOSE_KL = 0.03
 """A stock file with no more KL than this is not worth calibrating."""
-_FEWEST_TOKENS = 1024
+_FEWEST_TOKENS, _DEFAULT_TOKENS = 1024, 8192
+_TOKENS_A_CHANNEL, _BEST_TOKENS_A_CHANNEL = 4, 16
 
 MethodName = StockMethod | Literal["solver"]
 
@@ -39,7 +40,7 @@ class Method:
 
 def choose_method(
     target: Target,
-    is_decoder: bool,
+    info: ModelInfo,
     bits: float,
     best_stock: StockMethod,
     seconds: Callable[[MethodName, int], float],
@@ -50,12 +51,10 @@ def choose_method(
         stock = "imatrix"
     elif target.awq or target.scale_estimation:
         stock = "nncf"
-    needs_text, tokens = stock != "stock", target.calibration.tokens
-    stock = "imatrix" if target.imatrix else stock
-    if target.effort == "auto" and "tokens" not in target.calibration.model_fields_set:
-        tokens = BUILT_IN_TOKENS
+    needs_text, is_decoder = stock != "stock", info.is_decoder
+    stock, tokens = "imatrix" if target.imatrix else stock, _tokens(target, info.shape.hidden)
 
-    if not is_decoder and (target.quant == AUTO or (needs_text and _must_calibrate(target))):
+    if not is_decoder and (target.quant == AUTO or needs_text):
         raise InputError(
             "this target needs calibration, which takes decoders only; choose a plain quant"
         )
@@ -77,9 +76,17 @@ def choose_method(
     return _within_time(wanted, target.calibration.max_time, seconds)
 
 
-def _must_calibrate(target: Target) -> bool:
-    """Tells whether the type or a key needs calibration, and not only the effort."""
-    return target.format != "gguf" or computes_imatrix(target.model_copy(update={"effort": "fast"}))
+def _tokens(target: Target, width: int) -> int:
+    """Returns how much text to calibrate on. A wider matrix needs more tokens to be known as well.
+
+    The default effort takes no more than is built in, since the model would have to write it.
+    """
+    options = target.calibration
+    if "tokens" in options.model_fields_set or target.effort == "fast":
+        return options.tokens
+    if target.effort == "best":
+        return max(options.tokens, _BEST_TOKENS_A_CHANNEL * width)
+    return min(max(_DEFAULT_TOKENS, _TOKENS_A_CHANNEL * width), BUILT_IN_TOKENS)
 
 
 def _within_time(

@@ -39,6 +39,8 @@ _START_UP_SECONDS, _IMPORT_SECONDS = 25, 35
 # The tokens in `quality`'s short windows, in the prompts and replies of `smoke`, `behaviour` and
 # `tasks`, and in the source's own prompts and replies.
 _SCORED_TOKENS, _DECODED_TOKENS, _SOURCE_DECODED_TOKENS = 1800, 9000, 8000
+# The mixes that the search for a KL budget is expected to solve.
+_KL_TRIALS = 3
 _LEAST_SERVING = ServeOptions(context=512, parallel=1)
 # Each step reads all the weights, so an unquantized model is quick enough only in a batch.
 _BATCHED_SERVING = ServeOptions(context=512, parallel=8, kv_cache="f16")
@@ -117,7 +119,7 @@ class Plan:
 
         best_stock = BACKENDS[target.format].best_stock_method(target, self.info)
         bits = BACKENDS[target.format].quants.get(target.quant, 0)
-        return choose_method(target, self.info.is_decoder, bits, best_stock, seconds)
+        return choose_method(target, self.info, bits, best_stock, seconds)
 
     def runtime_device(
         self, target: Target, weight_bytes: int, serve: ServeOptions = _LEAST_SERVING
@@ -185,28 +187,25 @@ class Plan:
             return [target]
         return [each for each in self._calibrating_alike(target) if each.quant != AUTO]
 
-    def keeps_hessians(self, target: Target) -> bool:
-        """Tells whether the search of a `quant: auto` needs this target's Hessians again."""
-        return any(each.quant == AUTO for each in self._calibrating_alike(target))
-
     def calibration_cost(self, target: Target) -> Cost:
         """Estimates the cost of calibrating. Work shared with earlier targets takes no time."""
         method, work, compute = self.method(target), self.workload, self.compute
-        cost = self._cost_alone(target, method.name, method.tokens, self.keeps_hessians(target))
+        cost = self._cost_alone(target, method.name, method.tokens)
         if self._calibrating_alike(target)[0] is target or method.name == "nncf":
             return cost
         if method.name != "solver":
             return cost._replace(seconds=0)
-        shared = work.collecting_seconds(method.tokens, compute)
+        shared = work.weighing_seconds(method.tokens, compute)
+        if self.solved_with(target)[0] is not target:
+            shared += work.pass_seconds(method.tokens, compute.flops)
         shared += self._runtime_seconds(sampled_tokens(target, method.tokens))
         return cost._replace(seconds=cost.seconds - shared)
 
-    def _cost_alone(
-        self, target: Target, name: MethodName, tokens: int, kept: bool = False
-    ) -> Cost:
+    def _cost_alone(self, target: Target, name: MethodName, tokens: int) -> Cost:
         work, compute = self.workload, self.compute
         if name == "solver":
-            cost = work.solver(tokens, compute, kept, target.quant == AUTO)
+            mixes = _KL_TRIALS if target.max_kl else int(target.quant == AUTO)
+            cost = work.solver(tokens, compute, mixes)
         else:
             cost = work.imatrix(tokens, compute) if tokens else Cost()
         sampled = self._runtime_seconds(sampled_tokens(target, tokens))
@@ -260,8 +259,7 @@ class Plan:
     def peak_disk_bytes(self) -> int:
         """The most that the cache and the repository take together, if they share a disk."""
         freed = min(min(self._temporary_bytes(t), self.artifact_bytes(t)) for t in self.targets)
-        lasting = any(map(self.keeps_hessians, self.targets))
-        return self.cache_bytes(self.targets) + self.output_bytes - (0 if lasting else freed)
+        return self.cache_bytes(self.targets) + self.output_bytes - freed
 
     def compute_memory(self, target: Target) -> int:
         """Estimates the peak memory of the source and the solver on torch's device."""

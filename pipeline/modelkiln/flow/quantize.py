@@ -163,10 +163,8 @@ class Quantizing:
         assert left is not None
         if not far:
             self.notices += left
-            speed = backend.speed_note(self.files.output) if target.quant == AUTO else ""
-            return self._record(
-                "solver", f"modelkiln's solver, since the effort is `best`. {speed}"
-            )
+            note = backend.solver_note(self.files)
+            return self._record("solver", f"modelkiln's solver, since the effort is `best`. {note}")
         if far.quant != target.quant:
             why = f"since even the stock {far.quant} has a KL of {far.kl:.3f}"
         elif (kl := self._solved_kl) < far.kl:

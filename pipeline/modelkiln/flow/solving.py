@@ -1,6 +1,5 @@
 """Runs the solver's jobs: one pass for several targets, or the search of one `quant: auto`."""
 
-import shutil
 from functools import partial
 
 from modelkiln.common.wording import grouped
@@ -48,29 +47,24 @@ def _output(step: Quantizing) -> SolverOutput:
     return SolverOutput(step.files, BACKENDS[step.build.target.format].writer, step.work)
 
 
-def _calibration(steps: list[Quantizing]) -> Calibration:
-    """Gives the pass its text and its folder. Only kept Hessians can serve other targets."""
-    plan, build, windows = steps[0].plan, steps[0].build, steps[0].windows
-    seed, keeps = build.target.calibration.seed, plan.keeps_hessians(build.target)
-    tools = installed("torch", "transformers"), plan.compute.device
-    owners = None if keeps else [step.work.parent.name for step in steps]
-    folder = build.run.unfinished.folder(
-        key_of((build.source.identity, windows, seed, tools, owners), "weights")
+def _calibration(step: Quantizing) -> Calibration:
+    """Gives the pass its text, and the folder that all targets with that text share."""
+    build, windows, seed = step.build, step.windows, step.build.target.calibration.seed
+    tools = installed("torch", "transformers"), step.plan.compute.device
+    key = key_of((build.source.identity, windows, seed, tools), "weights")
+    return Calibration(
+        build.source.spec(build.run), windows, seed, build.run.unfinished.folder(key)
     )
-    return Calibration(build.source.spec(build.run), windows, seed, folder, keeps)
 
 
 def _one_pass(steps: list[Quantizing]) -> list[dict[str, str]]:
-    build, calibration = steps[0].build, _calibration(steps)
+    build, calibration = steps[0].build, _calibration(steps[0])
     job = build.run.job(jobs.steps.solve, *_NAMES, paths=build.source.paths)
     try:
-        lefts = job(calibration, list(map(_output, steps)))
+        return job(calibration, list(map(_output, steps)))
     except (JobError, MachineError) as error:
         remedy = "--effort fast gives the stock quantizer's less accurate file instead"
         raise type(error)(f"{error}; {remedy}") from error
-    if not calibration.keeps_hessians:
-        shutil.rmtree(calibration.hessians)
-    return lefts
 
 
 def _search(step: Quantizing) -> dict[str, str]:
@@ -80,7 +74,7 @@ def _search(step: Quantizing) -> dict[str, str]:
         smallest = run.job(jobs.steps.smallest_size, *names, paths=source.paths)
         no_text = Calibration(source.spec(run), [], 0, step.work)
         check_smallest_mix(target, step.plan.info, smallest(no_text, _output(step)))
-    calibration, kl_of = _calibration([step]), None
+    calibration, kl_of = _calibration(step), None
     if target.max_kl:
         scores = compute_outputs(source, quality_texts(None, SEARCH_TEXTS), run)
         kl_of = partial(mean_kl, target.format, step.device, wide_cache(target), scores)

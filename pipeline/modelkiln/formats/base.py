@@ -127,8 +127,8 @@ class Backend(ABC):
         """Returns the length beyond which the runtime departs from the source, if there is one."""
         return None
 
-    def speed_note(self, path: Path, /) -> str:
-        """Says what a file's mix of tensor types costs in speed, where that is known."""
+    def solver_note(self, files: WeightFiles, /) -> str:
+        """Says what a user should know of a file that was solved at `best`, such as its speed."""
         return ""
 
     @abstractmethod

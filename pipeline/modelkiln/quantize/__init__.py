@@ -1,9 +1,10 @@
 """Calibrates and quantizes a source's matrices, for any format.
 
-`steps.solve` takes each layer through these steps. docs/solver.md gives the reasons.
+`steps.solve` takes a file through these steps. docs/solver.md gives the reasons.
 
-1. `sensitivity` runs the text forward and back, and `accumulator` sums each matrix's Hessian.
-2. `solver` hands each matrix, with its damped `hessian`, to `gptq`.
-3. `gptq` rounds it to the levels of one of the `codecs`, with error `feedback`.
-4. The format's `writer` puts the result into the file.
+1. `sensitivity` runs a part of the text forward and back, and saves each matrix's `stats`.
+2. `streams` takes the whole text through a layer, for the source and for the file so far.
+3. `hessian` states each matrix's problem from both, and `smoothing` may rescale it.
+4. `solver` hands it to `gptq`, which rounds it with one of the `codecs` and error `feedback`.
+5. `layers` gives the result to the format's `writer`, and to the file's stream.
 """

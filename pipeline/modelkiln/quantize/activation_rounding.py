@@ -8,6 +8,15 @@ import torch
 from torch import Tensor
 
 ACTIVATION_BLOCKS = (32, 256)
+# A channel is large from this many times the median, and its excess is divided by this power of it.
+# More than that costs the weights more than it saves the inputs.
+_LARGE_CHANNEL, _SMOOTHING_POWER = 3, 0.4
+
+
+def smoothing_scales(squares: Tensor) -> Tensor:
+    """Returns what to divide each channel by, given its sum of squares. Most get a one."""
+    sizes = (squares / squares.median().clamp(min=1e-6 * squares.max() + 1e-30)).sqrt()
+    return (sizes / _LARGE_CHANNEL).clamp(min=1).pow(_SMOOTHING_POWER)
 
 
 def rounding_losses(inputs: Tensor, gradients: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 import json
 import random
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,10 @@ OPENINGS = Path(__file__).with_name("openings.json")
 # Bounds on the sampling batch. A decoding step reads every weight however few rows it has, so a
 # very small batch saves nothing.
 _FEWEST_SAMPLED, _MOST_SAMPLED = 8, 64
+_MIX = (
+    *("documents", "random", "requests", "documents", "problems"),
+    *("documents", "random", "requests", "documents", "calls"),
+)
 
 
 def _tokenizer(source: SourceSpec) -> Any:
@@ -80,20 +86,30 @@ def file_windows(source: SourceSpec, path: Path, count: int) -> Windows:
     return [windows[index * len(windows) // count] for index in range(count)]
 
 
+def _chat_prompt(tokenizer: Any, opening: str | dict[str, Any]) -> list[int]:
+    """Puts a request through the chat template, with its tool if it has one."""
+    request = opening if isinstance(opening, str) else opening["request"]
+    chat = [{"role": "user", "content": request}]
+    render = partial(tokenizer.apply_chat_template, chat, add_generation_prompt=True)
+    if isinstance(opening, dict):
+        # A template may refuse tools, and the request is then an ordinary one.
+        with suppress(TemplateError, TypeError):
+            return list(render(tools=[{"type": "function", "function": opening["tool"]}]).input_ids)
+    return list(render().input_ids)
+
+
 def openings(tokenizer: Any, chance: random.Random) -> Iterator[list[int]]:
-    """Yields prompts: half open documents, a quarter are chats, and a quarter a random token."""
+    """Yields prompts of each kind in `_MIX` in turn. Only a chat model is given the chats."""
     texts = json.loads(OPENINGS.read_text(encoding="utf-8"))
-    documents, requests = (
-        cycle(chance.sample(texts[kind], len(texts[kind]))) for kind in ("documents", "requests")
-    )
+    shuffled = {kind: cycle(chance.sample(each, len(each))) for kind, each in texts.items()}
     start = tokenizer("")["input_ids"][:1]
-    while True:
-        yield tokenizer(next(documents))["input_ids"]
-        yield [*start, chance.randrange(tokenizer.vocab_size)]
-        yield tokenizer(next(documents))["input_ids"]
-        if tokenizer.chat_template:
-            chat = [{"role": "user", "content": next(requests)}]
-            yield tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    for kind in cycle(_MIX):
+        if kind == "random":
+            yield [*start, chance.randrange(tokenizer.vocab_size)]
+        elif kind == "documents":
+            yield tokenizer(next(shuffled[kind]))["input_ids"]
+        elif tokenizer.chat_template:
+            yield _chat_prompt(tokenizer, next(shuffled[kind]))
 
 
 def sample_documents(
@@ -103,7 +119,7 @@ def sample_documents(
 
     The temperature is 1, with no cut-off, since real text is full of unlikely tokens too.
     """
-    prompts = [prompt[-length // 2 :] for prompt in prompts]
+    prompts = [prompt[-length * 7 // 8 :] for prompt in prompts]
     made = [
         Completion(prompt, length - len(prompt), Sampling(seed=chance.randrange(2**31)))
         for prompt in prompts

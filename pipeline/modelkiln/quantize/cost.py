@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from modelkiln.quantize.inputs import BATCH
+from modelkiln.quantize.inputs import BATCH, weighed_windows
 from modelkiln.recipe.keys import WINDOW
 from modelkiln.source.reference import ModelInfo
 from modelkiln.source.spec import Compute
@@ -22,10 +22,6 @@ _GPTQ_FLOPS = 22_000
 _GPU_GPTQ_SECONDS = 30e-9
 # More threads than this would only wait for the interpreter's lock.
 _MOST_THREADS = 4
-# A search keeps each matrix that it has solved, at this many bytes a weight.
-_SOLVED_BYTES = 1.25
-# The size of one row's part of the output Hessian, in 16-bit values.
-_OUTPUT_VALUES = 512
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
@@ -39,6 +35,10 @@ class Cost(NamedTuple):
 def _bytes_to_factor(columns: int) -> int:
     """Returns the bytes of a float32 Hessian and of the copies that factoring it takes."""
     return 6 * 4 * columns**2
+
+
+def _weighed(tokens: int) -> int:
+    return WINDOW * weighed_windows(tokens // WINDOW)
 
 
 def solver_threads(widest: int) -> int:
@@ -60,15 +60,15 @@ class Workload:
     """The weights of the largest tensor."""
     active: float
     """The weights that one token is multiplied with."""
-    layer_hessians: int
-    """The Hessian entries of the largest layer."""
+    layer_inputs: int
+    """The inputs that the largest layer's matrices take for one token, at most."""
     active_hessians: float
     """The Hessian entries that one token updates."""
 
     @classmethod
     def of(cls, info: ModelInfo) -> Self:
         weights: Counter[str | None] = Counter()
-        hessians: Counter[str | None] = Counter()
+        inputs: Counter[str | None] = Counter()
         tensors, active, active_hessians = info.untied(info.loaded_tensors), 0.0, 0.0
         for name, shape in tensors.items():
             layer = found[1] if is_text_tensor(name) and (found := _LAYER.search(name)) else None
@@ -76,7 +76,7 @@ class Workload:
             if layer and len(shape) > 1:
                 matrices = math.prod(shape[:-2])
                 used = min(matrices, info.experts_per_token or matrices)
-                hessians[layer] += matrices * (shape[-1] ** 2 + _OUTPUT_VALUES * shape[-2])
+                inputs[layer] += used * shape[-1]
                 active += used * math.prod(shape[-2:])
                 active_hessians += used * shape[-1] ** 2
         return cls(
@@ -85,7 +85,7 @@ class Workload:
             layer=max(weights.values(), default=0),
             largest=max(map(math.prod, tensors.values())),
             active=active + info.shape.vocabulary * info.shape.hidden,
-            layer_hessians=max(hessians.values(), default=0),
+            layer_inputs=max(inputs.values(), default=0),
             active_hessians=active_hessians,
         )
 
@@ -109,30 +109,39 @@ class Workload:
         memory = self.source_memory(BATCH * WINDOW) + 12 * tokens * self.info.shape.hidden
         return Cost(self.pass_seconds(tokens, compute.flops), 0, memory)
 
-    def collecting_seconds(self, tokens: int, compute: Compute) -> float:
-        """Counts two forward passes and a backward one, then the lower triangle of each Hessian."""
-        products = self.active_hessians * tokens / (_EFFICIENCY * compute.flops)
-        return 3 * self.pass_seconds(tokens, compute.flops) + products
+    def weighing_seconds(self, tokens: int, compute: Compute) -> float:
+        """Counts two forward passes and a backward one, on the part of the text that is weighed."""
+        return 3 * self.pass_seconds(_weighed(tokens), compute.flops)
 
-    def solver(self, tokens: int, compute: Compute, kept: bool = False, mix: bool = False) -> Cost:
-        """Estimates the cost of collecting Hessians and solving.
+    def _hessian_seconds(self, tokens: int, compute: Compute) -> float:
+        """Counts the lower triangle of each Hessian."""
+        return self.active_hessians * tokens / (_EFFICIENCY * compute.flops)
 
-        With `kept`, every layer's Hessians stay on disk. With `mix`, the solved matrices do.
-        """
-        shape, weights = self.info.shape, self.info.parameters
+    def solver(self, tokens: int, compute: Compute, mixes: int = 0) -> Cost:
+        """Estimates the cost of solving a file, or of pricing its types and solving `mixes`."""
+        shape, weights, weighed = self.info.shape, self.info.parameters, _weighed(tokens)
         widest = max([shape.hidden, *self.info.row_widths])
         on_cpu = _GPTQ_FLOPS / compute.cpu_flops * max(1, usable_cores() / _MOST_THREADS)
         rounding = weights * (_GPU_GPTQ_SECONDS if compute.is_gpu else on_cpu)
-        disk = 2 * tokens * shape.hidden * shape.layers
-        disk += 2 * self.layer_hessians * (shape.layers if kept else 1)
+        # The source's pass, the file's own, and the products of inherited errors with inputs.
+        seconds = 3 * self.pass_seconds(tokens, compute.flops) + rounding
+        seconds = max(1, mixes) * (seconds + self._hessian_seconds(tokens, compute))
+        seconds += self.weighing_seconds(tokens, compute)
+        pricing = self.pass_seconds(weighed, compute.flops) + self._hessian_seconds(
+            weighed, compute
+        )
+        value = 2 if compute.has_bfloat16 else 4
+        # The source's inputs to a layer's matrices, and the file's to the one that is being solved.
+        inputs = value * tokens * (self.layer_inputs + widest + 4 * shape.hidden)
+        factors = _bytes_to_factor(widest) * solver_threads(widest)
         steps = (
             4 * self.layer + 4 * 4 * BATCH * WINDOW * shape.vocabulary,
-            8 * self.layer + 4 * self.layer_hessians + 2 * self._activations(BATCH * WINDOW),
-            4 * self.layer + _bytes_to_factor(widest) * solver_threads(widest),
-            8 * self.largest,
+            8 * self.layer + 2 * self._activations(BATCH * WINDOW),
+            (2 + 2 * value) * self.layer + inputs + factors,
+            14 * self.largest,
         )
         return Cost(
-            self.collecting_seconds(tokens, compute) + rounding * (2 if mix else 1),
-            disk + int(_SOLVED_BYTES * weights * mix),
-            4 * self.outer + 12 * tokens * shape.hidden + max(steps),
+            seconds + (pricing + rounding / 2) * bool(mixes),
+            value * shape.hidden * max(weighed * shape.layers, 2 * tokens),
+            4 * self.outer + 12 * weighed * shape.hidden + max(steps),
         )

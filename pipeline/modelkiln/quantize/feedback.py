@@ -8,24 +8,35 @@ does, for a quarter of the arithmetic.
 import torch
 from torch import Tensor
 
+from modelkiln.quantize.products import product
 
-def damped(hessian: Tensor, share: float) -> Tensor:
-    """Returns a copy of a Hessian with its diagonal raised by `share`, plus a small floor.
+# Chosen on held-out text, at widths from 576 to 8,192.
+_DAMPING = 4
 
-    That weakens the correlations, which a sample overstates. The floor keeps unused channels from
-    causing a division by zero.
+
+def damping(columns: int, tokens: int, least: float) -> float:
+    """Returns the share of its diagonal to add to a sampled Hessian.
+
+    A sample overstates correlations, the more so the fewer tokens it has for each column.
     """
-    diagonal, result = hessian.diagonal(), hessian.clone()
-    floor = 1e-3 * diagonal.median() + 1e-7 * diagonal.mean() + 1e-30
-    result.diagonal().add_(share * diagonal + floor)
-    return result
+    return least + _DAMPING * columns / max(1, tokens)
+
+
+def shrunk(moments: Tensor, tokens: int, least: float) -> Tensor:
+    """Shrinks a Hessian's off-diagonal entries by 1 + its `damping`, in place.
+
+    A small floor keeps unused channels from causing a division by zero.
+    """
+    diagonal, share = moments.diagonal(), damping(len(moments), tokens, least)
+    diagonal += share * diagonal + 1e-3 * diagonal.median() + 1e-7 * diagonal.mean() + 1e-30
+    return moments.div_(1 + share)
 
 
 def _factor(hessian: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """Factors the Hessian, permuted by `order`, as M' D M. Returns M and D, the latter unscaled.
+    """Factors the Hessian, permuted by `order`, as M' D M. Returns M and D.
 
-    D is right only up to a constant factor. Cholesky's factorization gives this form when it is
-    done in the reverse order.
+    D is in units of the Hessian's largest diagonal entry. Cholesky's factorization gives this form
+    when it is done in the reverse order.
     """
     backward = order.flip(0)
     correlation = hessian[backward].index_select(1, backward)
@@ -47,7 +58,7 @@ class ErrorFeedback:
     """Passes rounding errors on to later weights, which are rounded in `order`, panel by panel."""
 
     def __init__(self, hessian: Tensor, order: Tensor, panel: int) -> None:
-        self.order = order
+        self.order, self._unit = order, hessian.diagonal().max()
         self.panels = [slice(start, start + panel) for start in range(0, len(order), panel)]
         self._factor, self.costs = _factor(hessian, order)
         for part in self.panels:
@@ -68,3 +79,16 @@ class ErrorFeedback:
             return weights[panel].clone()
         passed_on = self._factor[panel, : panel.start] @ errors[: panel.start]
         return torch.addmm(weights[panel], self.within(panel), passed_on)
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """Returns rows [any, columns] times the Hessian's inverse, by two sweeps through M."""
+        values = rows.T.index_select(0, self.order).div_(self._unit)
+        for panel in reversed(self.panels):
+            later = slice(panel.stop, None)
+            values[panel] -= product(self._factor[later, panel].T, values[later])
+            values[panel] = self.within(panel).T @ values[panel]
+        values /= self.costs[:, None]
+        for panel in self.panels:
+            values[panel] -= product(self._factor[panel, : panel.start], values[: panel.start])
+            values[panel] = self.within(panel) @ values[panel]
+        return values.index_select(0, self.order.argsort()).T

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix, divided
+from modelkiln.quantize.codecs.codebook import Codebook
 from modelkiln.quantize.feedback import ErrorFeedback
 
 # Rows rounded at once. More would not fit a CPU's cache; with fewer, a GPU waits on launches.
@@ -24,9 +25,10 @@ _ROW_PANELS = 4
 
 
 def _column_order(importance: Tensor, codecs: Sequence[Codec]) -> Tensor:
-    """Orders the columns by falling importance, keeping each group and each block together."""
+    """Orders the columns by falling importance, keeping vectors, groups and blocks together."""
     order = torch.arange(len(importance), device=importance.device)
-    spans = sorted({1, len(order), *(span for c in codecs for span in (c.group, c.block))})
+    vector = max(codec.vector for codec in codecs)
+    spans = sorted({vector, len(order), *(span for c in codecs for span in (c.group, c.block))})
     for part, whole in pairwise(accumulate(spans, math.lcm)):
         parts = order.view(-1, whole // part, part)
         ranks = importance[parts].sum(2).argsort(dim=1, descending=True, stable=True)
@@ -87,6 +89,22 @@ def _round_group(
     return level, scale, offset, error * scale
 
 
+def _round_vectors(
+    weights: Tensor, feedback: Tensor, costs: Tensor, codec: Codebook, shared: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Does the work of `_round_group` for a codebook, with feedback only from group to group."""
+    size, batch = len(weights), len(feedback)
+    identity = torch.eye(size, device=weights.device).expand_as(feedback)
+    to_errors = torch.linalg.solve_triangular(feedback, identity, upper=False)
+    importance = (costs[:, None] @ to_errors.square())[:, 0]
+    importance = (importance / importance.amax(1, keepdim=True)).T
+    level, scale = codec.search(
+        weights, importance.repeat_interleave(weights.shape[1] // batch, 1), shared
+    )
+    missed = (weights - level * scale).view(size, batch, -1).transpose(0, 1)
+    return level, scale, torch.zeros_like(scale), (to_errors @ missed).transpose(0, 1).flatten(1)
+
+
 def _round_rows(
     matrices: Sequence[Tensor], feedbacks: list[ErrorFeedback], codec: Codec
 ) -> list[QuantizedMatrix]:
@@ -107,9 +125,11 @@ def _round_rows(
             if (panel.start + start) % codec.block == 0:
                 block = targets[start : start + codec.block]
                 shares.append(codec.share(block if len(block) == codec.block else columns))
-            level, scale, offset, rounding = _round_group(
-                targets[group], within[:, group, group], costs[:, group], codec, shares[-1]
-            )
+            work = targets[group], within[:, group, group], costs[:, group]
+            if isinstance(codec, Codebook):
+                level, scale, offset, rounding = _round_vectors(*work, codec, shares[-1])
+            else:
+                level, scale, offset, rounding = _round_group(*work, codec, shares[-1])
             rounding = rounding.view(-1, batch, rows).transpose(0, 1)
             by_matrix[:, end:].baddbmm_(within[:, end:, group], rounding, alpha=-1)
             errors[panel][group] = columns[panel][group] - torch.addcmul(offset, level, scale)

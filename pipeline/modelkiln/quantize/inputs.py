@@ -17,12 +17,13 @@ SEARCH_TEXTS = Path(__file__).with_name("texts")
 """The texts that the search for a KL budget scores."""
 BUILT_IN_TEXT = Path(__file__).with_name("calibration.jsonl")
 """The default calibration text. It is model-written, and no gate scores it."""
-BUILT_IN_TOKENS = 8192
-"""About the length of that text. Tokens asked for beyond these are sampled from the model."""
+BUILT_IN_TOKENS = 16384
+"""About the length of that text. The model writes any tokens beyond these."""
 BATCH = 4
 """The windows in one batch: few enough to stay in the processor's cache."""
 LAID_OUT = "laid-out"
 """A marker file in a solver's work folder: the output has the stock layout and values."""
+_FEWEST_WEIGHED = 16
 _MAX_TEXT_BYTES = 64 * 2**20
 
 Windows = list[list[int]]
@@ -38,14 +39,12 @@ class UnsolvableError(InputError):
 
 @dataclass(frozen=True)
 class Calibration:
-    """A source, the text to run through it, and the folder for its Hessians."""
+    """A source, the text to run through it, and the folder for what the gradients tell."""
 
     source: SourceSpec
     windows: Windows
     seed: int
-    hessians: Path
-    keeps_hessians: bool = False
-    """Whether a layer's Hessians will be needed again after it is solved."""
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,11 @@ class SolverOutput:
 
 def window_length(info: ModelInfo) -> int:
     return min(WINDOW, info.shape.max_context)
+
+
+def weighed_windows(count: int) -> int:
+    """Returns how many of these windows the gradients are taken on: a quarter, in whole batches."""
+    return min(count, max(_FEWEST_WEIGHED, count // 4 // BATCH * BATCH))
 
 
 def _is_message(message: Any) -> bool:

@@ -47,6 +47,10 @@ def source_matrices(model: SourceModel, layer: Layer) -> dict[WeightId, Tensor]:
     return found
 
 
+def is_embedding(tensor: str) -> bool:
+    return "emb" in tensor
+
+
 def _row_keys(matrix: Tensor) -> list[int]:
     return [zlib.crc32(row) for row in matrix.contiguous().view(torch.uint8).numpy()]
 
@@ -54,11 +58,13 @@ def _row_keys(matrix: Tensor) -> list[int]:
 class _Matcher:
     """Matches tensors with the source matrices of one layer, row by row.
 
-    Each source row is matched only once, so equal matrices pair off in order.
+    In a layer each source row is matched only once, so equal matrices pair off in order. An
+    embedding and a head may be equal too, or be one matrix, so they go by their names.
     """
 
     def __init__(self, model: SourceModel, layer: Layer) -> None:
         self.layer, self.sources = layer, source_matrices(model, layer)
+        self._table = WeightId(model.names[model.module.get_input_embeddings().weight])
         self._free: dict[tuple[WeightId, torch.dtype], dict[int, list[int]]] = {}
 
     def _free_rows(self, weight_id: WeightId, dtype: torch.dtype) -> dict[int, list[int]]:
@@ -86,10 +92,13 @@ class _Matcher:
 
     def match(self, tensor: str, values: Tensor) -> list[Matrix]:
         """Returns the matrices of a tensor, or an empty list unless all of them are found."""
-        found = []
+        found, sources = [], list(self.sources)
+        if self.layer is None:
+            self._free.clear()
+            sources.sort(key=lambda each: (each == self._table) != is_embedding(tensor))
         for index, matrix in enumerate(matrices_in(tensor, values).values()):
             keys = _row_keys(matrix)
-            for weight_id in self.sources:
+            for weight_id in sources:
                 if (rows := self._claim_rows(weight_id, matrix, keys)) is not None:
                     found.append(
                         Matrix(tensor, index, weight_id, rows, matrix.shape[1], self.layer)
@@ -100,18 +109,19 @@ class _Matcher:
         return found
 
 
+def layer_of(tensor: str) -> Layer:
+    """Returns the first number in a tensor's name, which is taken as its layer."""
+    return int(number[1]) if (number := re.search(r"\.(\d+)\.", tensor)) else None
+
+
 def find_matrices(
     model: SourceModel, tensors: Iterable[tuple[str, Tensor]]
 ) -> dict[str, list[Matrix]]:
-    """Finds each tensor's matrices in the source, and leaves out tensors that it lacks.
-
-    The first number in a tensor's name is taken as its layer.
-    """
+    """Finds each tensor's matrices in the source, and leaves out tensors that it lacks."""
     matchers: dict[Layer, _Matcher] = {}
     found = {}
     for name, values in tensors:
-        number = re.search(r"\.(\d+)\.", name)
-        layer = int(number[1]) if number and int(number[1]) < len(model.layers) else None
+        layer = number if (number := layer_of(name)) in range(len(model.layers)) else None
         if layer not in matchers:
             # A layer's tensors come one after another, so keep only the outer tensors' matcher.
             matchers = {key: kept for key, kept in matchers.items() if key is None}

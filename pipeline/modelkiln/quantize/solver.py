@@ -1,26 +1,21 @@
-"""Quantizes one layer's matrices by their Hessians, and estimates each possible type's loss."""
+"""Quantizes matrices by their Hessians, and estimates each possible type's loss."""
 
-import hashlib
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from modelkiln.quantize.activation_rounding import ACTIVATION_BLOCKS
-from modelkiln.quantize.checkpoints import load_checkpoint, save_checkpoint
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
 from modelkiln.quantize.cost import solver_threads
 from modelkiln.quantize.gptq import GptqQuantizer, batch_size, quantize_together
-from modelkiln.quantize.hessian import HessianStats, stats_folder
-from modelkiln.quantize.inputs import Layer
-from modelkiln.quantize.matching import Matrix, source_matrices
+from modelkiln.quantize.hessian import Problem
+from modelkiln.quantize.matching import Matrix
 from modelkiln.quantize.matmul_hook import WeightId
-from modelkiln.source.model import SourceModel
 
 A = TypeVar("A")
 _PRICED_ROWS = 48
@@ -35,9 +30,9 @@ class TensorType(NamedTuple):
     """How many of its inputs share a scale when the runtime rounds them to 8 bits."""
 
     @property
-    def spans(self) -> tuple[int, int]:
-        """Its group and block. Types with the same ones round their columns in the same order."""
-        return self.codec.group, self.codec.block
+    def spans(self) -> tuple[int, int, int]:
+        """Types with the same spans round their columns in the same order."""
+        return self.codec.vector, self.codec.group, self.codec.block
 
 
 Batch = tuple[Matrix, ...]
@@ -52,11 +47,12 @@ class Solved(NamedTuple):
 
 
 class _Factored(NamedTuple):
-    """What solving a matrix needs of its Hessians, for any type with these spans."""
+    """What solving a matrix needs of its `Problem`, for any type with these spans."""
 
     quantizer: GptqQuantizer
+    targets: Tensor
     output_hessian: Tensor | None
-    spans: tuple[int, int]
+    spans: tuple[int, int, int]
 
 
 def _in_threads(tasks: list[Iterator[A]], count: int) -> Iterator[A]:
@@ -85,25 +81,15 @@ def _in_threads(tasks: list[Iterator[A]], count: int) -> Iterator[A]:
 
 
 @dataclass
-class LayerSolver:
-    """Quantizes the matrices of one layer, whose Hessians have been collected."""
+class MatrixSolver:
+    """Quantizes matrices that do not depend on each other's results."""
 
     matrices: list[Matrix]
-    sources: dict[WeightId, Tensor]
-    folder: Path
+    problem_of: Callable[[WeightId], Problem]
     device: torch.device
-    remembers: bool = False
-    """Whether solved matrices are kept in `folder`, for a search that will ask for them again."""
-
-    @classmethod
-    def of(
-        cls, model: SourceModel, layer: Layer, matrices: list[Matrix], hessians: Path
-    ) -> "LayerSolver":
-        own = [matrix for matrix in matrices if matrix.layer == layer]
-        return cls(own, source_matrices(model, layer), stats_folder(hessians, layer), model.device)
 
     def solve(self, *files: Mapping[str, TensorType]) -> Iterator[Solved]:
-        """Quantizes the layer for each file, which is given as the types of its tensors.
+        """Quantizes the matrices for each file, which is given as the types of its tensors.
 
         A result's last bits depend on its batch. So each file keeps the batches that it would
         have alone, and a batch that several files have in one type is solved once.
@@ -112,13 +98,7 @@ class LayerSolver:
             lambda: defaultdict(list)
         )
         for index, types in enumerate(files):
-            unsolved = []
-            for matrix in (matrix for matrix in self.matrices if matrix.tensor in types):
-                if remembered := self._remembered(matrix, types[matrix.tensor]):
-                    yield Solved(matrix, remembered, [index])
-                else:
-                    unsolved.append(matrix)
-            for batch in self._batches(unsolved, types):
+            for batch in self._batches(types):
                 wanted[batch][types[batch[0].tensor].name].append(index)
 
         def cost(batch: Batch) -> float:
@@ -133,18 +113,20 @@ class LayerSolver:
         for solved in _in_threads(tasks, threads):
             yield from solved
 
-    def losses(self, choices: Mapping[str, list[TensorType]]) -> Iterator[tuple[Matrix, Tensor]]:
+    def losses(
+        self, choices: Mapping[str, list[TensorType]], smoothed: Collection[WeightId] = ()
+    ) -> Iterator[tuple[Matrix, Tensor]]:
         """Yields, for each matrix, the KL that each of its tensor's choices is expected to add."""
 
         def price(matrix: Matrix) -> Iterator[tuple[Matrix, Tensor]]:
-            yield matrix, self._losses(choices, matrix)
+            yield matrix, self._losses(choices[matrix.tensor], matrix, matrix.weight_id in smoothed)
 
         priced = dict(_in_threads(list(map(price, self.matrices)), self._threads()))
         return ((matrix, priced[matrix]) for matrix in self.matrices)
 
-    def _batches(self, matrices: list[Matrix], types: Mapping[str, TensorType]) -> Iterator[Batch]:
+    def _batches(self, types: Mapping[str, TensorType]) -> Iterator[Batch]:
         alike: defaultdict[object, list[Matrix]] = defaultdict(list)
-        for matrix in matrices:
+        for matrix in (matrix for matrix in self.matrices if matrix.tensor in types):
             alike[len(matrix.rows), matrix.columns, types[matrix.tensor].name].append(matrix)
         for same in alike.values():
             size = batch_size(len(same[0].rows), same[0].columns, self.device)
@@ -153,23 +135,6 @@ class LayerSolver:
     def _threads(self) -> int:
         widest = max((matrix.columns for matrix in self.matrices), default=1)
         return solver_threads(widest) if self.device.type == "cpu" else 1
-
-    def _stats(self, matrix: Matrix) -> HessianStats:
-        # Raise if the layer's Hessians are gone, so that its matrices are not taken for unused
-        # ones.
-        self.folder.stat()
-        found = HessianStats.load(self.folder, matrix.weight_id, self.device)
-        rows = len(self.sources[matrix.weight_id])
-        return found or HessianStats.unseen(rows, matrix.columns, self.device)
-
-    def _solved_file(self, matrix: Matrix, kind: TensorType) -> Path:
-        identity = matrix.weight_id, matrix.rows.tolist(), kind.name
-        return self.folder / f"solved-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
-
-    def _remembered(self, matrix: Matrix, kind: TensorType) -> QuantizedMatrix | None:
-        if not (saved := self.remembers and load_checkpoint(self._solved_file(matrix, kind))):
-            return None
-        return QuantizedMatrix(**saved | {"levels": saved["levels"].short() + kind.codec.lowest})
 
     def _in_each_type(
         self, batch: Batch, kinds: list[tuple[TensorType, list[int]]], threads: int
@@ -183,16 +148,19 @@ class LayerSolver:
             yield self._solve_batch(factored, kind, files, threads)
 
     def _factored(self, matrix: Matrix, kind: TensorType) -> _Factored:
-        stats = self._stats(matrix)
-        quantizer = GptqQuantizer(stats.damped_hessian(), [kind.codec])
-        return _Factored(quantizer, stats.output_hessian(matrix.rows), kind.spans)
+        problem = self.problem_of(matrix.weight_id)
+        quantizer = GptqQuantizer(problem.hessian, [kind.codec])
+        targets = problem.weights[matrix.rows].to(self.device)
+        if problem.pull is not None:
+            targets = targets + quantizer.feedback.solve(problem.pull[matrix.rows])
+        outputs = problem.sensitivity.output_hessian(matrix.rows)
+        return _Factored(quantizer, targets, outputs, kind.spans)
 
     def _solve_batch(
         self, batch: dict[Matrix, _Factored], kind: TensorType, files: list[int], threads: int
     ) -> list[Solved]:
         solved, together = {}, {}
-        for matrix, (quantizer, outputs, _) in batch.items():
-            weights = self.sources[matrix.weight_id][matrix.rows].to(self.device)
+        for matrix, (quantizer, weights, outputs, _) in batch.items():
             if outputs is None:
                 together[matrix] = quantizer, weights
             else:
@@ -200,26 +168,22 @@ class LayerSolver:
         if together:
             results = quantize_together(list(together.values()), kind.codec, threads)
             solved |= zip(together, results, strict=True)
-        for matrix, each in solved.items() if self.remembers else ():
-            levels = (each.levels - kind.codec.lowest).byte()
-            save_checkpoint(self._solved_file(matrix, kind), vars(each) | {"levels": levels})
         return [Solved(matrix, each.to("cpu"), files) for matrix, each in solved.items()]
 
-    def _losses(self, choices: Mapping[str, list[TensorType]], matrix: Matrix) -> Tensor:
+    def _losses(self, kinds: list[TensorType], matrix: Matrix, is_smoothed: bool) -> Tensor:
         """Estimates a matrix's loss in each type, by quantizing a sample of its rows.
 
         Rows are sampled in proportion to their `row_weights`.
         """
-        stats, kinds = self._stats(matrix), choices[matrix.tensor]
+        source, hessian, stats, _ = self.problem_of(matrix.weight_id)
         row_weights = stats.row_weights.cpu()[matrix.rows].cumsum(0)
         marks = (torch.arange(_PRICED_ROWS) + 0.5) / _PRICED_ROWS * row_weights[-1]
         rows = matrix.rows[torch.searchsorted(row_weights, marks)]
-        weights = self.sources[matrix.weight_id][rows].to(self.device)
-        hessian = stats.damped_hessian()
+        weights = source[rows].to(self.device)
         quantizer, losses = GptqQuantizer(hessian, [kind.codec for kind in kinds]), []
         for kind in kinds:
             errors = quantizer.quantize(weights, kind.codec).dequantized() - weights
             block = ACTIVATION_BLOCKS.index(kind.activation_block)
             loss = ((errors @ hessian) * errors).sum(1).mean() * stats.left_by_output_feedback
-            losses.append(loss + stats.rounding_losses[block])
+            losses.append(loss + stats.rounding_losses[int(is_smoothed), block])
         return torch.stack(losses).cpu() * row_weights[-1]

@@ -1,137 +1,59 @@
-"""Runs the solver as a job, and hands the matrices that it yields to each file's writer."""
+"""Runs the solver's steps as a job, for the files of fixed types or for one under a budget."""
 
-import shutil
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import torch
+from torch import Tensor
 
-from modelkiln.quantize.budget import Allocation, Candidate, Candidates
-from modelkiln.quantize.hessian import stats_folder
-from modelkiln.quantize.inputs import LAID_OUT, Calibration, Layer, SolverOutput
-from modelkiln.quantize.matching import Matrix, find_matrices
+from modelkiln.quantize.budget import Allocation
+from modelkiln.quantize.calibration_source import CalibrationSource
+from modelkiln.quantize.files import SolverFile
+from modelkiln.quantize.hessian import LayerProblems
+from modelkiln.quantize.inputs import (
+    LAID_OUT,
+    Calibration,
+    Layer,
+    SolverOutput,
+)
+from modelkiln.quantize.layers import write_independently, write_outer, write_sequentially
+from modelkiln.quantize.pricing import choices_of, priced_choices
 from modelkiln.quantize.search import Search
-from modelkiln.quantize.sensitivity import HessianPass, dropped_layers
-from modelkiln.quantize.solver import LayerSolver, TensorType
 from modelkiln.quantize.writer import Writer
-from modelkiln.source.model import SourceModel
-from modelkiln.stages.children import begin_step, report_progress
-
-Matches = dict[str, list[Matrix]]
-"""For each of a file's tensors that the source has, its matrices."""
+from modelkiln.stages.children import begin_step
 
 
-@dataclass(frozen=True)
-class _Source:
-    """The source, with the text that calibrates on it."""
+def _fill(source: CalibrationSource, groups: list[list[SolverFile]], label: str) -> None:
+    """Writes the files' matrices, each file from the layer that it has reached.
 
-    model: SourceModel
-    calibration: Calibration
+    The files of a group share their matrices, and so the results of independent solving.
+    """
 
-    @classmethod
-    def open(cls, calibration: Calibration) -> "_Source":
-        return cls(SourceModel.open(calibration.source, exact=False), calibration)
+    def write(
+        layer: Layer, problems: LayerProblems, sequential: Callable[[SolverFile], list[Tensor]]
+    ) -> None:
+        number = -1 if layer is None else layer
+        for group in groups:
+            due = [file for file in group if file.reached == number]
+            write_independently(problems, layer, alone := [f for f in due if not f.is_sequential])
+            for file in due:
+                file.reach(number + 1, None if file in alone else sequential(file))
 
-    def match(self, writer: Writer) -> Matches:
-        quantized = writer.types()
-        return find_matrices(self.model, (t for t in writer.float_tensors() if t[0] in quantized))
-
-    def layers(self, label: str) -> Iterator[Layer]:
-        """Yields each layer, collecting its Hessians first unless they were kept."""
-        text, count = self.calibration, len(self.model.layers)
-        hessians = HessianPass(self.model, torch.tensor(text.windows), text.hessians, text.seed)
-        if not hessians.is_collected:
-            begin_step("Running the calibration text through the source")
-            hessians.forward()
-        begin_step(f"{label}, layer by layer")
-        report_progress(0, count)
-        for done, layer in enumerate(hessians.backward(), 1):
-            if layer is None:
-                begin_step(f"{label}: the embedding and the head")
-            yield layer
-            if layer is not None:
-                report_progress(done, count)
-
-    def solver(self, layer: Layer, tensors: Matches) -> LayerSolver:
-        matrices = [matrix for each in tensors.values() for matrix in each]
-        return LayerSolver.of(self.model, layer, matrices, self.calibration.hessians)
-
-
-@dataclass
-class _File:
-    """A file that is being made, and the match between its matrices and the source's."""
-
-    writer: Writer
-    tensors: Matches
-    work: Path
-    types: dict[str, TensorType] = field(default_factory=dict)
-    """The type of each tensor that the solver will write. `make_room` sets them."""
-
-    def mark(self, layer: Layer) -> Path:
-        """Returns the marker file that says that this layer is written."""
-        return self.work / f"written-{layer}"
-
-    def _type(self, tensor: str, name: str) -> TensorType | None:
-        codec = self.writer.codec(name, self.tensors[tensor][0].columns)
-        return TensorType(name, codec, self.writer.activation_block(name)) if codec else None
-
-    def make_room(self) -> None:
-        """Readies the tensors whose types, as the file is laid out now, the solver can write."""
-        kinds = self.writer.types()
-        self.types = {
-            name: kind for name in self.tensors if (kind := self._type(name, kinds[name]))
-        }
-        self.writer.make_room(self.types)
-
-    def left_to_stock(self) -> dict[str, str]:
-        """Gives the reason for each tensor that keeps the stock quantizer's values."""
-        return {
-            name: f"the solver cannot write {kind}"
-            if name in self.tensors
-            else "the converter changed their values"
-            for name, kind in self.writer.types().items()
-            if name not in self.types
-        }
-
-    def sizes(self) -> dict[str, dict[str, int]]:
-        """Gives, for each tensor, the bytes of each type that `auto` may give it."""
-        return {
-            name: self.writer.choices(sum(len(m.rows) for m in matrices), matrices[0].columns)
-            for name, matrices in self.tensors.items()
-        }
-
-    def candidates(self, source: _Source) -> Candidates:
-        sizes = self.sizes()
-        choices = {
-            name: [kind for each in kinds if (kind := self._type(name, each))]
-            for name, kinds in sizes.items()
-        }
-        losses = {name: torch.zeros(len(kinds)) for name, kinds in sizes.items()}
-        for layer in source.layers("Pricing the types"):
-            for matrix, each in source.solver(layer, self.tensors).losses(choices):
-                losses[matrix.tensor] += each
-        return {
-            name: [
-                Candidate(size, loss, kind, self.writer.step_time(name, kind))
-                for (kind, size), loss in zip(kinds.items(), losses[name].tolist(), strict=True)
-            ]
-            for name, kinds in sizes.items()
-        }
-
-
-def _write_layer(solver: LayerSolver, files: list[_File]) -> None:
-    for matrix, quantized, takers in solver.solve(*(file.types for file in files)):
-        for index in takers:
-            files[index].writer.write(matrix, quantized)
+    if all(file.reached == len(source.model.layers) for group in groups for file in group):
+        return
+    source.weigh()
+    begin_step(f"{label}: the embedding and the head")
+    outer = source.problems(None, {})
+    write(None, outer, partial(write_outer, source.model, outer, source.batches))
+    del outer
+    for run, problems in source.layers(label):
+        write(run.index, problems, partial(write_sequentially, run, problems))
 
 
 def solve(calibration: Calibration, outputs: list[SolverOutput]) -> list[dict[str, str]]:
-    """Requantizes the files' tensors with GPTQ, in one pass over the source.
-
-    1. Lay each file out, unless its marker says that it is.
-    2. For each layer: collect its Hessians, solve and write it for every file, drop the Hessians.
+    """Lays each file out, unless its marker says that it is, and then fills them all in one pass.
 
     Returns each file's tensors that keep the stock values, with the reason.
     """
@@ -139,50 +61,24 @@ def solve(calibration: Calibration, outputs: list[SolverOutput]) -> list[dict[st
     for output, writer in zip(outputs, writers, strict=True):
         if not (output.work / LAID_OUT).exists():
             writer.lay_out({})
-    source, files = _Source.open(calibration), []
-    # Files that quantize the same tensors of one conversion share their matrices, and so results.
-    groups: defaultdict[object, list[_File]] = defaultdict(list)
+    source, files = CalibrationSource.open(calibration), []
+    groups: defaultdict[object, list[SolverFile]] = defaultdict(list)
     for output, writer in zip(outputs, writers, strict=True):
         group = groups[writer.unquantized, frozenset(writer.types())]
-        file = _File(writer, group[0].tensors if group else source.match(writer), output.work)
+        file = SolverFile(writer, group[0].tensors if group else source.match(writer), output.work)
         file.make_room()
         (file.work / LAID_OUT).touch()
         group.append(file)
         files.append(file)
-
-    # The cache may have lost one file's work, and kept a pass that has gone beyond its layers.
-    dropped = dropped_layers(source.model, calibration.hessians)
-    if not all(file.mark(layer).exists() for file in files for layer in dropped):
-        shutil.rmtree(calibration.hessians)
-        calibration.hessians.mkdir()
     names = ", ".join(output.files.target.variant_name for output in outputs)
-    # The layer None comes last, so a file that has it is complete.
-    is_done = all(file.mark(None).exists() for file in files)
-    for layer in () if is_done else source.layers(f"Solving for {names}"):
-        for group in groups.values():
-            if unwritten := [file for file in group if not file.mark(layer).exists()]:
-                _write_layer(source.solver(layer, group[0].tensors), unwritten)
-            for file in unwritten:
-                file.mark(layer).touch()
-        if not calibration.keeps_hessians:
-            shutil.rmtree(stats_folder(calibration.hessians, layer), ignore_errors=True)
+    _fill(source, list(groups.values()), f"Solving for {names}")
     return [file.left_to_stock() for file in files]
-
-
-def _widest_mix(calibration: Calibration, output: SolverOutput) -> tuple[_Source, _File, int]:
-    """Lays the file out in its widest types, and counts the bytes that no choice changes."""
-    (writer := output.new_writer(output.files)).lay_out({})
-    source = _Source.open(calibration)
-    file = _File(writer, source.match(writer), output.work)
-    writer.make_room(file.tensors)
-    widest = sum(max(kinds.values()) for kinds in file.sizes().values())
-    return source, file, output.files.beside_bytes + writer.size() - widest
 
 
 def smallest_size(calibration: Calibration, output: SolverOutput) -> int:
     """Returns the bytes of the smallest mix of types. It needs no calibration text."""
-    _, file, fixed_size = _widest_mix(calibration, output)
-    return fixed_size + sum(min(kinds.values()) for kinds in file.sizes().values())
+    _, sizes, fixed_size = choices_of(CalibrationSource.open(calibration), output)
+    return fixed_size + sum(min(kinds.values()) for kinds in sizes.values())
 
 
 def solve_for_budget(
@@ -193,14 +89,21 @@ def solve_for_budget(
     `measure` gives a file's KL, and is needed for a KL budget. Returns the tensors that keep the
     stock values, each with the reason.
     """
-    source, file, fixed_size = _widest_mix(calibration, output)
-    writer, target = file.writer, output.files.target
+    source, target = CalibrationSource.open(calibration), output.files.target
+    mark = output.work / LAID_OUT
+    tensors, sizes, fixed_size = choices_of(source, output)
+    writer: Writer = output.new_writer(output.files)
+    file = SolverFile(writer, tensors, output.work)
 
     def write(allocation: Allocation) -> int:
-        writer.lay_out({name: candidate.type for name, candidate in allocation.items()})
+        types = {name: candidate.type for name, candidate in allocation.items()}
+        if not mark.exists() or mark.read_text() != json.dumps(types):
+            mark.unlink(missing_ok=True)
+            file.reach(-1)
+            writer.lay_out(types)
         file.make_room()
-        for layer in source.layers("Solving a mix of types"):
-            _write_layer(replace(source.solver(layer, file.tensors), remembers=True), [file])
+        mark.write_text(json.dumps(types))
+        _fill(source, [[file]], "Solving a mix of types")
         return output.files.beside_bytes + writer.size()
 
     def measure_mix() -> float:
@@ -208,7 +111,7 @@ def solve_for_budget(
         begin_step("Measuring that mix against the source")
         return measure(writer.runtime_path)
 
-    search = Search(file.candidates(source), fixed_size, write)
+    search = Search(priced_choices(source, file, sizes), fixed_size, write)
     if target.max_kl:
         search.for_kl(target.max_kl, target.max_size, measure_mix)
     elif target.max_size:

@@ -63,6 +63,14 @@ class Writer(ABC):
     @abstractmethod
     def write(self, matrix: Matrix, quantized: QuantizedMatrix) -> None: ...
 
+    def norms(self) -> dict[str, Tensor]:
+        """Returns the full-precision file's norms, if the format gains from rescaling them."""
+        return {}
+
+    def write_norm(self, name: str, values: Tensor) -> None:
+        """Replaces one of the `norms` in the output."""
+        raise NotImplementedError
+
     @abstractmethod
     def size(self) -> int:
         """Returns the output's bytes that `max_size` counts."""

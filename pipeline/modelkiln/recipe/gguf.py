@@ -46,9 +46,7 @@ def settle(target: TargetKeys) -> None:
 def computes_imatrix(target: TargetKeys) -> bool:
     if target.imatrix is not None or target.save_imatrix or target.quant == AUTO:
         return target.imatrix is True or bool(target.save_imatrix)
-    kind = FILE_TYPES[target.quant]
-    # The solver has no codec for IQ3_S, so an importance matrix is the best calibration for it.
-    return kind.needs_imatrix or (target.effort != "fast" and kind.main == "IQ3_S")
+    return FILE_TYPES[target.quant].needs_imatrix
 
 
 def _check_accuracy_keys(target: TargetKeys) -> None:

@@ -169,7 +169,7 @@ class CalibrationOptions(Strict):
     text: Path | None = None
     """A text file, or a .jsonl file of texts or chats. Unset: built in, and sampled beyond that."""
     tokens: int = Field(default=DEFAULT_TOKENS, ge=WINDOW, le=2**22)
-    """How many tokens to calibrate on. Unset at `effort: auto`: 8192."""
+    """How many tokens to calibrate on. Unset: by the effort and the model's width."""
     max_time: Seconds | None = None
     """The longest that calibrating may be expected to take, such as 20m or 2h. Unset: no bound."""
     seed: int = Field(default=0, ge=0, lt=2**32)

@@ -9,6 +9,7 @@ from pathlib import Path
 from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, bits_of
 from modelkiln.formats.base import Backend, Build, Converted, StockMethod
 from modelkiln.formats.gguf import jobs, options, speed, toolchain
+from modelkiln.formats.gguf.norms import has_rescaled_norms
 from modelkiln.quantize.inputs import WeightFiles, Windows
 from modelkiln.recipe.keys import AUTO
 from modelkiln.recipe.model import Target
@@ -157,10 +158,15 @@ class GgufBackend(Backend):
         reason = f"llama.cpp ignores this model's sliding window of {window} tokens"
         return ContextLimit(tokens=window, reason=reason)
 
-    def speed_note(self, path: Path, /) -> str:
-        if not (time := speed.relative_step_time(path)):
-            return ""
-        return f"Its matrices should take {time:.2f}x as long as Q4_0's in a batched step on x86."
+    def solver_note(self, files: WeightFiles, /) -> str:
+        notes = []
+        if files.target.quant == AUTO and (time := speed.relative_step_time(files.output)):
+            notes.append(
+                f"Its matrices should take {time:.2f}x as long as Q4_0's in a batched step on x86."
+            )
+        if has_rescaled_norms(files.unquantized, files.output):
+            notes.append("Its norms are rescaled, so do not load a LoRA adapter on top of it.")
+        return " ".join(notes)
 
     def tools(self, build: Build) -> dict[str, str]:
         versions = {name: version(name) for name in ("llama-cpp-python", "torch")}

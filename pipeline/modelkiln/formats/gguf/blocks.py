@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import gguf.quants
 import torch
 from torch import Tensor
 
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix, divided
+from modelkiln.quantize.codecs.codebook import Codebook
 from modelkiln.quantize.codecs.grids import Affine, Nonlinear, Symmetric
 from modelkiln.quantize.codecs.superblock import ScalesAndMinimums, SignedScales
 
@@ -104,6 +106,68 @@ def _q6_k(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> li
     return [_bits(codes, 4, 64), _bits(codes >> 4, 2, 32), units, _halves(shared)]
 
 
+def _codebook(name: str, group: int, factor: float, usual: float, even_signs: bool) -> Codebook:
+    (kind := getattr(gguf.quants, name)).init_grid()
+    return Codebook(torch.tensor(kind.grid[0, 0]), group, factor, usual, even_signs)
+
+
+_IQ2_XXS = _codebook("IQ2_XXS", 32, 0.25, 22, even_signs=True)
+_IQ2_XS = _codebook("IQ2_XS", 16, 0.25, 22, even_signs=True)
+_IQ2_S = _codebook("IQ2_S", 16, 0.25, 22, even_signs=False)
+_IQ3_XXS = _codebook("IQ3_XXS", 32, 0.5, 26, even_signs=True)
+_IQ3_S = _codebook("IQ3_S", 32, 2, 6.2, even_signs=False)
+
+
+def _coded(
+    codec: Codebook, levels: Tensor, scales: Tensor, shared: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the entries' indexes, the signs in bytes of eight, and each group's units."""
+    places = 64 ** torch.arange(width := codec.entries.shape[1])
+    known, order = (codec.entries.long() * places).sum(1).sort()
+    keys = (levels.abs().view(len(levels), -1, width) * places).sum(2)
+    signs = _bits(levels < 0, 1, 1).long() & (127 if codec.even_signs else 255)
+    units = divided(scales, shared * codec.factor).floor().long()
+    return order[torch.searchsorted(known, keys)], signs, units
+
+
+def _little_endian(values: Tensor, size: int) -> Tensor:
+    return ((values[..., None] >> 8 * torch.arange(size)) & 255).to(torch.uint8)
+
+
+def _signs_and_units(signs: Tensor, units: Tensor) -> Tensor:
+    """Packs each group's four sets of seven signs, and its unit above them, into four bytes."""
+    packed = (signs.view(*units.shape, 4) << 7 * torch.arange(4)).sum(2)
+    return _little_endian(packed | units << 28, 4)
+
+
+def _iq2_xxs(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    indexes, signs, units = _coded(_IQ2_XXS, levels, scales, shared)
+    groups = indexes.view(*units.shape, 4).to(torch.uint8), _signs_and_units(signs, units)
+    return [_halves(shared), torch.cat(groups, 2).flatten(1)]
+
+
+def _iq2_xs(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    indexes, signs, units = _coded(_IQ2_XS, levels, scales, shared)
+    return [_halves(shared), _little_endian(indexes | signs << 9, 2).flatten(1), _bits(units, 4, 1)]
+
+
+def _iq2_s(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    indexes, signs, units = _coded(_IQ2_S, levels, scales, shared)
+    low = _bits(torch.cat([indexes & 255, signs], 1), 8, 1)
+    return [_halves(shared), low, _bits(indexes >> 8, 2, 1), _bits(units, 4, 1)]
+
+
+def _iq3_xxs(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    indexes, signs, units = _coded(_IQ3_XXS, levels, scales, shared)
+    return [_halves(shared), _bits(indexes, 8, 1), _signs_and_units(signs, units).flatten(1)]
+
+
+def _iq3_s(levels: Tensor, scales: Tensor, offsets: Tensor, shared: Tensor) -> list[Tensor]:
+    indexes, signs, units = _coded(_IQ3_S, levels, scales, shared)
+    entries = [_bits(indexes & 255, 8, 1), _bits(indexes >> 8, 1, 1)]
+    return [_halves(shared), *entries, _bits(signs, 8, 1), _bits(units, 4, 1)]
+
+
 LAYOUTS: dict[str, tuple[Codec, Packer]] = {
     "Q4_0": (Symmetric(4), _q4_0),
     "Q4_1": (Affine(4), _q4_1),
@@ -112,6 +176,11 @@ LAYOUTS: dict[str, tuple[Codec, Packer]] = {
     "Q8_0": (Symmetric(8), _q8_0),
     "IQ4_NL": (Nonlinear(), _iq4_nl),
     "IQ4_XS": (SignedScales(Nonlinear(), unit_bits=6), _iq4_xs),
+    "IQ2_XXS": (_IQ2_XXS, _iq2_xxs),
+    "IQ2_XS": (_IQ2_XS, _iq2_xs),
+    "IQ2_S": (_IQ2_S, _iq2_s),
+    "IQ3_XXS": (_IQ3_XXS, _iq3_xxs),
+    "IQ3_S": (_IQ3_S, _iq3_s),
     "Q2_K": (ScalesAndMinimums(2, group=16, unit_bits=4), _q2_k),
     "Q3_K": (SignedScales(Symmetric(3, group=16), unit_bits=6), _q3_k),
     "Q4_K": (ScalesAndMinimums(4, group=32, unit_bits=6), _q4_k),

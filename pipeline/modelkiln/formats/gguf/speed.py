@@ -8,6 +8,7 @@ from modelkiln_serve.model.gguf_header import GgufHeader, read_gguf
 STEP_TIMES = {
     **{"Q4_K": 0.92, "Q2_K": 0.94, "IQ4_NL": 1.0, "IQ4_XS": 1.11, "Q5_K": 1.24},
     **{"Q8_0": 1.3, "Q5_0": 1.33, "Q3_K": 1.46, "Q6_K": 1.64, "Q5_1": 2.5},
+    **{"IQ3_XXS": 1.54, "IQ3_S": 1.54, "IQ2_XXS": 1.56, "IQ2_XS": 1.67, "IQ2_S": 1.67},
 }
 """Each type's time relative to Q4_0 on x86, from `python -m benchmarks.accuracy.step_times`.
 

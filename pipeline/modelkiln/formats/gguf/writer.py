@@ -13,6 +13,7 @@ from torch import Tensor
 
 from modelkiln.common.gguf_types import FILE_TYPES, FLOAT_TYPES, block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
+from modelkiln.formats.gguf.norms import read_norms
 from modelkiln.formats.gguf.quantize import quantize
 from modelkiln.formats.gguf.speed import STEP_TIMES, weights_per_token
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
@@ -26,7 +27,10 @@ _ALIGNMENT = 32
 _WIDEST = "Q8_0"
 # The largest share of the full-precision file to copy. More needs disk that `plan` does not count.
 _MOST_COPIED = 0.05
-CHOICES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q5_1", "Q6_K", _WIDEST)
+CHOICES = (
+    *("IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K"),
+    *("IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q5_1", "Q6_K", _WIDEST),
+)
 
 
 def float_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -124,6 +128,14 @@ class GgufWriter(Writer):
         with self.output.open("r+b") as file:
             file.seek(tensor.offset + matrix.index * len(blocks))
             file.write(blocks)
+
+    def norms(self) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(v) for name, v in read_norms(self.unquantized).items()}
+
+    def write_norm(self, name: str, values: Tensor) -> None:
+        with self.output.open("r+b") as file:
+            file.seek(self._tensors[name].offset)
+            file.write(values.float().numpy().tobytes())
 
     def size(self) -> int:
         return self.output.stat().st_size

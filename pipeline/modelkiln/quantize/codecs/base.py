@@ -42,8 +42,12 @@ class QuantizedMatrix:
 
 
 class Codec(ABC):
+    vector = 1
+    """How many neighbours are stored as one entry of a codebook."""
     group = 32
     block = 32
+    bits: int
+    """The whole bits that each weight's level takes."""
     lowest: int
     highest: int
 

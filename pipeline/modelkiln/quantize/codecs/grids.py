@@ -12,7 +12,7 @@ class Symmetric(Codec):
     """A signed half-precision scale: Q4_0, Q5_0, Q8_0 and OpenVINO's symmetric INT4."""
 
     def __init__(self, bits: int, group: int = 32) -> None:
-        self.group = self.block = group
+        self.bits, self.group, self.block = bits, group, group
         self.lowest, self.highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
         # llama.cpp's 8-bit dot product negates weights, so it cannot take -128.
         self.lowest = max(self.lowest, -127)
@@ -36,7 +36,7 @@ class Symmetric(Codec):
 class ZeroPoint(Codec):
     """A half-precision scale and a whole-number zero point: OpenVINO's asymmetric INT4."""
 
-    lowest, highest = 0, 15
+    bits, lowest, highest = 4, 0, 15
 
     def __init__(self, group: int) -> None:
         self.group = self.block = group
@@ -55,7 +55,7 @@ class Affine(Codec):
     lowest = 0
 
     def __init__(self, bits: int) -> None:
-        self.highest = 2**bits - 1
+        self.bits, self.highest = bits, 2**bits - 1
 
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         low, high = group.amin(0), group.amax(0)
@@ -69,7 +69,7 @@ class WholeRow(Codec):
     """A scale for each row, with a zero point unless symmetric: OpenVINO's per-channel types."""
 
     def __init__(self, bits: int, symmetric: bool, width: int) -> None:
-        self.group, self.block = math.gcd(width, 64), width
+        self.bits, self.group, self.block = bits, math.gcd(width, 64), width
         self.lowest = -(2 ** (bits - 1)) if symmetric else 0
         self.highest = self.lowest + 2**bits - 1
 
@@ -98,7 +98,7 @@ class Nonlinear(Codec):
     """IQ4_NL: sixteen levels that lie closer together near zero."""
 
     LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-    lowest, highest = LEVELS[0], LEVELS[-1]
+    bits, lowest, highest = 4, LEVELS[0], LEVELS[-1]
 
     def __init__(self) -> None:
         # Levels are whole numbers, so the nearest one changes only at multiples of a half.

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from modelkiln.quantize.codecs.base import Codec, as_half, divided, extreme, spread
 
+_HEADROOM = 1.05
+
 
 def _bounds(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each group's lowest value, capped at zero, and its range from there.
@@ -22,11 +24,14 @@ class ScalesAndMinimums(Codec):
     lowest = 0
 
     def __init__(self, bits: int, group: int, unit_bits: int) -> None:
-        self.group, self.highest, self.most_units = group, 2**bits - 1, 2**unit_bits - 1
+        self.bits, self.group = bits, group
+        self.highest, self.most_units = 2**bits - 1, 2**unit_bits - 1
 
     def share(self, block: Tensor) -> Tensor:
         low, width = _bounds(block.view(-1, self.group, block.shape[1]))
-        return as_half(torch.stack([width.amax(0) / self.highest, -low.amin(0)]) / self.most_units)
+        # The widest group needs room for the candidates above its own scale and minimum too.
+        units = torch.stack([width.amax(0) / self.highest, -low.amin(0)]) / self.most_units
+        return as_half(_HEADROOM * units)
 
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         scale_unit, minimum_unit = shared
@@ -45,7 +50,7 @@ class SignedScales(Codec):
     block = 256
 
     def __init__(self, grid: Codec, unit_bits: int) -> None:
-        self.grid, self.most_units = grid, 2 ** (unit_bits - 1)
+        self.grid, self.bits, self.most_units = grid, grid.bits, 2 ** (unit_bits - 1)
         self.group, self.lowest, self.highest = grid.group, grid.lowest, grid.highest
 
     def share(self, block: Tensor) -> Tensor:
