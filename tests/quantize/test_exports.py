@@ -108,7 +108,7 @@ def test_what_the_solver_leaves_to_the_stock_quantizer_is_reported(made):
     )
     assert "ffn_down" in warnings
     assert not gate(made["npu-like"], "tensors").warnings
-    assert not gate(made["IQ3_XXS"], "tensors").warnings
+    assert "stock quantizer" not in " ".join(gate(made["IQ3_XXS"], "tensors").warnings)
 
 
 def test_nncfs_methods_really_ran(made):

@@ -15,7 +15,7 @@ from modelkiln.formats.gguf.quantize import quantize
 from modelkiln.formats.gguf.writer import GgufWriter
 from modelkiln.formats.openvino import jobs as openvino_jobs
 from modelkiln.formats.openvino.writer import OpenVinoWriter
-from modelkiln.quantize import steps
+from modelkiln.quantize import calibration_source, steps
 from modelkiln.quantize.files import SolverFile
 from modelkiln.quantize.hessian import LayerProblems
 from modelkiln.quantize.inputs import (
@@ -127,7 +127,7 @@ def test_equal_matrices_that_an_ir_stores_once_are_solved_apart(tmp_path):
 def test_what_the_solver_leaves_has_the_stock_quantizers_bytes(tmp_path, monkeypatch):
     source, left = make_tiny_model(tmp_path / "tiny", "llama"), "blk.1.ffn_up.weight"
     monkeypatch.setattr(
-        steps,
+        calibration_source,
         "find_matrices",
         lambda model, found: find_matrices(model, (t for t in found if t[0] != left)),
     )

@@ -7,7 +7,7 @@ import torch
 
 from modelkiln.formats import BACKENDS
 from modelkiln.formats.gguf.writer import GgufWriter
-from modelkiln.quantize import steps
+from modelkiln.quantize import calibration_source
 from modelkiln.quantize.checkpoints import load_checkpoint
 from modelkiln.quantize.inputs import WeightFiles
 from modelkiln.quantize.matching import find_matrices
@@ -59,7 +59,7 @@ def test_best_loses_less_to_the_runtimes_rounding_and_the_default_keeps_its_norm
 def test_a_norm_stays_that_feeds_a_tied_head_or_a_matrix_left_to_stock(tmp_path, monkeypatch):
     source = with_large_channels(tmp_path / "tiny", tie_word_embeddings=True)
     monkeypatch.setattr(
-        steps,
+        calibration_source,
         "find_matrices",
         lambda model, found: find_matrices(model, (t for t in found if "ffn_up" not in t[0])),
     )
