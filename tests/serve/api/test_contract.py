@@ -54,11 +54,12 @@ def test_a_stream_has_usage_even_unasked(smol, model):
 
 
 def test_a_character_split_across_tokens_streams_whole(smol, model):
-    prompt = "🦙" * 12
+    # A bare run of one emoji leaves a quantized model unsure whether to go on.
+    prompt = "🦙 llama\n" * 6
     whole = complete(smol, model, prompt).choices[0].text
     pieces = [chunk.choices[0].text for chunk in complete(smol, model, prompt, stream=True)]
     assert "".join(pieces) == whole
-    assert whole.startswith("🦙🦙")
+    assert whole.startswith("🦙 llama\n🦙")
 
 
 @pytest.mark.parametrize("stream", [False, True])
