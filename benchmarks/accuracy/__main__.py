@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.accuracy.contenders import (
     AUTO,
     COMPARISONS,
@@ -13,6 +11,7 @@ from benchmarks.accuracy.contenders import (
     STOCK_TYPES,
     Contender,
     Workshop,
+    download,
 )
 from benchmarks.accuracy.plot import Point, plot
 from benchmarks.accuracy.scoring import KINDS, MEAN, Scorer
@@ -65,8 +64,7 @@ def main() -> None:
     options = parser.parse_args()
 
     name = options.model.rpartition("/")[2]
-    patterns = ["*.json", "*.txt", "*.safetensors", "*.model", "*.jinja"]
-    source = Path(snapshot_download(options.model, allow_patterns=patterns))
+    source = download(options.model)
     folder = options.work / f"{name}-{options.tokens}"
     workshop = Workshop(
         source, folder, options.tokens, options.budgets, options.size_of, options.rivals

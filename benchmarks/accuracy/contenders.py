@@ -4,10 +4,12 @@ import math
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import snapshot_download
 
 import modelkiln
 from benchmarks.accuracy import peers
@@ -21,6 +23,11 @@ COMPARISONS = (Q4_K_M, Q3_K_M, Q4_0, AUTO, IR, DEFAULT)
 STOCK_TYPES = ("Q2_K", "IQ3_M", "Q3_K_S", "IQ4_XS", "IQ4_NL", "Q3_K_M", "Q4_K_S", "Q4_K_M")
 _NNCF = {"int4": (), "int4 AWQ + scale estimation": ("awq", "scale_estimation")}
 _UNTIMED = {"gates": {"skip": ["behaviour", "tasks"]}}
+
+
+def download(model: str) -> Path:
+    patterns = ["*.json", "*.txt", "*.safetensors", "*.model", "*.jinja"]
+    return Path(snapshot_download(model, allow_patterns=patterns))
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,10 @@ class Workshop:
     source: Path
     folder: Path
     tokens: int
-    budgets: list[int]
+    budgets: list[int] = field(default_factory=list)
     """In MB, for `auto`, besides the sizes of the stock files of the types `size_of`."""
-    size_of: list[str]
-    rivals: list[str]
+    size_of: list[str] = field(default_factory=list)
+    rivals: list[str] = field(default_factory=list)
     """The stock types that `auto` is compared with."""
 
     def _seconds_file(self, name: str) -> Path:
@@ -74,12 +81,15 @@ class Workshop:
             partial_folder.rename(done)
         return done
 
-    def _calibration(self) -> Path:
+    def calibration(self) -> Path:
         return self._made("calibration", partial(peers.write_calibration, self.source, self.tokens))
 
+    def float_gguf(self) -> Path:
+        return self._made("float-gguf", partial(peers.float_gguf, self.source)) / "model.gguf"
+
     def llama_quantize(self, quant: str, imatrix: bool = True) -> Contender:
-        full = self._made("float-gguf", partial(peers.float_gguf, self.source)) / "model.gguf"
-        make = partial(peers.llama_imatrix, peer_tool("llama-imatrix"), full, self._calibration())
+        full = self.float_gguf()
+        make = partial(peers.llama_imatrix, peer_tool("llama-imatrix"), full, self.calibration())
         matrix = self._made("llama-imatrix", make) / "imatrix.gguf" if imatrix else None
         make = partial(peers.llama_quantize, peer_tool("llama-quantize"), full, quant, matrix)
         folder = self._made(f"llama-{quant}{'-imatrix' * imatrix}", make)
@@ -87,11 +97,11 @@ class Workshop:
 
     def nncf(self, label: str) -> Contender:
         full = self._made("float-ir", partial(peers.float_ir, self.source))
-        make = partial(peers.nncf_int4, full, self._calibration(), _NNCF[label])
+        make = partial(peers.nncf_int4, full, self.calibration(), _NNCF[label])
         return Contender("NNCF", label, self._made("-".join(("nncf", *_NNCF[label])), make))
 
     def auto_round(self) -> Contender:
-        make = partial(peers.auto_round, self.source, self._calibration())
+        make = partial(peers.auto_round, self.source, self.calibration())
         return Contender("auto-round", Q4_0, self._made("auto-round", make) / "model.gguf")
 
     def peers(self, comparisons: list[str]) -> list[Contender]:
@@ -119,7 +129,7 @@ class Workshop:
             print(f"Exporting {len(wanted)} targets", flush=True)
             first, *rest = (targets[name] | {"variant": name} for name in wanted)
             settings = {"targets": [first, *(keys | _UNTIMED for keys in rest)]}
-            self._calibration()
+            self.calibration()
             started = time.time()
             modelkiln.export(
                 self.source,

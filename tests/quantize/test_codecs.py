@@ -12,9 +12,12 @@ import torch
 from modelkiln.common.gguf_types import block_of
 from modelkiln.formats.gguf.blocks import LAYOUTS, pack
 from modelkiln.formats.openvino import writer
-from modelkiln.quantize.activation_rounding import rounding_losses
+from modelkiln.quantize import gptq
+from modelkiln.quantize.activation_rounding import rounding_losses, smoothing_scales
+from modelkiln.quantize.codecs.grids import Nonlinear, Symmetric, ZeroPoint
 from modelkiln.quantize.feedback import ErrorFeedback, shrunk
-from modelkiln.quantize.gptq import GptqQuantizer, quantize_together
+from modelkiln.quantize.gptq import GptqQuantizer
+from modelkiln.quantize.rounding import TILE, round_group
 from modelkiln.quantize.stats import SensitivityAccumulator
 from modelkiln_serve.model.gguf_header import tensor_types
 
@@ -125,19 +128,71 @@ def test_a_degenerate_calibration_still_gives_a_sound_matrix(inputs):
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "IQ4_XS", "IQ3_XXS"])
-def test_matrices_in_a_batch_come_out_as_each_does_alone(kind, hessian):
+def test_rows_come_out_the_same_in_any_tile_and_on_any_thread(kind, hessian, monkeypatch):
     codec = LAYOUTS[kind][0]
-    work = [(hessian, usual_weights()), (hessian.flip(0, 1), usual_weights().flip(0))]
-    together = quantize_together([(GptqQuantizer(h, [codec]), w) for h, w in work], codec)
-    for (own, weights), batched in zip(work, together, strict=True):
-        alone = loss(solved(own, weights, codec).dequantized() - weights, own)
-        assert loss(batched.dequantized() - weights, own).isclose(alone, rtol=0.02)
+    quantizer, weights = GptqQuantizer(hessian, [codec]), usual_weights()
+    monkeypatch.setattr(gptq, "_ROWS", 2 * TILE)
+    many = quantizer.quantize(weights.repeat(11, 1), codec, threads=2).dequantized()
+    alone = quantizer.quantize(weights, codec).dequantized()
+    # A product's last bits depend on its shape, and can send a row another way.
+    assert (many == alone.repeat(11, 1)).all(1).float().mean() > 0.8
 
 
-def test_the_factors_that_pass_errors_on_also_invert_the_hessian(hessian):
+def plainly_rounded(weights, feedback, scale, offset, levels):
+    errors = (weights - offset) / scale
+    for column, shares in enumerate(feedback):
+        errors[column] -= shares[:column] @ errors[:column]
+        errors[column] -= levels[(errors[column, :, None] - levels).abs().argmin(1)]
+    return errors * scale
+
+
+@pytest.mark.parametrize(
+    ("codec", "levels"),
+    [
+        (ZeroPoint(6), range(16)),
+        (Symmetric(5), range(-16, 16)),
+        (Nonlinear(), Nonlinear.LEVELS),
+    ],
+)
+def test_the_compiled_loops_keep_the_candidate_that_plain_code_finds_best(codec, levels):
+    chance, size = torch.Generator().manual_seed(6), codec.group
+    weights, costs = torch.randn(size, TILE, generator=chance), torch.rand(size, generator=chance)
+    feedback = torch.eye(size) + 0.1 * torch.randn(size, size, generator=chance).tril(-1)
+    candidates, levels = codec.candidates(weights, weights[:0]), torch.tensor(levels)
+    tried = zip(*candidates, strict=True)
+    losses = [costs @ plainly_rounded(weights, feedback, *each, levels) ** 2 for each in tried]
+    level, scale, offset, errors = round_group(weights, feedback, costs, *candidates, codec.grid)
+    assert torch.allclose(costs @ errors**2, torch.stack(losses).amin(0), rtol=1e-3)
+    assert torch.allclose(feedback @ errors, weights - level * scale - offset, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["IQ3_S", "IQ2_S"])
+def test_a_codebook_gives_each_vector_its_entry_of_least_weighted_error(kind):
+    codec, chance = LAYOUTS[kind][0], torch.Generator().manual_seed(7)
+    weights = codec.usual_level * torch.randn(codec.group, TILE, generator=chance)
+    costs, scales = torch.rand(codec.group, generator=chance), torch.ones(1, TILE)
+    *_, errors = round_group(weights, torch.eye(codec.group), costs, scales, 0 * scales, codec.grid)
+    width = codec.entries.shape[1]
+    missed = weights.abs().T.reshape(TILE, -1, 1, width) - codec.entries
+    least = (missed.square() * costs.view(-1, 1, width)).sum(3).amin(2).sum(1)
+    assert torch.allclose(costs @ errors**2, least, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+def test_the_factors_that_pass_errors_on_also_invert_the_hessian(dtype, error, hessian):
     order = torch.randperm(COLUMNS, generator=torch.Generator().manual_seed(5))
-    found = ErrorFeedback(hessian, order, 96).solve(usual_weights() @ hessian)
-    assert torch.allclose(found, usual_weights(), atol=1e-3)
+    weights = usual_weights()
+    found = ErrorFeedback(hessian, order, 96, dtype).solve(weights @ hessian)
+    assert loss(found - weights, hessian) < error**2 * loss(weights, hessian)
+
+
+def test_feedback_in_bfloat16_loses_nothing(hessian):
+    weights, codec = usual_weights(), LAYOUTS["Q6_K"][0]
+    exact, narrow = (
+        GptqQuantizer(hessian, [codec], dtype).quantize(weights, codec).dequantized() - weights
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert loss(narrow, hessian) < 1.05 * loss(exact, hessian)
 
 
 def test_one_order_of_columns_serves_every_codec(hessian):
@@ -175,3 +230,11 @@ def test_one_large_channel_costs_long_activation_blocks_the_most():
     assert even[1] < 2 * even[0]
     assert 6 * short < long
     assert long == pytest.approx(64 * 255 * (100 / 127) ** 2 / 12, rel=0.1)
+
+
+def test_smoothing_scales_down_large_inputs_and_those_with_small_weights():
+    inputs, weights = torch.ones(2, 9)
+    inputs[0], weights[1], inputs[2], weights[2] = 1e4, 1e-2, 0, 0
+    scales = smoothing_scales(inputs, weights)
+    assert ((scales[:3] > 3) & (scales[:3] < 5)).all()
+    assert scales[3:].eq(1).all()

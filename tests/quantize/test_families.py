@@ -15,10 +15,11 @@ from modelkiln.formats.gguf.quantize import quantize
 from modelkiln.formats.gguf.writer import GgufWriter
 from modelkiln.formats.openvino import jobs as openvino_jobs
 from modelkiln.formats.openvino.writer import OpenVinoWriter
-from modelkiln.quantize import calibration_source, steps
+from modelkiln.quantize import calibration_source, hessian, steps
 from modelkiln.quantize.files import SolverFile
 from modelkiln.quantize.hessian import LayerProblems
 from modelkiln.quantize.inputs import (
+    BATCH,
     LAID_OUT,
     Calibration,
     SolverOutput,
@@ -197,6 +198,23 @@ def test_experts_that_no_token_reaches_get_their_layers_hessian(family, tmp_path
     for each in unreached:
         importance = problems.of(each).hessian.diagonal()
         assert importance.max() > 2 * importance.median() > 0
+    layers.close()
+
+
+def test_the_layers_hessian_hardly_changes_a_busy_expert(tmp_path, monkeypatch):
+    model = SourceModel.open(spec_of(make_family(tmp_path / "tiny", "mixtral")))
+    gradients = SensitivityPass(model, CALIBRATION, tmp_path, 0)
+    gradients.forward()
+    list(gradients.backward())
+    run = next(layers := source_layers(model, list(CALIBRATION.split(BATCH))))
+    sources, folder = source_matrices(model, 0), stats_folder(tmp_path, 0)
+    problems = LayerProblems(sources, run.inputs, folder, 32, 1, model.device)
+    experts = (each for each in run.inputs if each.expert is not None)
+    busiest = max(experts, key=lambda each: sum(map(len, run.inputs[each])))
+    pooled = problems.of(busiest).hessian
+    monkeypatch.setattr(hessian, "_COLUMNS_PER_SHARED_TOKEN", 10**6)
+    alone = problems.of(busiest).hessian
+    assert 0 < (pooled - alone).norm() < 0.1 * alone.norm()
     layers.close()
 
 

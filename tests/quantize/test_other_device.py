@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from modelkiln.formats.gguf.blocks import LAYOUTS
-from modelkiln.quantize import solver
+from modelkiln.quantize import gptq, solver
 from modelkiln.quantize.hessian import LayerProblems
 from modelkiln.quantize.importance import activation_sq_sums
 from modelkiln.quantize.matching import Matrix, source_matrices
@@ -71,11 +71,12 @@ def test_scoring_decoding_and_the_importance_matrix(spec):
     assert here == there
 
 
-def test_hessians_and_solving_in_batches(spec, tmp_path, monkeypatch):
+def test_hessians_and_solving(spec, tmp_path, monkeypatch):
+    monkeypatch.setattr(solver, "solver_threads", lambda _: 1)
     monkeypatch.setattr(solver, "_in_threads", lambda tasks, _: chain(*tasks))
 
     # A tensor subclass cannot give out views in inference mode.
-    monkeypatch.setattr(torch, "inference_mode", torch.no_grad)
+    monkeypatch.setattr(gptq, "_round_rows", gptq._round_rows.__wrapped__)
 
     def work(model):
         (folder := tmp_path / model.device.type).mkdir()
@@ -99,7 +100,7 @@ def test_hessians_and_solving_in_batches(spec, tmp_path, monkeypatch):
         solving = MatrixSolver(matrices, problem_of, model.device)
         for matrix, quantized, _ in solving.solve({each.tensor: KINDS[1] for each in matrices}):
             errors += (quantized.dequantized() - sources[matrix.weight_id]).square().sum()
-        priced = solving.losses({each.tensor: KINDS for each in matrices})
+        priced = solving.losses({each.tensor: KINDS for each in matrices}, {})
         return [float(errors), *sum(losses for _, losses in priced).tolist()]
 
     here, there = on_both(spec, work)

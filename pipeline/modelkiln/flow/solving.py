@@ -50,7 +50,7 @@ def _output(step: Quantizing) -> SolverOutput:
 def _calibration(step: Quantizing) -> Calibration:
     """Gives the pass its text, and the folder that all targets with that text share."""
     build, windows, seed = step.build, step.windows, step.build.target.calibration.seed
-    tools = installed("torch", "transformers"), step.plan.compute.device
+    tools = installed("torch", "transformers", "numba", "scipy"), step.plan.compute.device
     key = key_of((build.source.identity, windows, seed, tools), "weights")
     return Calibration(
         build.source.spec(build.run), windows, seed, build.run.unfinished.folder(key)

@@ -13,10 +13,18 @@ ACTIVATION_BLOCKS = (32, 256)
 _LARGE_CHANNEL, _SMOOTHING_POWER = 3, 0.4
 
 
-def smoothing_scales(squares: Tensor) -> Tensor:
-    """Returns what to divide each channel by, given its sum of squares. Most get a one."""
-    sizes = (squares / squares.median().clamp(min=1e-6 * squares.max() + 1e-30)).sqrt()
-    return (sizes / _LARGE_CHANNEL).clamp(min=1).pow(_SMOOTHING_POWER)
+def _relative(squares: Tensor) -> Tensor:
+    """Turns each channel's sum of squares into its size, as a multiple of the median size."""
+    return (squares / squares.median().clamp(min=1e-6 * squares.max() + 1e-30)).sqrt()
+
+
+def smoothing_scales(input_squares: Tensor, weight_squares: Tensor) -> Tensor:
+    """Returns what to divide each input channel by, given its sums of squares and its weights'.
+
+    Large inputs are scaled down. So are those with small weights, which then get more of a grid.
+    """
+    excess = (_relative(input_squares) / _LARGE_CHANNEL).clamp(min=1)
+    return excess.pow(_SMOOTHING_POWER) / _relative(weight_squares).clamp(1 / 16, 4).sqrt()
 
 
 def rounding_losses(inputs: Tensor, gradients: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class CalibrationSource:
         folder = stats_folder(self.calibration.folder, layer)
         repeats = 1 if layer is None else count / self.weighed
         sources = source_matrices(model, layer)
-        return LayerProblems(sources, inputs, folder, length, repeats, model.device)
+        return LayerProblems(sources, inputs, folder, length, repeats, model.device, model.dtype)
 
     def layers(self, label: str) -> Iterator[tuple[LayerRun, LayerProblems]]:
         begin_step(f"{label}, layer by layer")

@@ -6,6 +6,7 @@ does, for a quarter of the arithmetic.
 """
 
 import torch
+from scipy.linalg.lapack import spotrf
 from torch import Tensor
 
 from modelkiln.quantize.products import product
@@ -32,6 +33,17 @@ def shrunk(moments: Tensor, tokens: int, least: float) -> Tensor:
     return moments.div_(1 + share)
 
 
+def _cholesky(matrix: Tensor) -> Tensor | None:
+    """Returns the upper Cholesky factor, or None unless the matrix is positive definite."""
+    if matrix.device.type != "cpu":
+        upper, failed = torch.linalg.cholesky_ex(matrix, upper=True)
+    else:
+        # SciPy's OpenBLAS takes about half the time of torch's MKL on AMD processors.
+        lower, failed = spotrf(matrix.numpy().T, lower=True)
+        upper = torch.from_numpy(lower.T)
+    return None if failed else upper
+
+
 def _factor(hessian: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """Factors the Hessian, permuted by `order`, as M' D M. Returns M and D.
 
@@ -39,56 +51,63 @@ def _factor(hessian: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     when it is done in the reverse order.
     """
     backward = order.flip(0)
-    correlation = hessian[backward].index_select(1, backward)
+    correlation = hessian[backward].gather(1, backward.expand_as(hessian))
     sizes = correlation.diagonal().sqrt()
     correlation.div_(sizes).div_(sizes[:, None])
     for extra in (0, 0.01, 0.1, 1):
         correlation.diagonal().add_(extra)
-        lower, failed = torch.linalg.cholesky_ex(correlation)
-        if not failed:
+        if (upper := _cholesky(correlation)) is not None:
             break
     else:
-        lower = torch.eye(len(order), device=order.device)
-    upper = lower.T.mul_(sizes / sizes.max())
-    pivots = upper.diagonal().clone()
-    return upper.div_(pivots[:, None]).flip(0, 1).contiguous(), pivots.flip(0).square()
+        upper = torch.eye(len(order), device=order.device)
+    pivots = upper.mul_(sizes / sizes.max()).diagonal().clone()
+    return upper.div_(pivots[:, None]).flip(0, 1), pivots.flip(0).square()
 
 
 class ErrorFeedback:
-    """Passes rounding errors on to later weights, which are rounded in `order`, panel by panel."""
+    """Passes rounding errors on to later weights, which are rounded in `order`, panel by panel.
 
-    def __init__(self, hessian: Tensor, order: Tensor, panel: int) -> None:
-        self.order, self._unit = order, hessian.diagonal().max()
+    The products between panels are made in `dtype`. They are corrections, so they need few digits.
+    """
+
+    def __init__(
+        self, hessian: Tensor, order: Tensor, panel: int, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.order, self.dtype, self._unit = order, dtype, hessian.diagonal().max()
         self.panels = [slice(start, start + panel) for start in range(0, len(order), panel)]
-        self._factor, self.costs = _factor(hessian, order)
+        factor, self.costs = _factor(hessian, order)
+        self._within, self._earlier = {}, {}
         for part in self.panels:
-            block = self._factor[part, part]
+            block = factor[part, part]
             identity = torch.eye(len(block), device=block.device)
-            block.copy_(torch.linalg.solve_triangular(block, identity, upper=False))
+            self._within[part.start] = torch.linalg.solve_triangular(block, identity, upper=False)
+            self._earlier[part.start] = factor[part, : part.start].to(dtype).contiguous()
 
     def within(self, panel: slice) -> Tensor:
         """Returns a panel's feedback: [j, i] is the share of weight i's error that j takes on."""
-        return self._factor[panel, panel]
+        return self._within[panel.start]
+
+    def _passed_on(self, panel: slice, errors: Tensor) -> Tensor:
+        return product(self._earlier[panel.start], errors[: panel.start]).float()
 
     def targets(self, panel: slice, weights: Tensor, errors: Tensor) -> Tensor:
         """Returns a panel's weights, adjusted to make up for the errors of earlier panels.
 
         `weights` and `errors` are [order, any]. An error is a weight minus its quantized value.
         """
-        if not panel.start:
-            return weights[panel].clone()
-        passed_on = self._factor[panel, : panel.start] @ errors[: panel.start]
-        return torch.addmm(weights[panel], self.within(panel), passed_on)
+        return torch.addmm(weights[panel], self.within(panel), self._passed_on(panel, errors))
 
     def solve(self, rows: Tensor) -> Tensor:
         """Returns rows [any, columns] times the Hessian's inverse, by two sweeps through M."""
-        values = rows.T.index_select(0, self.order).div_(self._unit)
+        values = rows.T.contiguous().index_select(0, self.order).div_(self._unit)
+        solved = torch.empty_like(values, dtype=self.dtype)
         for panel in reversed(self.panels):
-            later = slice(panel.stop, None)
-            values[panel] -= product(self._factor[later, panel].T, values[later])
-            values[panel] = self.within(panel).T @ values[panel]
+            later = [each[:, panel] for start, each in self._earlier.items() if start > panel.start]
+            if later:
+                values[panel] -= product(torch.cat(later).T, solved[panel.stop :])
+            solved[panel] = values[panel] = self.within(panel).T @ values[panel]
         values /= self.costs[:, None]
         for panel in self.panels:
-            values[panel] -= product(self._factor[panel, : panel.start], values[: panel.start])
-            values[panel] = self.within(panel) @ values[panel]
+            values[panel] -= self._passed_on(panel, solved)
+            solved[panel] = values[panel] = self.within(panel) @ values[panel]
         return values.index_select(0, self.order.argsort()).T

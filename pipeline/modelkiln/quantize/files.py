@@ -18,8 +18,6 @@ from modelkiln.quantize.writer import Writer
 Matches = dict[str, list[Matrix]]
 """For each of a file's tensors that the source has, its matrices."""
 _PROGRESS = "progress.safetensors"
-# With more bits than this, earlier layers leave too little error to be worth a pass by default.
-_MOST_CORRECTED_BITS = 4
 
 
 @dataclass(eq=False)
@@ -59,7 +57,7 @@ class SolverFile:
     @property
     def is_sequential(self) -> bool:
         """Whether its matrices make up for the errors of those before them."""
-        is_coarse = any(kind.codec.bits <= _MOST_CORRECTED_BITS for kind in self.types.values())
+        is_coarse = any(kind.is_coarse for kind in self.types.values())
         return is_coarse or self.writer.target.effort == "best"
 
     @cached_property

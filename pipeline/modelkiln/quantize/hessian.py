@@ -36,8 +36,10 @@ class Problem(NamedTuple):
     pull: Tensor | None = None
     """[rows, columns]: the product of the outputs' inherited errors with the inputs."""
 
-    def smoothed(self, scales: Tensor) -> "Problem":
-        """Restates it for inputs that are divided by `scales`."""
+    def smoothed(self, scales: Tensor | None) -> "Problem":
+        """Restates it for inputs that are divided by `scales`, if there are any."""
+        if scales is None:
+            return self
         return self._replace(
             weights=self.weights.to(scales.device) * scales,
             hessian=self.hessian.div_(scales).div_(scales[:, None]),
@@ -77,6 +79,15 @@ def _add_moments(moments: Tensor, weighted: Tensor) -> None:
         moments[start:, panel] += product(weighted[start:], weighted[panel].T)
 
 
+def _mirrored(moments: Tensor) -> Tensor:
+    """Fills in the triangle that `_add_moments` leaves out."""
+    for start in range(0, len(moments), _PANEL):
+        panel, after = slice(start, start + _PANEL), slice(start + _PANEL, None)
+        moments[panel, panel] = (moments[panel, panel] + moments[panel, panel].T) / 2
+        moments[panel, after] = moments[after, panel].T
+    return moments
+
+
 @dataclass
 class LayerProblems:
     """States the problems of a layer's matrices, from the inputs that the source gives them."""
@@ -89,6 +100,8 @@ class LayerProblems:
     repeats: float
     """The whole text's length, as a multiple of the part whose gradients were taken."""
     device: torch.device
+    dtype: torch.dtype = torch.float32
+    """The type that the source computes in."""
     _pooled: dict[str, Tensor] = field(default_factory=dict)
     _pooling: Lock = field(default_factory=Lock)
 
@@ -108,7 +121,7 @@ class LayerProblems:
             with self._pooling:
                 moments.add_(self._pooled_moments(weight_id.parameter), alpha=added)
             count += added
-        hessian = shrunk(moments.tril_().add_(moments.tril(-1).T), count, _LEAST_DAMPING)
+        hessian = shrunk(_mirrored(moments), count, _LEAST_DAMPING)
         if tokens.inputs:
             firsts = tokens.at_sinks(tokens.inputs)
             hessian.addmm_(firsts.T, firsts).diagonal().add_(_SINK_DAMPING * firsts.square().sum(0))

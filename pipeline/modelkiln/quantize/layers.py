@@ -10,7 +10,7 @@ from modelkiln.quantize.codecs.base import QuantizedMatrix
 from modelkiln.quantize.files import SolverFile
 from modelkiln.quantize.hessian import LayerProblems, Problem
 from modelkiln.quantize.inputs import BATCH, Layer
-from modelkiln.quantize.matching import Matrix, is_embedding
+from modelkiln.quantize.matching import Matrix, embedding_of, is_embedding
 from modelkiln.quantize.matmul_hook import WeightId
 from modelkiln.quantize.solver import MatrixSolver
 from modelkiln.quantize.streams import LayerRun, first_hidden
@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 4096
 def write_independently(problems: LayerProblems, layer: Layer, files: list[SolverFile]) -> None:
     """Solves each matrix on the source's inputs, once for all the files that share its type."""
     matrices = list(dict.fromkeys(matrix for file in files for matrix in file.matrices(layer)))
-    solver = MatrixSolver(matrices, problems.of, problems.device)
+    solver = MatrixSolver(matrices, problems.of, problems.device, problems.dtype)
     for matrix, quantized, takers in solver.solve(*(file.types for file in files)):
         for index in takers:
             files[index].writer.write(matrix, quantized)
@@ -41,14 +41,13 @@ class _SequentialLayer:
         self._scales: dict[WeightId, Tensor] = {}
         for norm in file.norms(problems, layer):
             kinds = [file.types[m.tensor] for m in self.unsolved if m.weight_id in norm.feeds]
-            if any(kind.activation_block == ACTIVATION_BLOCKS[-1] for kind in kinds):
-                scales = problems.sensitivity(norm.feeds[0]).smoothing
+            if any(k.is_coarse or k.activation_block == ACTIVATION_BLOCKS[-1] for k in kinds):
+                scales = norm.scales(problems)
                 file.writer.write_norm(norm.tensor, norm.values / scales.cpu())
                 self._scales |= dict.fromkeys(norm.feeds, scales)
 
     def _problem(self, weight_id: WeightId, given: list[Tensor] | None = None) -> Problem:
-        problem, scales = self._problems.of(weight_id, given), self._scales.get(weight_id)
-        return problem if scales is None else problem.smoothed(scales)
+        return self._problems.of(weight_id, given).smoothed(self._scales.get(weight_id))
 
     def solve_corrected(self, weight_ids: list[WeightId], given: list[Tensor]) -> None:
         """Solves the matrices that read `given`, to give the source's outputs from it."""
@@ -61,7 +60,8 @@ class _SequentialLayer:
     ) -> Iterator[tuple[Matrix, QuantizedMatrix]]:
         """Solves, writes and yields these matrices, by default on the source's inputs."""
         self.unsolved = [matrix for matrix in self.unsolved if matrix not in matrices]
-        solver = MatrixSolver(matrices, problem_of or self._problem, self._model.device)
+        model = self._model
+        solver = MatrixSolver(matrices, problem_of or self._problem, model.device, model.dtype)
         for matrix, quantized, _ in solver.solve(self._file.types):
             self._file.writer.write(matrix, quantized)
             yield matrix, quantized
@@ -84,8 +84,7 @@ def write_outer(
 ) -> list[Tensor]:
     """Solves the embedding and the head, and returns what the file gives its first layer."""
     outer = _SequentialLayer(model, problems, None, file)
-    table = model.module.get_input_embeddings().weight
-    table_id = WeightId(model.names[table])
+    table, table_id = model.module.get_input_embeddings().weight, embedding_of(model)
     # A file may hold a tied embedding twice, and only one of the two is looked up in.
     copies = [matrix for matrix in outer.unsolved if matrix.weight_id == table_id]
     looked_up = max(copies, key=lambda matrix: is_embedding(matrix.tensor), default=None)

@@ -47,6 +47,10 @@ def source_matrices(model: SourceModel, layer: Layer) -> dict[WeightId, Tensor]:
     return found
 
 
+def embedding_of(model: SourceModel) -> WeightId:
+    return WeightId(model.names[model.module.get_input_embeddings().weight])
+
+
 def is_embedding(tensor: str) -> bool:
     return "emb" in tensor
 
@@ -64,7 +68,7 @@ class _Matcher:
 
     def __init__(self, model: SourceModel, layer: Layer) -> None:
         self.layer, self.sources = layer, source_matrices(model, layer)
-        self._table = WeightId(model.names[model.module.get_input_embeddings().weight])
+        self._table = embedding_of(model)
         self._free: dict[tuple[WeightId, torch.dtype], dict[int, list[int]]] = {}
 
     def _free_rows(self, weight_id: WeightId, dtype: torch.dtype) -> dict[int, list[int]]:

@@ -48,9 +48,10 @@ def _losses(source: CalibrationSource, file: SolverFile, sizes: Sizes) -> dict[s
     losses = {name: torch.zeros(len(kinds)) for name, kinds in sizes.items()}
 
     def price(layer: Layer, problems: LayerProblems) -> None:
-        smoothed = [each for norm in file.norms(problems, layer) for each in norm.feeds]
-        solver = MatrixSolver(file.matrices(layer), problems.of, problems.device)
-        for matrix, each in solver.losses(choices, smoothed):
+        norms = file.norms(problems, layer)
+        smoothing = {each: norm.scales(problems) for norm in norms for each in norm.feeds}
+        solver = MatrixSolver(file.matrices(layer), problems.of, problems.device, problems.dtype)
+        for matrix, each in solver.losses(choices, smoothing):
             losses[matrix.tensor] += each
 
     source.weigh()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from modelkiln.quantize.checkpoints import load_checkpoint, save_checkpoint
 from modelkiln.quantize.inputs import BATCH, UnsolvableError
+from modelkiln.quantize.matching import embedding_of
 from modelkiln.quantize.matmul_hook import MatmulHook, WeightId
 from modelkiln.quantize.products import linear
 from modelkiln.quantize.smoothing import NormWatcher
@@ -49,7 +50,7 @@ class _GradientHook:
         accumulator, tokens = self.accumulator(weight_id, weights), inputs.detach().flatten(0, -2)
         number = accumulator.add_inputs(tokens)
         # Rescaling a tied head's columns would change the embedding too.
-        if weight_id.parameter != self.model.names[self.model.module.get_input_embeddings().weight]:
+        if weight_id != embedding_of(self.model):
             inputs = self.norms.bypassed(weight_id, inputs)
         # A view has a gradient of its own, apart from other matrices that take these inputs.
         outputs = linear(inputs := inputs.view_as(inputs), weights)
@@ -171,7 +172,5 @@ class SensitivityPass:
         back = torch.autograd.grad(hidden, rows[0], gradient)[0]
         # Gemma scales its rows inside the module.
         back = (back * getattr(embedding, "embed_scale", 1)).flatten(0, 1)
-        weight_id = WeightId(model.names[embedding.weight])
-        self._vocabulary_hook.accumulator(weight_id, embedding.weight).add_lookups(
-            back, ids.flatten()
-        )
+        accumulator = self._vocabulary_hook.accumulator(embedding_of(model), embedding.weight)
+        accumulator.add_lookups(back, ids.flatten())

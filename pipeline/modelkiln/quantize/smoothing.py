@@ -1,8 +1,9 @@
 """Moves a part of the inputs' largest channels from a norm into the matrices that it feeds.
 
-The function stays the same, and the runtime loses less when it rounds those inputs to 8 bits. That
-is SmoothQuant (Xiao et al. 2022, arXiv:2211.10438). Norms are found by watching the model, and in
-the file by their values, so no table for each architecture is needed.
+The function stays the same. The runtime loses less when it rounds those inputs to 8 bits, as in
+SmoothQuant (Xiao et al. 2022, arXiv:2211.10438), and their weights are rounded more finely, as in
+AWQ (Lin et al. 2023, arXiv:2306.00978). Norms are found by watching the model, and in the file by
+their values, so no table for each architecture is needed.
 """
 
 from collections import defaultdict
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from modelkiln.quantize.checkpoints import load_checkpoint, save_checkpoint
+from modelkiln.quantize.hessian import LayerProblems
 from modelkiln.quantize.inputs import Layer
 from modelkiln.quantize.matching import Matrix, layer_of
 from modelkiln.quantize.matmul_hook import WeightId
@@ -29,6 +31,11 @@ class Norm(NamedTuple):
     tensor: str
     values: Tensor
     feeds: list[WeightId]
+
+    def scales(self, problems: LayerProblems) -> Tensor:
+        """Returns what to divide its channels by: the mean of what its matrices would choose."""
+        wanted = [problems.sensitivity(each).smoothing for each in self.feeds]
+        return torch.stack(wanted).log().mean(0).exp()
 
 
 class NormWatcher:

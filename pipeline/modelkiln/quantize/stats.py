@@ -79,11 +79,12 @@ class SensitivityAccumulator:
     """
 
     def __init__(self, weights: Tensor, window: int | None, keeps_inputs: bool = False) -> None:
-        (rows, columns), device = weights.shape[-2:], weights.device
+        (rows, columns), device = weights.shape, weights.device
         self._window, self._keeps_inputs = window, keeps_inputs
         self._sizes: list[Tensor] = []
         self._inputs: list[Tensor] = []
         self._squares = torch.zeros(columns, device=device)
+        self._weight_squares = torch.linalg.vector_norm(weights, dim=0).float().square()
         self._row_weights = torch.full((rows,), 1e-30, device=device)
         blocks = -(-rows // _OUTPUT_BLOCK) if rows <= _MOST_OUTPUTS else 0
         self._output_blocks = torch.zeros(blocks, _OUTPUT_BLOCK, _OUTPUT_BLOCK, device=device)
@@ -113,7 +114,7 @@ class SensitivityAccumulator:
 
         Attention sinks are too unlike other tokens to be sampled, so each of them counts.
         """
-        every, scales = _ROUNDED_TOKENS if self._window else 1, smoothing_scales(self._squares)
+        every, scales = _ROUNDED_TOKENS if self._window else 1, self._smoothing()
         samples = [(every, slice(every - 1, None, every))]
         samples += [(1, slice(None, None, self._window))] * bool(self._window)
         for weight, sample in samples:
@@ -126,6 +127,9 @@ class SensitivityAccumulator:
         moments = (gradients.T @ gradients).float()
         self._looked_up = moments if self._looked_up is None else self._looked_up + moments
         self._row_weights += torch.bincount(rows, minlength=len(self._row_weights))
+
+    def _smoothing(self) -> Tensor:
+        return smoothing_scales(self._squares, self._weight_squares)
 
     def _token_weights(self) -> Tensor:
         """Weighs each token by its gradient.
@@ -144,7 +148,7 @@ class SensitivityAccumulator:
             token_weights=half_mean * weights,
             counts=torch.tensor(list(map(len, self._sizes))),
             rounding_losses=half_mean * self._rounding_losses,
-            smoothing=smoothing_scales(self._squares),
+            smoothing=self._smoothing(),
         )
         if self._inputs:
             found.inputs = torch.cat(self._inputs)

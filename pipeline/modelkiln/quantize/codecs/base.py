@@ -7,9 +7,17 @@ A codec offers the (scale, offset) pairs that its layout can store exactly; the 
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Floats = NDArray[np.float32]
+VECTOR = 8
+"""A codebook stores the signs of this many neighbours together."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +40,23 @@ class QuantizedMatrix:
     def rows(self, index: Tensor | slice) -> "QuantizedMatrix":
         return QuantizedMatrix(*(part[index] for part in vars(self).values()))
 
-    def to(self, device: torch.device | str) -> "QuantizedMatrix":
-        return QuantizedMatrix(*(part.to(device) for part in vars(self).values()))
-
     @staticmethod
     def stacked(parts: list["QuantizedMatrix"]) -> "QuantizedMatrix":
         fields = zip(*(vars(part).values() for part in parts), strict=True)
         return QuantizedMatrix(*(torch.cat(field) for field in fields))
+
+
+class Grid(NamedTuple):
+    """The levels that a layout can store: by default, the whole numbers in a range."""
+
+    lowest: np.float32
+    highest: np.float32
+    table: Floats = np.zeros(0, np.float32)
+    """For uneven levels, the nearest one to each half of a unit. Zero is at its middle."""
+    entries: Floats = np.zeros((0, 0), np.float32)
+    """For a codebook, [width, entries]: the magnitudes that 4 or 8 neighbours can have together."""
+    even_signs: bool = False
+    """Whether a vector's last sign is not stored, so that negative ones come in pairs."""
 
 
 class Codec(ABC):
@@ -59,9 +77,9 @@ class Codec(ABC):
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         """Proposes scales and offsets, each [candidates, rows], for weights [group, rows]."""
 
-    def nearest(self, values: Tensor, out: Tensor) -> None:
-        """Writes the level nearest to each value into `out`. Values are in units of the scale."""
-        torch.round(values, out=out).clamp_(self.lowest, self.highest)
+    @cached_property
+    def grid(self) -> Grid:
+        return Grid(np.float32(self.lowest), np.float32(self.highest))
 
 
 def as_half(values: Tensor) -> Tensor:
@@ -79,5 +97,5 @@ def extreme(group: Tensor) -> Tensor:
     return torch.where(high > -low, high, low)
 
 
-def spread(first: float, last: float, count: int, like: Tensor) -> Tensor:
-    return torch.linspace(first, last, count, device=like.device)[:, None]
+def spread(first: float, last: float, count: int) -> Tensor:
+    return torch.linspace(first, last, count)[:, None]

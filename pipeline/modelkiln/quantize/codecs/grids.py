@@ -1,11 +1,12 @@
 """Codecs for layouts that have no super-blocks."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from modelkiln.quantize.codecs.base import Codec, as_half, divided, extreme, spread
+from modelkiln.quantize.codecs.base import Codec, Grid, as_half, divided, extreme, spread
 
 
 class Symmetric(Codec):
@@ -21,12 +22,14 @@ class Symmetric(Codec):
         # `landing` is the level that the largest weight maps to: near an end of the grid, or a
         # little beyond it, where the weight is clipped.
         if self.highest == 127:
-            landing = spread(-124, -127, 4, group)
+            landing = spread(-124, -127, 4)
         else:
+            # A finer grid loses less by stopping short of its ends, so it has more worth trying.
+            short, count = max(1.3, -self.lowest / 8), max(16, 8 - self.lowest)
             landing = torch.cat(
                 [
-                    spread(self.lowest + 1.3, self.lowest - 1.5, 12, group),
-                    spread(self.highest - 0.3, self.highest + 0.9, 4, group),
+                    spread(self.lowest + short, self.lowest - 1.5, count),
+                    spread(self.highest - short / 2, self.highest + 1, count // 2),
                 ]
             )
         scales = as_half(extreme(group) / landing)
@@ -43,7 +46,7 @@ class ZeroPoint(Codec):
 
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
-        scales = as_half((high - low) / spread(14.2, 18.2, 10, group)).repeat(2, 1)
+        scales = as_half((high - low) / spread(14, 18.2, 22)).repeat(2, 1)
         zeros = (self.highest / 2 - divided((high + low) / 2, scales)).floor()
         zeros[len(zeros) // 2 :] += 1
         return scales, -scales * zeros.clamp(self.lowest, self.highest)
@@ -59,9 +62,9 @@ class Affine(Codec):
 
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         low, high = group.amin(0), group.amax(0)
-        scales = as_half((high - low) / spread(self.highest - 0.4, self.highest + 1.6, 5, group))
+        scales = as_half((high - low) / spread(self.highest - 0.8, self.highest + 1.6, 10))
         centred = (low + high - scales * self.highest) / 2
-        offsets = as_half(centred + spread(-0.36, 0.36, 4, group)[..., None] * scales)
+        offsets = as_half(centred + spread(-0.42, 0.42, 6)[..., None] * scales)
         return scales.repeat(len(offsets), 1), offsets.flatten(0, 1)
 
 
@@ -76,7 +79,7 @@ class WholeRow(Codec):
     def share(self, block: Tensor) -> Tensor:
         low, high = block.amin(0).clamp(max=0), block.amax(0).clamp(min=0)
         # With few levels, it is better to clip a long row's largest weights than to span them all.
-        reach = spread(1, 1 if self.highest > 15 else 0.45, 1 if self.highest > 15 else 12, block)
+        reach = spread(1, 1 if self.highest > 15 else 0.45, 1 if self.highest > 15 else 12)
         if self.lowest:
             scales = as_half(reach * extreme(block) / self.lowest)
             offsets = torch.zeros_like(scales)
@@ -100,18 +103,15 @@ class Nonlinear(Codec):
     LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
     bits, lowest, highest = 4, LEVELS[0], LEVELS[-1]
 
-    def __init__(self) -> None:
+    @cached_property
+    def grid(self) -> Grid:
         # Levels are whole numbers, so the nearest one changes only at multiples of a half.
         levels = torch.tensor(self.LEVELS, dtype=torch.float32)
         middles = torch.arange(-256, 256) / 2 + 0.25
-        self.table = levels[(middles[:, None] - levels).abs().argmin(1)]
+        table = levels[(middles[:, None] - levels).abs().argmin(1)]
+        return super().grid._replace(table=table.numpy())
 
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
-        landing = torch.cat([spread(-100, -146, 10, group), spread(98, 130, 8, group)])
+        landing = torch.cat([spread(-100, -146, 14), spread(98, 130, 10)])
         scales = as_half(extreme(group) / landing)
         return scales, torch.zeros_like(scales)
-
-    def nearest(self, values: Tensor, out: Tensor) -> None:
-        self.table = self.table.to(values.device)
-        index = values.add(128).mul_(2).clamp_(0, 511).int()
-        torch.index_select(self.table, 0, index, out=out)

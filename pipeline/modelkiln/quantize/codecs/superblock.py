@@ -8,6 +8,11 @@ from modelkiln.quantize.codecs.base import Codec, as_half, divided, extreme, spr
 _HEADROOM = 1.05
 
 
+def _around(count: int) -> Tensor:
+    """Returns this many steps of one, centred on zero."""
+    return spread(-(count - 1) / 2, (count - 1) / 2, count)
+
+
 def _bounds(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each group's lowest value, capped at zero, and its range from there.
 
@@ -36,12 +41,13 @@ class ScalesAndMinimums(Codec):
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         scale_unit, minimum_unit = shared
         low, width = _bounds(group)
-        wanted = width / spread(self.highest - 0.4, self.highest + 1.6, 6, group)
-        scales = divided(wanted, scale_unit).round().clamp(1, self.most_units) * scale_unit
+        # The candidates are the stored values around the grid that just spans the group.
+        wanted = divided(width / (self.highest + 0.2), scale_unit) + _around(10)
+        scales = wanted.round().clamp(1, self.most_units) * scale_unit
         centred = low + (width - scales * self.highest) / 2
-        shifted = centred + spread(-0.36, 0.36, 4, group)[..., None] * scales
-        units = divided(-shifted, minimum_unit).round().clamp(0, self.most_units)
-        return scales.repeat(len(shifted), 1), -(units * minimum_unit).flatten(0, 1)
+        wanted = divided(-centred, minimum_unit) + _around(6)[..., None]
+        minimums = wanted.round_().clamp_(0, self.most_units).mul_(-minimum_unit)
+        return scales.repeat(len(minimums), 1), minimums.flatten(0, 1)
 
 
 class SignedScales(Codec):
@@ -49,17 +55,15 @@ class SignedScales(Codec):
 
     block = 256
 
-    def __init__(self, grid: Codec, unit_bits: int) -> None:
-        self.grid, self.bits, self.most_units = grid, grid.bits, 2 ** (unit_bits - 1)
-        self.group, self.lowest, self.highest = grid.group, grid.lowest, grid.highest
+    def __init__(self, plain: Codec, unit_bits: int) -> None:
+        self.plain, self.grid, self.most_units = plain, plain.grid, 2 ** (unit_bits - 1)
+        self.bits, self.group = plain.bits, plain.group
+        self.lowest, self.highest = plain.lowest, plain.highest
 
     def share(self, block: Tensor) -> Tensor:
         return as_half(extreme(block) / self.lowest / -self.most_units)[None]
 
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
-        wanted, offsets = self.grid.candidates(group, shared)
+        wanted, offsets = self.plain.candidates(group, shared)
         units = divided(wanted, shared).round().clamp(-self.most_units, self.most_units - 1)
         return units * shared, offsets
-
-    def nearest(self, values: Tensor, out: Tensor) -> None:
-        self.grid.nearest(values, out)
