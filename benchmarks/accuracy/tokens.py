@@ -29,7 +29,7 @@ from modelkiln.source.describe_model import describe_model
 from modelkiln.source.model import SourceModel
 from modelkiln.source.spec import SourceSpec
 from modelkiln.source.torch_device import describe
-from modelkiln.stages.cache import cache_dir
+from modelkiln.stages.cache import cache_dir, key_of
 from modelkiln_serve.model.gguf_header import read_gguf
 
 _AMOUNTS = (4096, 8192, 16384, 32768, 65536)
@@ -80,7 +80,8 @@ def main() -> None:
     workshop = Workshop(folder, options.work / name, _AMOUNTS[-1])
     windows = _nested(json.loads((workshop.calibration() / "windows.json").read_bytes()))
     spec = SourceSpec(folder, describe_model(folder, False), compute=describe("cpu"))
-    (gradients := workshop.folder / "gradients").mkdir(exist_ok=True)
+    gradients = workshop.folder / f"gradients-{key_of(windows.tolist(), 'weights')}"
+    gradients.mkdir(exist_ok=True)
     calibration = Calibration(spec, windows.tolist(), 0, gradients)
     model, scorer = SourceModel.open(spec, exact=False), Scorer(folder, options.prose)
     whole = CalibrationSource(model, calibration, windows, _AMOUNTS[0] // WINDOW)

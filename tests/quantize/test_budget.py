@@ -98,7 +98,7 @@ def test_bytes_that_the_first_count_missed_do_not_break_a_size_budget():
     assert 6_800_000 < artifact.size <= 7_000_000
 
 
-@pytest.mark.parametrize(("loss", "chosen"), [(0.9, "quick"), (0.4, "slow")])
+@pytest.mark.parametrize(("loss", "chosen"), [(0.95, "quick"), (0.85, "slow")])
 def test_a_slow_type_must_buy_its_time(loss, chosen):
     candidates = {"t": [Candidate(100, 1, "quick", 1), Candidate(110, loss, "slow", 1.2)]}
     assert most_accurate(candidates, 110)["t"].type == "slow"

@@ -73,7 +73,7 @@ def test_scoring_decoding_and_the_importance_matrix(spec):
 
 def test_hessians_and_solving(spec, tmp_path, monkeypatch):
     monkeypatch.setattr(solver, "solver_threads", lambda _: 1)
-    monkeypatch.setattr(solver, "_in_threads", lambda tasks, _: chain(*tasks))
+    monkeypatch.setattr(solver, "_in_threads", lambda tasks, *_: chain(*tasks))
 
     # A tensor subclass cannot give out views in inference mode.
     monkeypatch.setattr(gptq, "_round_rows", gptq._round_rows.__wrapped__)

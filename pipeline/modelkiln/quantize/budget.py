@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 # The trade between speed and accuracy: a 1% slower step must lower the KL by this many percent.
-_PRICE_OF_TIME = 1
+_PRICE_OF_TIME = 0.5
 
 
 class Candidate(NamedTuple):

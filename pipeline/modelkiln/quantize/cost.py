@@ -16,12 +16,13 @@ from modelkiln_serve.common.host_memory import host_memory
 
 # The share of a device's matrix-product speed that a whole pass through the model reaches.
 _EFFICIENCY = 0.65
-# GPTQ's time per weight on a CPU, as a number of floating-point operations.
-_GPTQ_FLOPS = 22_000
-# Seconds per weight on a GPU, which waits for each small step's launch. No GPU has been timed.
-_GPU_GPTQ_SECONDS = 30e-9
-# More threads than this would only wait for the interpreter's lock.
+# GPTQ's time per weight, as a number of floating-point operations. The CPU does most of it, also
+# beside a GPU.
+_GPTQ_FLOPS = 15_000
+# More threads than this would mostly wait for the interpreter's lock.
 _MOST_THREADS = 4
+# What the factors of matrices that are solved at once may take of a GPU's memory.
+_GPU_FACTOR_BYTES = 2**31
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
@@ -41,10 +42,15 @@ def _weighed(tokens: int) -> int:
     return WINDOW * weighed_windows(tokens // WINDOW)
 
 
-def solver_threads(widest: int) -> int:
-    """Returns how many matrices a CPU solves at once."""
-    affordable = host_memory() // 5 // _bytes_to_factor(widest)
-    return max(1, min(usable_cores(), _MOST_THREADS, affordable))
+def solver_threads(device: str) -> int:
+    """Returns how many threads round weights. Apple's GPUs cannot be used from several."""
+    return 1 if device == "mps" else min(usable_cores(), _MOST_THREADS)
+
+
+def matrices_at_once(widest: int, device: str) -> int:
+    """Returns how many matrices to solve at once, each with its own factors in memory."""
+    room = host_memory() // 5 if device == "cpu" else _GPU_FACTOR_BYTES
+    return max(1, min(solver_threads(device), room // _bytes_to_factor(widest)))
 
 
 @dataclass(frozen=True)
@@ -121,8 +127,8 @@ class Workload:
         """Estimates the cost of solving a file, or of pricing its types and solving `mixes`."""
         shape, weights, weighed = self.info.shape, self.info.parameters, _weighed(tokens)
         widest = max([shape.hidden, *self.info.row_widths])
-        on_cpu = _GPTQ_FLOPS / compute.cpu_flops * max(1, usable_cores() / _MOST_THREADS)
-        rounding = weights * (_GPU_GPTQ_SECONDS if compute.is_gpu else on_cpu)
+        used = solver_threads(compute.device) / usable_cores()
+        rounding = weights * _GPTQ_FLOPS / (used * compute.cpu_flops)
         # The source's pass, the file's own, and the products of inherited errors with inputs.
         seconds = 3 * self.pass_seconds(tokens, compute.flops) + rounding
         seconds = max(1, mixes) * (seconds + self._hessian_seconds(tokens, compute))
@@ -133,7 +139,7 @@ class Workload:
         value = 2 if compute.has_bfloat16 else 4
         # The source's inputs to a layer's matrices, and the file's to the one that is being solved.
         inputs = value * tokens * (self.layer_inputs + widest + 4 * shape.hidden)
-        factors = _bytes_to_factor(widest) * solver_threads(widest)
+        factors = _bytes_to_factor(widest) * matrices_at_once(widest, compute.device)
         steps = (
             4 * self.layer + 4 * 4 * BATCH * WINDOW * shape.vocabulary,
             8 * self.layer + 2 * self._activations(BATCH * WINDOW),

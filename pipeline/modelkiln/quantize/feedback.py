@@ -41,7 +41,7 @@ def _cholesky(matrix: Tensor) -> Tensor | None:
         # SciPy's OpenBLAS takes about half the time of torch's MKL on AMD processors.
         lower, failed = spotrf(matrix.numpy().T, lower=True)
         upper = torch.from_numpy(lower.T)
-    return None if failed else upper
+    return None if failed or upper.diagonal().isnan().any() else upper
 
 
 def _factor(hessian: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +81,7 @@ class ErrorFeedback:
             block = factor[part, part]
             identity = torch.eye(len(block), device=block.device)
             self._within[part.start] = torch.linalg.solve_triangular(block, identity, upper=False)
-            self._earlier[part.start] = factor[part, : part.start].to(dtype).contiguous()
+            self._earlier[part.start] = factor[part, : part.start].to(dtype, copy=True)
 
     def within(self, panel: slice) -> Tensor:
         """Returns a panel's feedback: [j, i] is the share of weight i's error that j takes on."""

@@ -59,6 +59,7 @@ def _round_rows(weights: Tensor, feedback: ErrorFeedback, codec: Codec) -> Quant
                 targets[group], within[group, group], costs[group], *candidates, codec.grid
             )
             targets[end:].addmm_(within[end:, group], rounding, alpha=-1)
+            # The group is done, so its targets make way for its quantized values.
             torch.addcmul(offset, level, scale, out=targets[group])
             levels.append(level.to(torch.int16))
             scales.append(scale)

@@ -66,14 +66,16 @@ class _Tokens(NamedTuple):
         numbers = range(len(self.inputs))
         return [numbers[start : start + size] for start in numbers[::size]]
 
-    def weighted(self, batches: Mapping[int, Tensor]) -> Tensor:
-        """Returns these batches as [columns, tokens], with each token times its root."""
-        parts = (each * self.roots[n].to(each.dtype)[:, None] for n, each in batches.items())
-        return torch.cat([part.T for part in parts], 1)
+    def weighted(self, batches: Mapping[int, Tensor], power: int = 1) -> Tensor:
+        """Joins these batches, with each token times this power of its root."""
+        roots = torch.cat([self.roots[number] for number in batches]) ** power
+        joined = torch.cat(list(batches.values()))
+        return joined.mul_(roots.to(joined.dtype)[:, None])
 
 
 def _add_moments(moments: Tensor, weighted: Tensor) -> None:
-    """Adds the lower triangle of a second moment, since it is symmetric."""
+    """Adds the lower triangle of the second moment of [tokens, columns], since it is symmetric."""
+    weighted = weighted.T.contiguous()
     for start in range(0, len(weighted), _PANEL):
         panel = slice(start, start + _PANEL)
         moments[start:, panel] += product(weighted[start:], weighted[panel].T)
@@ -181,7 +183,7 @@ class LayerProblems:
         for run in tokens.runs():
             errors = {n: own[n] - given[n] for n in run}
             errors = {n: product(e, weights.T) for n, e in errors.items()} if is_wide else errors
-            total += product(tokens.weighted(errors), tokens.weighted({n: given[n] for n in run}).T)
+            total += product(tokens.weighted(errors, 2).T, torch.cat([given[n] for n in run]))
         pull = total if is_wide else product(weights, total.to(weights.dtype)).float()
         firsts = tokens.at_sinks(given)
         sink_errors = weights.float() @ (tokens.at_sinks(own) - firsts).T

@@ -39,7 +39,10 @@ def choices_of(source: CalibrationSource, output: SolverOutput) -> tuple[Matches
 
 
 def _losses(source: CalibrationSource, file: SolverFile, sizes: Sizes) -> dict[str, Tensor]:
-    """Estimates the KL that each choice adds, on the weighed windows and on the source's inputs."""
+    """Estimates the KL that each choice adds, on the weighed windows and on the source's inputs.
+
+    Every choice is priced as smoothed where it can be, though the finest types may not be.
+    """
     choices = {
         name: [kind for each in kinds if (kind := file.type_of(name, each))]
         for name, kinds in sizes.items()

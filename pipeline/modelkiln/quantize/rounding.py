@@ -1,21 +1,24 @@
 """Rounds one group of weights under each candidate scale, with error feedback, in compiled loops.
 
 Rows are independent, so the innermost loops run over a tile of them in vector registers. Values
-are in units of their row's scale. Numba compiles the loops once on each machine.
+are in units of their row's scale. Numba compiles the loops once on each machine, and again when
+this file changes, so all that they depend on is defined here.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from modelkiln.quantize.codecs.base import VECTOR, Floats, Grid
-
 F = TypeVar("F", bound=Callable[..., Any])
+Floats = NDArray[np.float32]
 
+VECTOR = 8
+"""A codebook stores the signs of this many neighbours together."""
 TILE = 128
 """Rows are rounded this many at a time, so that a group's errors stay in the first-level cache."""
 _ZERO, _ONE, _HUGE = np.float32(0), np.float32(1), np.float32(3e38)
@@ -23,9 +26,26 @@ _ZERO, _ONE, _HUGE = np.float32(0), np.float32(1), np.float32(3e38)
 _INDEX_BITS = 1023
 
 
+class Grid(NamedTuple):
+    """The levels that a layout can store: by default, the whole numbers in a range."""
+
+    lowest: np.float32
+    highest: np.float32
+    table: Floats = np.zeros(0, np.float32)
+    """For uneven levels, the nearest one to each half of a unit. Zero is at its middle."""
+    entries: Floats = np.zeros((0, 0), np.float32)
+    """For a codebook, [width, entries]: the magnitudes that 4 or 8 neighbours can have together."""
+    even_signs: bool = False
+    """Whether a vector's last sign is not stored, so that negative ones come in pairs."""
+
+
 def _compiled(function: F) -> F:
-    options = {"nogil": True, "cache": True, "fastmath": {"contract", "nnan", "nsz"}}
-    return cast(F, numba.njit(function, error_model="numpy", **options))
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
+    try:
+        return cast(F, numba.njit(function, cache=True, **options))
+    except RuntimeError:
+        # Numba refuses to cache where neither the package nor the user's home can be written to.
+        return cast(F, numba.njit(function, **options))
 
 
 @_compiled
@@ -89,10 +109,8 @@ def _set_entries(targets: Floats, importance: Floats, entries: Floats, levels: F
         own, least = _ZERO, np.int32(2**31 - 1)
         for column in range(width):
             pull = importance[column] * targets[column, row]
-            pulls[column], own = (
-                (pull + pull) * levels[column, row],
-                own + pull * targets[column, row],
-            )
+            pulls[column] = (pull + pull) * levels[column, row]
+            own += pull * targets[column, row]
         a, b, c, d = pulls[0], pulls[1], pulls[2], pulls[3]
         e, f, g, h = pulls[4], pulls[5], pulls[6], pulls[7]
         for i in range(count):
@@ -146,21 +164,26 @@ def _round_in_codebook(
 
 @_compiled
 def _search(
+    grid: Grid,
     weights: Floats,
     feedback: Floats,
     costs: Floats,
     scales: Floats,
     offsets: Floats,
-    grid: Grid,
-    scratch: Floats,
-    found: Floats,
+    by_row: Floats,
+    by_weight: Floats,
+    chosen: Floats,
+    rounded: Floats,
 ) -> None:
-    """Fills `found` with each row's scale, its offset, its levels and its errors."""
+    """Fills `chosen` with the scales and offsets, and `rounded` with the levels and errors.
+
+    `by_row` and `by_weight` are room to work on one tile.
+    """
     size, count = len(weights), len(scales)
-    scale, offset, steps, losses, least = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
-    tile, levels, errors = scratch[5 : 5 + size], scratch[5 + size : -size], scratch[-size:]
+    scale, offset, steps, losses, least = by_row[0], by_row[1], by_row[2], by_row[3], by_row[4]
+    tile, levels, errors = by_weight[0], by_weight[1], by_weight[2]
     for start in range(0, weights.shape[1], TILE):
-        best_scale, best_offset = found[0, start:], found[1, start:]
+        best_scale, best_offset = chosen[0, start:], chosen[1, start:]
         for column in range(size):
             source = weights[column, start:]
             for row in range(TILE):
@@ -172,7 +195,8 @@ def _search(
             for row in range(TILE):
                 scale[row], offset[row] = tried_scale[row], tried_offset[row]
             for row in range(TILE):
-                steps[row], losses[row] = _ONE / scale[row] if scale[row] else _ZERO, 0
+                steps[row] = _ONE / scale[row] if scale[row] else _ZERO
+                losses[row] = 0
             for column in range(size):
                 for row in range(TILE):
                     errors[column, row] = (tile[column, row] - offset[row]) * steps[row]
@@ -190,7 +214,7 @@ def _search(
                 if not turn or loss < least[row]:
                     least[row], best_scale[row], best_offset[row] = loss, scale[row], offset[row]
         for column in range(size):
-            level, error = found[2 + column, start:], found[2 + size + column, start:]
+            level, error = rounded[0, column, start:], rounded[1, column, start:]
             for row in range(TILE):
                 level[row], error[row] = levels[column, row], errors[column, row] * best_scale[row]
 
@@ -206,11 +230,12 @@ def round_group(
     Returns the levels [group, rows], each row's scale and offset, and the errors [group, rows].
     """
     size, rows = weights.shape
-    assert rows % TILE == 0, "the compiled loops do not check their bounds"
-    given = (
-        each.contiguous().numpy() for each in (weights, feedback.tril(-1), costs, scales, offsets)
-    )
+    # The compiled loops do not check their bounds.
+    assert rows % TILE == 0 and scales.shape == offsets.shape == (len(scales), rows)
+    assert size % VECTOR == 0 or not len(grid.entries)
+    given = weights, feedback.tril(-1), costs, scales, offsets
     # Unlike Numba's, torch's memory is aligned for the widest registers.
-    scratch, found = torch.empty(3 * size + 5, TILE), torch.empty(2 * size + 2, rows)
-    _search(*given, grid, scratch.numpy(), found.numpy())  # type: ignore[call-arg]
-    return found[2 : 2 + size], found[0].clone(), found[1].clone(), found[2 + size :]
+    room = torch.empty(5, TILE), torch.empty(3, size, TILE)
+    chosen, rounded = torch.empty(2, rows), torch.empty(2, size, rows)
+    _search(grid, *(each.contiguous().numpy() for each in (*given, *room, chosen, rounded)))
+    return rounded[0], chosen[0], chosen[1], rounded[1]

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from modelkiln.quantize.activation_rounding import ACTIVATION_BLOCKS
 from modelkiln.quantize.codecs.base import Codec, QuantizedMatrix
-from modelkiln.quantize.cost import solver_threads
+from modelkiln.quantize.cost import matrices_at_once, solver_threads
 from modelkiln.quantize.gptq import GptqQuantizer
 from modelkiln.quantize.hessian import Problem
 from modelkiln.quantize.matching import Matrix
 from modelkiln.quantize.matmul_hook import WeightId
-from modelkiln.quantize.rounding import TILE
 
 A = TypeVar("A")
 _MOST_COARSE_BITS = 4
+_PRICED_ROWS = 128
 
 
 class TensorType(NamedTuple):
@@ -49,12 +49,13 @@ class Solved(NamedTuple):
     """The indexes of the files that have the matrix in this type."""
 
 
-def _in_threads(tasks: list[Iterator[A]], count: int) -> Iterator[A]:
+def _in_threads(tasks: list[Iterator[A]], count: int, device: torch.device) -> Iterator[A]:
     """Yields what the tasks yield, running `count` at once and dividing torch's threads among them.
 
-    GPTQ's steps are too small to share among threads, so each thread takes whole matrices. A task
-    goes on only as its results are taken, so they do not pile up in memory.
+    A task goes on only as its results are taken, so they do not pile up in memory.
     """
+    # torch loads a GPU's linear algebra at its first use, which fails if threads race for it.
+    torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
     cores = torch.get_num_threads()
     torch.set_num_threads(max(1, cores // count))
     waiting = deque(tasks)
@@ -99,12 +100,13 @@ class MatrixSolver:
         def cost(matrix: Matrix) -> float:
             return float(len(wanted[matrix]) * len(matrix.rows) * matrix.columns**1.5)
 
-        threads, tasks = self._threads(), []
+        at_once, tasks = max(1, min(self._at_once(), len(wanted))), []
+        threads = solver_threads(self.device.type) // at_once
         # The slowest matrices go first, so that the threads finish together.
         for matrix in sorted(wanted, key=cost, reverse=True):
             kinds = [(files[same[0]][matrix.tensor], same) for same in wanted[matrix].values()]
-            tasks.append(self._in_each_type(matrix, kinds, max(1, threads // len(wanted))))
-        return _in_threads(tasks, threads)
+            tasks.append(self._in_each_type(matrix, kinds, threads))
+        return _in_threads(tasks, at_once, self.device)
 
     def losses(
         self, choices: Mapping[str, list[TensorType]], smoothing: Mapping[WeightId, Tensor]
@@ -115,12 +117,12 @@ class MatrixSolver:
             scales = smoothing.get(matrix.weight_id)
             yield matrix, self._losses(choices[matrix.tensor], matrix, scales)
 
-        priced = dict(_in_threads(list(map(price, self.matrices)), self._threads()))
+        priced = dict(_in_threads(list(map(price, self.matrices)), self._at_once(), self.device))
         return ((matrix, priced[matrix]) for matrix in self.matrices)
 
-    def _threads(self) -> int:
+    def _at_once(self) -> int:
         widest = max((matrix.columns for matrix in self.matrices), default=1)
-        return solver_threads(widest)
+        return matrices_at_once(widest, self.device.type)
 
     def _in_each_type(
         self, matrix: Matrix, kinds: list[tuple[TensorType, list[int]]], threads: int
@@ -150,7 +152,7 @@ class MatrixSolver:
         """
         source, hessian, stats, _ = self.problem_of(matrix.weight_id).smoothed(scales)
         row_weights = stats.row_weights.cpu()[matrix.rows].cumsum(0)
-        marks = (torch.arange(TILE) + 0.5) / TILE * row_weights[-1]
+        marks = (torch.arange(_PRICED_ROWS) + 0.5) / _PRICED_ROWS * row_weights[-1]
         rows = matrix.rows[torch.searchsorted(row_weights, marks)]
         weights = source[rows].to(self.device)
         quantizer = GptqQuantizer(hessian, [kind.codec for kind in kinds], self.dtype)

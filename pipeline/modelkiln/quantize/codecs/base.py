@@ -7,17 +7,12 @@ A codec offers the (scale, offset) pairs that its layout can store exactly; the 
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Floats = NDArray[np.float32]
-VECTOR = 8
-"""A codebook stores the signs of this many neighbours together."""
+from modelkiln.quantize.rounding import Grid
 
 
 @dataclass(frozen=True)
@@ -46,19 +41,6 @@ class QuantizedMatrix:
         return QuantizedMatrix(*(torch.cat(field) for field in fields))
 
 
-class Grid(NamedTuple):
-    """The levels that a layout can store: by default, the whole numbers in a range."""
-
-    lowest: np.float32
-    highest: np.float32
-    table: Floats = np.zeros(0, np.float32)
-    """For uneven levels, the nearest one to each half of a unit. Zero is at its middle."""
-    entries: Floats = np.zeros((0, 0), np.float32)
-    """For a codebook, [width, entries]: the magnitudes that 4 or 8 neighbours can have together."""
-    even_signs: bool = False
-    """Whether a vector's last sign is not stored, so that negative ones come in pairs."""
-
-
 class Codec(ABC):
     vector = 1
     """How many neighbours are stored as one entry of a codebook."""
@@ -77,7 +59,7 @@ class Codec(ABC):
     def candidates(self, group: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
         """Proposes scales and offsets, each [candidates, rows], for weights [group, rows]."""
 
-    @cached_property
+    @property
     def grid(self) -> Grid:
         return Grid(np.float32(self.lowest), np.float32(self.highest))
 

@@ -1,9 +1,12 @@
 """The codec of llama.cpp's IQ2 and IQ3 types, which store neighbours as an entry of a codebook."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
-from modelkiln.quantize.codecs.base import VECTOR, Codec, as_half, divided
+from modelkiln.quantize.codecs.base import Codec, as_half, divided
+from modelkiln.quantize.rounding import VECTOR, Grid
 
 _MOST_UNITS = 15
 # The scales that are tried, in units, from the one that a group's size suggests.
@@ -26,9 +29,11 @@ class Codebook(Codec):
         self.usual_level, self.even_signs = usual_level, even_signs
         self.highest = int(entries.max())
         self.lowest, self.bits = -self.highest, 2 if entries.shape[1] == self.vector else 3
-        self.grid = super().grid._replace(
-            entries=entries.T.contiguous().numpy(), even_signs=even_signs
-        )
+
+    @cached_property
+    def grid(self) -> Grid:
+        entries = self.entries.T.contiguous().numpy()
+        return super().grid._replace(entries=entries, even_signs=self.even_signs)
 
     def _wanted(self, groups: Tensor) -> Tensor:
         by_size = groups.square().mean(-2).sqrt() / self.usual_level

@@ -6,7 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from modelkiln.quantize.codecs.base import Codec, Grid, as_half, divided, extreme, spread
+from modelkiln.quantize.codecs.base import Codec, as_half, divided, extreme, spread
+from modelkiln.quantize.rounding import Grid
 
 
 class Symmetric(Codec):

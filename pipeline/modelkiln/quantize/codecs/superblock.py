@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from modelkiln.quantize.codecs.base import Codec, as_half, divided, extreme, spread
+from modelkiln.quantize.rounding import Grid
 
 _HEADROOM = 1.05
 
@@ -56,7 +57,7 @@ class SignedScales(Codec):
     block = 256
 
     def __init__(self, plain: Codec, unit_bits: int) -> None:
-        self.plain, self.grid, self.most_units = plain, plain.grid, 2 ** (unit_bits - 1)
+        self.plain, self.most_units = plain, 2 ** (unit_bits - 1)
         self.bits, self.group = plain.bits, plain.group
         self.lowest, self.highest = plain.lowest, plain.highest
 
@@ -67,3 +68,7 @@ class SignedScales(Codec):
         wanted, offsets = self.plain.candidates(group, shared)
         units = divided(wanted, shared).round().clamp(-self.most_units, self.most_units - 1)
         return units * shared, offsets
+
+    @property
+    def grid(self) -> Grid:
+        return self.plain.grid
