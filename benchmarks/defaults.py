@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.accuracy.contenders import download
 from benchmarks.accuracy.scoring import KINDS, Scorer
 from benchmarks.export.checkpoints import MODEL
 from benchmarks.export.commands import Machine
@@ -57,8 +57,7 @@ def main() -> None:
     parser.add_argument("--prose", type=Path, help="a text to score; default: the built-in prose")
     options = parser.parse_args()
 
-    patterns = ["*.json", "*.txt", "*.safetensors", "*.model", "*.jinja"]
-    source = Path(snapshot_download(options.model, allow_patterns=patterns))
+    source = download(options.model)
     scorer = Scorer(source, options.prose)
     loops = count_loops(source_replies(source))
     print(f"\n{options.model}: {loops} of the source's {len(CHATS)} replies loop\n")

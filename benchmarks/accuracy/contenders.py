@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 
 import modelkiln
 from benchmarks.accuracy import peers
+from benchmarks.accuracy.scoring import weights_file
 from benchmarks.accuracy.stopwatch import Stopwatch
 from benchmarks.peer import peer_tool
 from modelkiln.repository.artifact import Artifact
@@ -38,12 +39,8 @@ class Contender:
     """A GGUF file or an IR folder."""
 
     @property
-    def weights(self) -> Path:
-        return self.path / "openvino_model.bin" if self.path.is_dir() else self.path
-
-    @property
     def size(self) -> int:
-        return self.weights.stat().st_size
+        return weights_file(self.path).stat().st_size
 
 
 @dataclass

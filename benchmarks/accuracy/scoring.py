@@ -28,6 +28,11 @@ _PROSE_WINDOWS = 8
 _CODE_FILES = ("argparse.py", "heapq.py", "logging/handlers.py", "json/decoder.py")
 
 
+def weights_file(path: Path) -> Path:
+    """Returns a GGUF file itself, or the weights in an IR's folder."""
+    return path / "openvino_model.bin" if path.is_dir() else path
+
+
 def _spread(ids: list[int], count: int) -> list[list[int]]:
     count = max(1, min(count, len(ids) // WINDOW))
     return [ids[index * len(ids) // count :][:WINDOW] for index in range(count)]
@@ -72,8 +77,7 @@ class Scorer:
 
     def score(self, path: Path) -> dict[str, float]:
         """Returns the KL on each kind of text, and their mean. Equal weights are scored once."""
-        weights = path / "openvino_model.bin" if path.is_dir() else path
-        if not (file := self._file(file_sha256(weights), "json")).is_file():
+        if not (file := self._file(file_sha256(weights_file(path)), "json")).is_file():
             file.write_text(json.dumps(self._measure(path)))
         scores = json.loads(file.read_text())
         return scores | {MEAN: statistics.mean(scores.values())}
