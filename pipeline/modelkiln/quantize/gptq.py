@@ -36,7 +36,7 @@ def _column_order(importance: Tensor, codecs: Sequence[Codec]) -> Tensor:
     return order
 
 
-@torch.inference_mode()
+@torch.inference_mode()  # type: ignore[untyped-decorator]
 def _round_rows(weights: Tensor, feedback: ErrorFeedback, codec: Codec) -> QuantizedMatrix:
     """Rounds rows in the feedback's order of columns.
 
